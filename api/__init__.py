@@ -4,7 +4,7 @@ import gc
 import importlib
 import sys
 
-from eagertrace.graph.runtime import native  # noqa: F401 - it has to notice every later fork.
+from eagertrace.graph.runtime import threads  # noqa: F401 - it has to notice every later fork.
 
 # Each part loads when it is first used. `__init__.pyi` has the same names for type checkers.
 _PACKAGES = ["ops", "quantize"]
@@ -15,16 +15,16 @@ _NAMES = {
     "eager.slots": "Slots create_slot create_zeros_slot",
     "graph.formats.files": "FormatError",
     "graph.formats.loading": "load",
-    "graph.graph": "Graph",
-    "graph.ir": "Node Value",
+    "graph.ir.graph": "Graph",
+    "graph.ir.nodes": "Node Value",
     "graph.passes.pipeline": "PASSES",
     "graph.passes.rules": "Skip rule",
     "graph.runtime": "TraceWarning",
     "ops.checks": "CheckFailed",
     "tracing.comparison": "compare",
     "tracing.decorator": "capture trace",
-    "tracing.explanation": "TraceError",
-    "tracing.tracer": "disabled",
+    "tracing.explain": "TraceError",
+    "tracing.cache": "disabled",
 }
 _HOMES = {name: f"eagertrace.{home}" for home, names in _NAMES.items() for name in names.split()}
 __all__ = sorted([*_PACKAGES, *_HOMES])

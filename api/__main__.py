@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from eagertrace import commands
 from eagertrace.demo import demo
-from eagertrace.graph.printer import printable
+from eagertrace.graph.ir.printer import printable
 
 _INPUTS = (
     "a .npy file for each input in order, NAME=FILE for one by name, "

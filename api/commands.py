@@ -17,9 +17,9 @@ from torch import Tensor
 
 from eagertrace.graph.formats.files import output_names, replacing
 from eagertrace.graph.formats.loading import load
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import TensorType, Value
-from eagertrace.graph.printer import printable
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import TensorType, Value
+from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.runtime.fetching import run_whole
 
 SUFFIXES = (".npy", ".npz", ".safetensors")

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 import eagertrace as et
-from eagertrace.graph.runtime.native import tiles  # noqa: F401 - registers the templates.
-from eagertrace.graph.runtime.native.kernel import TEMPLATES
+from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers the templates.
+from eagertrace.graph.codegen.kernel import TEMPLATES
 from eagertrace.ops.registry import POINTWISE, REGISTRY, VIEW
 from eagertrace.tracing.decorator import Traced
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TextIO, TypeVar
 
-from eagertrace.graph.printer import printable
+from eagertrace.graph.ir.printer import printable
 
 PATIENCE = 1.0  # Seconds of silence before the line appears.
 _INTERVAL = 0.1  # Seconds between two versions of it.

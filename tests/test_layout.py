@@ -52,7 +52,7 @@ def test_type_checkers_see_the_public_names():
 def test_heavy_packages_load_only_when_needed():
     program = """
 import sys, torch, eagertrace
-assert "llvmlite" not in sys.modules and "eagertrace.graph.runtime.native" in sys.modules
+assert "llvmlite" not in sys.modules and "eagertrace.graph.runtime.threads" in sys.modules
 traced = eagertrace.trace(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU()), strict=True)
 for _ in range(3):
     traced(torch.ones(2, 3))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from eagertrace.ops import torch_private as private
+from eagertrace.ops.private import torch_private as private
 
 aten = torch.ops.aten
 

@@ -1,6 +1,6 @@
 """How many captures and compiles a traced function can afford, by what its replays have earned."""
 
-from eagertrace.tracing.explanation import Stats
+from eagertrace.tracing.explain import Stats
 
 CREDIT = 8  # Captures that may be unpaid before further ones have to be earned.
 PAYING_REPLAYS = 32  # Replays that pay for a capture.

@@ -9,26 +9,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType
+from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.passes.pipeline import PASSES, built_in, pass_name, run_pass
 from eagertrace.graph.passes.rules import Pass
-from eagertrace.graph.printer import printable
 from eagertrace.graph.runtime.probing import probed, rehearsal, written_tensors
 from eagertrace.graph.runtime.undo import Journal
-from eagertrace.ops import torch_private
-from eagertrace.ops.adoption import adopt
 from eagertrace.ops.checks import CheckFailed
+from eagertrace.ops.fallback import adopt
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import CREATION, leaves
-from eagertrace.tracing.capture import finish
+from eagertrace.tracing.cache import Tracer
 from eagertrace.tracing.decorator import Traced, trace
-from eagertrace.tracing.explanation import TraceError, message
-from eagertrace.tracing.modules import tensors_in
-from eagertrace.tracing.recorder import Recorder
+from eagertrace.tracing.explain import TraceError, message
+from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.record.modules import tensors_in
+from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.sources import quoted
-from eagertrace.tracing.state import Lessons
-from eagertrace.tracing.tape import Tape
-from eagertrace.tracing.tracer import Tracer
 
 RECORDING, EARLIER, NATIVE = "the recording", "an earlier recording", "native code"
 # How far rounding may move an element, as a share of the tensor's largest finite magnitude.
@@ -175,7 +175,7 @@ def _outcome(stage: _Stage, extra: Sequence[Node] = ()) -> Tensors:
     twins = dict(zip(stage.graph, graph))
     graph.outputs = graph.outputs + [twins[node].outputs[0] for node in extra]
     if stage.name == NATIVE:
-        from eagertrace.graph.runtime.native.lowering import lower
+        from eagertrace.graph.codegen.partition import lower
 
         lower(graph)
     with rehearsal(stage.graph, stage.inputs):

@@ -14,17 +14,17 @@ from typing import Any
 
 from torch import nn
 
-from eagertrace.graph.graph import Graph
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import PASSES, Passes
 from eagertrace.graph.passes.rules import Pass
-from eagertrace.graph.printer import location, printable
 from eagertrace.tracing import flags
-from eagertrace.tracing.capture import finish
-from eagertrace.tracing.explanation import Stats, TraceError, message
-from eagertrace.tracing.recorder import Recorder
+from eagertrace.tracing.cache import Entry, Tracer
+from eagertrace.tracing.explain import Stats, TraceError, message
+from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.reloading import follow_autoreload
-from eagertrace.tracing.state import Lessons
-from eagertrace.tracing.tracer import Entry, Tracer
 
 
 def trace(target: Any = None, *, strict: bool = False, passes: Iterable[Pass] = PASSES) -> Any:

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from eagertrace.ops import torch_private
-from eagertrace.tracing.state import SharedSetting
+from eagertrace.ops.private import torch_private
+from eagertrace.tracing.watch.settings import SharedSetting
 
 EXPORTING = SharedSetting(*torch_private.compiler_flag("exporting"))
 COMPILING = SharedSetting(*torch_private.compiler_flag("compiling"))

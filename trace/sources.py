@@ -7,7 +7,7 @@ import sys
 import traceback
 from types import FrameType
 
-from eagertrace.graph.printer import location, printable
+from eagertrace.graph.ir.printer import location, printable
 
 Line = tuple[str, int]
 _STANDARD = (os.path.dirname(os.__file__), "<frozen")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from eagertrace.graph.signature import Slot, build, describe
-from eagertrace.tracing.modules import tensors_in
+from eagertrace.graph.ir.signature import Slot, build, describe
+from eagertrace.tracing.record.modules import tensors_in
 
 
 class Call(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.ops.onnx import listed
 from eagertrace.ops.quantization import Grid, nudged

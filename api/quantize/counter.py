@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
 
 NAME = "quantization_step"
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.printer import printable
+from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.progress import counted, working
 from eagertrace.quantize.calls import Call
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.simulation import Quantizing, Simulation, Site
-from eagertrace.tracing.modules import tensors_in
+from eagertrace.tracing.record.modules import tensors_in
 
 
 class Report(dict[str, float]):

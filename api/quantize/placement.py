@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import CREATION, POINTWISE, VIEW, holds
 
 

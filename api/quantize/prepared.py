@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
-from eagertrace.graph.graph import Graph
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.quantize.calls import Call, Example
 from eagertrace.quantize.placement import Placement, is_among
@@ -21,8 +21,8 @@ from eagertrace.quantize.program import Program
 from eagertrace.quantize.python_state import key_of, settings_of, state_of
 from eagertrace.quantize.recording import aside, copy_of, record
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
-from eagertrace.tracing.explanation import Story
-from eagertrace.tracing.recorder import ignored
+from eagertrace.tracing.explain import Story
+from eagertrace.tracing.record.recorder import ignored
 
 MAX_PROGRAMS = 128  # Modes and sizes of input whose graphs are kept.
 

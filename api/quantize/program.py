@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType, Value
+from eagertrace.graph.autodiff.recompute import reraise
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.passes.dead_code import remove_dead_code
-from eagertrace.graph.runtime.gradients import reraise
 from eagertrace.graph.runtime.python import generate
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.registry import Op
@@ -20,7 +20,7 @@ from eagertrace.quantize.calls import Call
 from eagertrace.quantize.placement import Layer, Placement
 from eagertrace.quantize.recording import Recording
 from eagertrace.quantize.simulation import Norm, Simulation, Site
-from eagertrace.tracing.recorder import ignored
+from eagertrace.tracing.record.recorder import ignored
 
 # A traced function around a program need not replay this. If a check fails, it undoes its draws.
 ignored(Journal.keep_stream)

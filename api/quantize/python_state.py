@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from eagertrace.tracing.recorder import Recorder
-from eagertrace.tracing.state import Lessons, Obstacle
+from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.watch.listener import Obstacle
 
 _DEPTH = 3  # From a module's attributes to the items of a list in its configuration.
 _PLAIN = (bool, int, float, str, type(None))

@@ -13,17 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.in_place import make_pure
-from eagertrace.ops import torch_private
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.calls import Call
 from eagertrace.quantize.python_state import state_of, unrepeatable
 from eagertrace.tracing.decorator import capture
-from eagertrace.tracing.state import Obstacle, SharedSetting
+from eagertrace.tracing.watch.listener import Obstacle
+from eagertrace.tracing.watch.settings import SharedSetting
 
 _T = TypeVar("_T")
 # The fast path of torch's attention layers hides their matrix products in one op.

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType
-from eagertrace.graph.printer import location, printable
-from eagertrace.graph.signature import Nest, Signature, Slot, parts
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType
+from eagertrace.graph.ir.printer import location, printable
+from eagertrace.graph.ir.signature import Nest, Signature, Slot, parts
 
 FilePath = str | os.PathLike[str]
 

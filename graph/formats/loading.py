@@ -19,13 +19,14 @@ from eagertrace.eager.names import named
 from eagertrace.graph.formats import schema, tensors
 from eagertrace.graph.formats.files import FilePath, FormatError
 from eagertrace.graph.formats.schema import field, item_at, shown
-from eagertrace.graph.graph import Graph, ModuleCalls
-from eagertrace.graph.ir import NUMBER, SIZE, Node, TensorType, Value
+from eagertrace.graph.ir.graph import Graph, ModuleCalls
+from eagertrace.graph.ir.nodes import NUMBER, SIZE, Node, TensorType, Value
+from eagertrace.graph.ir.printer import printable
+from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Signature, Slot
+from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.passes.pipeline import PASSES
-from eagertrace.graph.printer import printable
-from eagertrace.graph.signature import PLAIN, Nest, Opaque, Signature, Slot
-from eagertrace.graph.verifier import verify
-from eagertrace.ops import torch_private, vetting
+from eagertrace.ops import allowlist
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import VIEW, Op, leaves
 
 # What is often found under a model's name, by its first bytes.
@@ -196,12 +197,12 @@ class _Builder:
         self.values.append(value)
 
     def _op(self, name: str) -> Op:
-        op = self._ops.get(name) or vetting.find(name)
+        op = self._ops.get(name) or allowlist.find(name)
         if op is None and name.startswith("aten."):
             raise FormatError(f"{shown(name)} is not among the ops that a file may name")
-        if op is None and name.startswith(vetting.USER):
+        if op is None and name.startswith(allowlist.USER):
             raise FormatError(
-                f"the op {shown(name.removeprefix(vetting.USER))} is not defined. Import the "
+                f"the op {shown(name.removeprefix(allowlist.USER))} is not defined. Import the "
                 "module that defines it with ops.define before loading"
             )
         if op is None:

@@ -27,12 +27,12 @@ from eagertrace.graph.formats.files import (
     standing_alone,
 )
 from eagertrace.graph.formats.onnx_nodes import DTYPES, Builder, Wire
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import SIZE, Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import SIZE, Node, Value
+from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.passes.dead_code import remove_dead_code
-from eagertrace.graph.printer import printable
-from eagertrace.ops import vetting
-from eagertrace.ops.adoption import pure_twin
+from eagertrace.ops import allowlist
+from eagertrace.ops.fallback import pure_twin
 from eagertrace.ops.onnx import ADOPTED_FORMS, OPSET
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, leaves, map_leaves
 
@@ -157,7 +157,7 @@ class _Exporter:
         for each in (each for each in self.graph if each in wanted):
             args = map_leaves(lambda x: self._tensor(x) if type(x) is Value else x, each.args)
             with torch.no_grad():
-                result = vetting.guarded(each.op).run(args)
+                result = allowlist.guarded(each.op).run(args)
             self._tensors.update(zip(each.outputs, result if each.unpacks else [result]))
         return [self._tensors[value] for value in node.outputs]
 

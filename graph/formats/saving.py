@@ -10,11 +10,11 @@ from torch import Tensor
 
 from eagertrace.graph.formats import schema, tensors
 from eagertrace.graph.formats.files import FilePath, FormatError, place, replacing, standing_alone
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType, Value
-from eagertrace.graph.printer import file_name
-from eagertrace.graph.signature import PLAIN, Nest, Opaque, Slot
-from eagertrace.ops import vetting
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.printer import file_name
+from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Slot
+from eagertrace.ops import allowlist
 from eagertrace.ops.registry import map_leaves
 
 
@@ -88,9 +88,9 @@ class _Writer:
 
     def _node(self, node: Node) -> dict[str, Any]:
         op = node.op
-        saved_as = vetting.name_in_file(op)
-        name = saved_as.removeprefix(vetting.USER)
-        if vetting.find(saved_as) is not op:
+        saved_as = allowlist.name_in_file(op)
+        name = saved_as.removeprefix(allowlist.USER)
+        if allowlist.find(saved_as) is not op:
             raise FormatError(f"{name} ({place(node)}) {_why_not(node)}")
         if len(node.name) > schema.MAX_NAME:
             raise FormatError(f"the name of {name} ({place(node)}) is too long.")
@@ -159,7 +159,7 @@ def _why_not(node: Node) -> str:
 
 def _meets_condition(node: Node) -> bool:
     """Find out now, where the types tell, what the loaded graph would refuse to run."""
-    condition = vetting.condition_of(node.op)
+    condition = allowlist.condition_of(node.op)
     if condition is None or not all(v.type.is_static or v.is_number for v in node.inputs):
         return True
 

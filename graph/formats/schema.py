@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from eagertrace.graph.formats.files import FormatError
-from eagertrace.graph.ir import SIZE, Node, Value
-from eagertrace.ops import torch_private
+from eagertrace.graph.ir.nodes import SIZE, Node, Value
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import POINTWISE, Op, leaves
 
 KEY = "eagertrace"  # Of the graph, in the file's metadata.

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from eagertrace.graph.formats.files import FormatError
 from eagertrace.graph.formats.schema import NAMED, field, integers, shown, torch_name
-from eagertrace.graph.ir import TensorType
-from eagertrace.graph.memory import extent
-from eagertrace.ops.torch_private import storage_id
+from eagertrace.graph.ir.memory import extent
+from eagertrace.graph.ir.nodes import TensorType
+from eagertrace.ops.private.torch_private import storage_id
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> dict[str, Any]:

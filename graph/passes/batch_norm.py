@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, TensorType, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.passes.rules import Skip, rule
-from eagertrace.graph.weights import Derived, derive, recipe
+from eagertrace.graph.weights.derived import Derived, derive, recipe
 from eagertrace.ops.checks import CheckFailed
 
 MAX_SCALE = 2.0**40  # Beyond it, a scaled weight could overflow where the plain sum does not.

@@ -2,9 +2,9 @@
 
 import math
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
-from eagertrace.graph.weights import MAX_DEPTH, Derived, derive_output, recipe
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.weights.derived import MAX_DEPTH, Derived, derive_output, recipe
 
 SMALL = 1 << 18  # Elements. A larger result is kept only if it is no larger than its operands.
 

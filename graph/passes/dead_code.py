@@ -1,6 +1,6 @@
 """Dead code."""
 
-from eagertrace.graph.graph import Graph
+from eagertrace.graph.ir.graph import Graph
 
 
 def remove_dead_code(graph: Graph) -> bool:

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node
 
 
 def merge_duplicates(graph: Graph) -> bool:

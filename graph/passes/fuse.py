@@ -7,8 +7,8 @@ the same rule, but on the primitives inside formulas and knowing every stride, s
 import math
 from dataclasses import dataclass, field
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import POINTWISE, VIEW
 
 

@@ -1,7 +1,7 @@
 """Identity elimination."""
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import VIEW
 
 

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.inference import pointwise_type
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.inference import pointwise_type
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import POINTWISE, Args, Op
 
 

@@ -6,7 +6,8 @@ import collections
 import difflib
 from collections.abc import Iterable, Sequence
 
-from eagertrace.graph.graph import Graph
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.verifier import InvalidGraph, verify
 from eagertrace.graph.passes.batch_norm import batch_norm_to_scale_and_shift, fold_batch_norm
 from eagertrace.graph.passes.constants import fold_constants
 from eagertrace.graph.passes.dead_code import remove_dead_code
@@ -17,7 +18,6 @@ from eagertrace.graph.passes.in_place import remove_in_place
 from eagertrace.graph.passes.rows import narrow_rows
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.progress import counted
-from eagertrace.graph.verifier import InvalidGraph, verify
 
 
 class Passes(tuple[Pass, ...]):

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.graph import Declined, Graph
-from eagertrace.graph.ir import Node, TensorType, Value
-from eagertrace.ops.adoption import adopt
+from eagertrace.graph.ir.graph import Declined, Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.ops.fallback import adopt
 from eagertrace.ops.registry import REGISTRY, Op
 
 Pass = Callable[[Graph], bool]  # Reports whether it changed the graph.

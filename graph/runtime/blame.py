@@ -3,8 +3,8 @@
 import linecache
 from collections.abc import Callable, Mapping
 
-from eagertrace.graph.ir import Node
-from eagertrace.graph.printer import printable
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.printer import printable
 
 
 def blame(name: str, nodes: Mapping[int, Node], offset: int) -> Callable[[Exception], None]:

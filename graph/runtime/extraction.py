@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
-from eagertrace.graph.lookup import Target, resolve
-from eagertrace.ops.adoption import adopt
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.lookup import Target, resolve
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.fallback import adopt
 
 
 def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Graph:

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from eagertrace.eager.data import as_tensor
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import TensorType, Value
+from eagertrace.graph.autodiff.recompute import gradient_sources, reraise
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import TensorType, Value
 from eagertrace.graph.passes.pipeline import PASSES, built_in, optimize
 from eagertrace.graph.passes.rules import Pass
-from eagertrace.graph.runtime.gradients import gradient_sources, reraise
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.graph.runtime.specialising import Specialiser
-from eagertrace.ops import torch_private
-from eagertrace.ops.torch_private import IS_PROFILING, PROFILER
+from eagertrace.ops.private import torch_private
+from eagertrace.ops.private.torch_private import IS_PROFILING, PROFILER
 
 
 class Runner:

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from eagertrace.graph.graph import Fetch, Graph
-from eagertrace.graph.ir import Value
-from eagertrace.graph.lookup import expand
+from eagertrace.graph.ir.graph import Fetch, Graph
+from eagertrace.graph.ir.lookup import expand
+from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in, edit, optimize
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.extraction import extract
 from eagertrace.graph.runtime.feeding import Runner
-from eagertrace.ops import torch_private
+from eagertrace.ops.private import torch_private
 
 COMPILE_AFTER = 2  # Runs as recorded that earn a part of an optimised graph its own compile.
 MAX_REQUESTS = 256  # Kinds of fetch and feed that a graph keeps plans for.

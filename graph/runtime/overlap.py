@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Value
-from eagertrace.graph.memory import span
-from eagertrace.ops.torch_private import read_pointer
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.memory import span
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.ops.private.torch_private import read_pointer
 
 Span = tuple[int, int, bool]  # The first byte, the end, and whether the graph writes there.
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.runtime.gradients import reraise
+from eagertrace.graph.autodiff.recompute import reraise
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.graph.runtime.undo import Journal
-from eagertrace.ops.torch_private import set_versions, version_of
+from eagertrace.ops.private.torch_private import set_versions, version_of
 
 # Takes a node, its kernel and the kernel's arguments. It must call the kernel and give its result.
 Probe = Callable[..., Any]

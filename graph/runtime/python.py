@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.runtime.blame import blame
 from eagertrace.graph.runtime.undo import Journal, undo_points
-from eagertrace.graph.weights import Constants, Derived
-from eagertrace.ops import torch_private
+from eagertrace.graph.weights.derived import Constants, Derived
+from eagertrace.ops.private import torch_private
 
 Run = Callable[..., Any]  # Takes a graph's inputs; gives a tuple of its outputs.
 

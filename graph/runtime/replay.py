@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
+from eagertrace.graph.autodiff.partition import Differentiate, Halves, split, why_not_halves
+from eagertrace.graph.autodiff.recompute import Recompute, reraise, why_not_recompute
+from eagertrace.graph.codegen.cuda import planning as cuda
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import PASSES, optimize
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.progress import compiling
-from eagertrace.graph.runtime.cuda import planning as cuda
-from eagertrace.graph.runtime.gradients import Recompute, reraise, why_not_recompute
-from eagertrace.graph.runtime.halves import Differentiate, Halves, split, why_not_halves
 from eagertrace.graph.runtime.overlap import overlap_check
 from eagertrace.graph.runtime.python import Run, generate
-from eagertrace.ops.torch_private import have_hooks, set_versions, version_of
+from eagertrace.ops.private.torch_private import have_hooks, set_versions, version_of
 
 CALM_CALLS = 256  # That read restless weights in place, before deriving is tried again.
 
@@ -144,7 +144,7 @@ class Replay:
 
     def _fast_plan(self, graph: Graph) -> Run:
         if graph.is_recorded:
-            from eagertrace.graph.runtime.native.lowering import lower
+            from eagertrace.graph.codegen.partition import lower
 
             graph = graph.copy()
             graph.log = self._lowering_log

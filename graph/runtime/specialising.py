@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import SIZE, Node, TensorType, Value
-from eagertrace.graph.memory import strided_copy
-from eagertrace.graph.runtime.gradients import reraise
+from eagertrace.graph.autodiff.recompute import reraise
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.memory import strided_copy
+from eagertrace.graph.ir.nodes import SIZE, Node, TensorType, Value
 from eagertrace.graph.runtime.python import Run, generate
-from eagertrace.ops import torch_private, vetting
+from eagertrace.ops import allowlist
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import REGISTRY, Op, holds, map_leaves
 
 MAX_SIZES = 16  # Sets of input sizes that have a plan at one time.
@@ -117,7 +118,7 @@ def _tolerant(graph: Graph) -> Graph:
     for node in graph:
         if node.op is ops.view and not node.output.is_written:
             node.become(ops.reshape, ops.reshape.bind(*node.args.values()))
-        node.op = vetting.guarded(node.op)
+        node.op = allowlist.guarded(node.op)
     return graph
 
 
@@ -128,7 +129,7 @@ def _specialised(source: Graph, inputs: Sequence[Any]) -> Graph:
     graph.is_recorded, graph.is_open = True, False
     for node in graph.nodes:
         op = node.op
-        if op.overload is None and op.name in vetting.CONDITIONS:
+        if op.overload is None and op.name in allowlist.CONDITIONS:
             op = REGISTRY[op.name]  # Its condition held, and shapes are now fixed.
         is_settled = all(value in numbers for value in node.outputs or node.inputs)
         if op.on_sizes and is_settled and not any(value.is_output for value in node.outputs):

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node
+from eagertrace.graph.codegen.kernel import Call, Kernel
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import I32
+from eagertrace.graph.codegen.loops.statements import Step
+from eagertrace.graph.codegen.partition import lower
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.progress import compiling
-from eagertrace.graph.runtime.native.builder import Builder
-from eagertrace.graph.runtime.native.kernel import Call, Kernel
-from eagertrace.graph.runtime.native.lowering import lower
-from eagertrace.graph.runtime.native.statements import Step
-from eagertrace.graph.runtime.native.values import I32
 from eagertrace.graph.runtime.probing import probed, rehearsal
 
 WARM_RUNS, FEWEST_RUNS, MOST_RUNS = 2, 5, 200

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node
 
 
 def undo_points(graph: Graph) -> tuple[set[Node], Node | None]:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
-from eagertrace.graph.lookup import did_you_mean, is_within, matching, module_paths
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.lookup import did_you_mean, is_within, matching, module_paths
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.view.flow import Flows, is_view, results
 
 MOST_CHILDREN = 40  # More are split into runs, which keeps every layout quick and readable.

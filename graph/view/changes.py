@@ -6,11 +6,11 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.printer import amount, location, printable
 from eagertrace.graph.passes.pipeline import history, listed, pass_name, run_pass
 from eagertrace.graph.passes.rules import Pass
-from eagertrace.graph.printer import amount, location, printable
 from eagertrace.graph.view.faces import Mark, escaped
 from eagertrace.graph.view.page import Report, folded, html_table, side_by_side, text_table
 from eagertrace.graph.view.picture import Marks, Picture

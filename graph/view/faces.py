@@ -10,9 +10,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
-from eagertrace.graph.printer import Names, amount, call_text, location, printable, type_text
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.printer import Names, amount, call_text, location, printable, type_text
 from eagertrace.graph.view.boxes import Box, Kind
 from eagertrace.graph.view.flow import Flow, Flows, is_view, results
 from eagertrace.ops.costs import per_element

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.printer import printable, type_text
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.printer import printable, type_text
 from eagertrace.graph.view.boxes import Box, Boxes, open_what_fits
 from eagertrace.graph.view.faces import caption, size_text
 from eagertrace.graph.view.flow import results

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from eagertrace.graph.printer import printable
+from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.view.faces import escaped
 
 _PAGE = """<!doctype html>

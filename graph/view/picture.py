@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable, Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.view import faces
 from eagertrace.graph.view.boxes import Box, Boxes, open_levels, open_what_fits
 from eagertrace.graph.view.drawing import PADDING, draw

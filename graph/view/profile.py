@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import Node, Value
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.printer import amount, printable
 from eagertrace.graph.passes.pipeline import built_in, optimize
-from eagertrace.graph.printer import amount, printable
 from eagertrace.graph.runtime.feeding import checked_inputs
 from eagertrace.graph.runtime.fetching import feed_for
 from eagertrace.graph.runtime.specialising import specialise

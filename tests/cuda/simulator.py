@@ -10,7 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from eagertrace.graph.runtime.cuda import device, planning
+from eagertrace.graph.codegen.cuda import planning
+from eagertrace.graph.runtime.cuda import device
 
 
 def pinned(tree):
@@ -71,5 +72,5 @@ def simulate(monkeypatch, accelerator="cpu"):
     gpu = Gpu()
     monkeypatch.setattr(device, "get", lambda _: gpu)
     monkeypatch.setattr(planning, "ACCELERATOR", accelerator)
-    monkeypatch.setattr("eagertrace.graph.runtime.native.lowering.lower", lambda graph: None)
+    monkeypatch.setattr("eagertrace.graph.codegen.partition.lower", lambda graph: None)
     return gpu

@@ -17,8 +17,9 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import trace
+from eagertrace.graph.codegen.cuda import planning
 from eagertrace.graph.passes.pipeline import optimize
-from eagertrace.graph.runtime.cuda import planning, segment
+from eagertrace.graph.runtime.cuda import segment
 from eagertrace.graph.runtime.python import generate
 from eagertrace.ops.registry import leaves
 

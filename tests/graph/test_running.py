@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import ops
+from eagertrace.graph.ir.verifier import InvalidGraph, verify
 from eagertrace.graph.passes.pipeline import optimize
-from eagertrace.graph.verifier import InvalidGraph, verify
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from eagertrace import trace
-from eagertrace.graph.weights import Derived
-from eagertrace.ops.torch_private import is_copy_on_write
+from eagertrace.graph.weights.derived import Derived
+from eagertrace.ops.private.torch_private import is_copy_on_write
 
 X = torch.randn(2, 64, 5, 5)
 

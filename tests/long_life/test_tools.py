@@ -23,7 +23,8 @@ from torch import nn
 from traitlets.config import Config
 
 from eagertrace import trace
-from eagertrace.ops import symbolic, torch_private
+from eagertrace.ops import symbolic
+from eagertrace.ops.private import torch_private
 
 X = torch.ones(2)
 

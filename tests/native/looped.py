@@ -7,10 +7,10 @@ import torch
 from tiled import as_tuple, fenced, fenced_copy
 
 import eagertrace as et
-from eagertrace.graph.runtime.native import program
-from eagertrace.graph.runtime.native.lowering import lower
+from eagertrace.graph.codegen import program
+from eagertrace.graph.codegen.partition import lower
 from eagertrace.graph.runtime.python import generate
-from eagertrace.ops import torch_private
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import VIEW
 
 

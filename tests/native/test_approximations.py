@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from eagertrace.graph.runtime.native import approximations, jit
-from eagertrace.graph.runtime.native.values import F32, F64, I64, pointer
+from eagertrace.graph.codegen.llvm import elementary, jit
+from eagertrace.graph.codegen.llvm.values import F32, F64, I64, pointer
 
 REFERENCES = {
     "exp": np.exp,
@@ -39,7 +39,7 @@ def apply(name, x, isa, lanes=None):
         b = module.function("apply", [pointer(element), I64])
         data, count = b.arguments
         with b.loop(0, count, lanes) as i:
-            b.store(data + i, getattr(approximations, name)(b.load(data + i, lanes)))
+            b.store(data + i, getattr(elementary, name)(b.load(data + i, lanes)))
 
     code = jit.compile((name, element, lanes), define, target)
     result = np.concatenate([x, np.zeros(lanes, x.dtype)])
@@ -59,7 +59,7 @@ def check(name, x, isa, lanes=None):
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(actual[finite]), np.signbit(rounded[finite]))
     errors = (abs(actual - exact) / np.spacing(abs(rounded)))[finite]
-    bound = float(re.search(r"([\d.]+) ULP", getattr(approximations, name).__doc__)[1])
+    bound = float(re.search(r"([\d.]+) ULP", getattr(elementary, name).__doc__)[1])
     assert errors.max(initial=0) <= bound, f"at {x[finite][errors.argmax()]!r}"
 
 

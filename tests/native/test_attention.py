@@ -5,7 +5,7 @@ import torch
 from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
-from eagertrace.graph.runtime.native import jit
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.ops import scaled_dot_product_attention as attend
 
 pytestmark = pytest.mark.usefixtures("isa")

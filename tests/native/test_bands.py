@@ -12,8 +12,9 @@ from looped import lowered, threads
 from tiled import as_tuple, fenced, fenced_copy, isa  # noqa: F401
 from torch import nn, randn
 
-from eagertrace.graph.runtime.native import bands, entry
-from eagertrace.ops import torch_private
+from eagertrace.graph.codegen.cpu import bands
+from eagertrace.graph.runtime import executable
+from eagertrace.ops.private import torch_private
 
 
 def _fenced_arena(size):
@@ -39,7 +40,7 @@ def chains_of(fn, *args, rooms=(0, 0.05)):
             _, run = lowered(fn, *args, always_parallel=True)
         for count in (1, 2, 5):
             found = [fenced_copy(x, at_start=count == 2) for x in args]
-            with threads(count), mock.patch.object(entry.Arena, "of_at_least", _fenced_arena):
+            with threads(count), mock.patch.object(executable.Arena, "of_at_least", _fenced_arena):
                 found += run(*found)
             torch.testing.assert_close(found, whole, rtol=0, atol=0, equal_nan=True)
     return [len(call.args[0]) for call in joined.call_args_list]

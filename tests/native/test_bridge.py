@@ -3,7 +3,7 @@ import array
 import pytest
 import torch
 
-from eagertrace.graph.runtime.native import bridge
+from eagertrace.graph.runtime import bridge
 
 
 def test_a_stamp_sees_each_word_and_byte():

@@ -8,7 +8,7 @@ from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops
-from eagertrace.graph.runtime.native.tiles import convolution
+from eagertrace.graph.codegen.cpu import convolution
 
 pytestmark = pytest.mark.usefixtures("isa")
 FORWARD = [ops.conv1d, ops.conv2d, ops.conv3d]

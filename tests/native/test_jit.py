@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from eagertrace.graph.runtime.native import jit
-from eagertrace.graph.runtime.native.builder import Module
-from eagertrace.graph.runtime.native.values import BOOL, F32, F64, I64, pointer
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Module
+from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I64, pointer
 
 
 def run(body, *tensors, isa=None):

@@ -8,7 +8,7 @@ import torch
 from looped import check
 from tiled import isa  # noqa: F401
 
-from eagertrace.graph.runtime.native.statements import Access, merged
+from eagertrace.graph.codegen.loops.statements import Access, merged
 
 SIZES = (1, 2, 3, 4, 6, 8, 16, 17, 24, 40)
 

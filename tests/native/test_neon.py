@@ -8,8 +8,9 @@ from tiled import lowered
 from torch import randn
 
 from eagertrace import ops
-from eagertrace.graph.runtime.native import bridge, jit
-from eagertrace.ops.adoption import adopt
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.runtime import bridge
+from eagertrace.ops.fallback import adopt
 
 NEON = jit.Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon")
 IMAGES, LARGE = randn(1, 10, 5, 5), randn(1, 32, 17, 17)

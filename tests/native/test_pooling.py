@@ -6,7 +6,7 @@ from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops
-from eagertrace.ops.adoption import adopt
+from eagertrace.ops.fallback import adopt
 
 pytestmark = pytest.mark.usefixtures("isa")
 

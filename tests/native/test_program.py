@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from looped import check, is_one_program, lowered, threads
 
 import eagertrace as et
-from eagertrace.graph.runtime.native import entry, jit
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.runtime import executable
 from eagertrace.ops.checks import CheckFailed
 
 
@@ -35,7 +36,7 @@ def test_code_and_arena_go_with_the_last_graph():
         _, run = lowered(lambda x: (x.sin().cos().tanh().sum(0) * x).erf().amin(1), x)
         run(x)
         fresh = [weakref.ref(code) for key, code in jit._compiled.items() if key not in known]
-        return [entry.Arena._latest.reference, *fresh]
+        return [executable.Arena._latest.reference, *fresh]
 
     lowered(torch.neg, torch.randn(2))  # The driver is compiled once, and stays.
     with ThreadPoolExecutor(1) as pool:

@@ -10,9 +10,11 @@ from torch.nn import Parameter
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.graph.runtime.native import driver, jit, lowering
-from eagertrace.graph.runtime.native.run import Run
-from eagertrace.graph.runtime.native.tiles.words import per_word
+from eagertrace.graph.codegen import partition
+from eagertrace.graph.codegen.cpu.int8_dot import per_word
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.region import Run
+from eagertrace.graph.runtime import driver
 
 WEIGHTS = ["weight", "weight_scale", "bias"]
 TARGETS = dict(jit.available_targets())
@@ -147,6 +149,6 @@ def test_it_compiles_for_other_processors(target, instruction, monkeypatch):
     monkeypatch.setattr(jit, "_load", list_instead)
     monkeypatch.setattr(driver, "compile_kernel", for_target(driver.compile_kernel))
     monkeypatch.setattr(Run, "add", for_target(Run.add))
-    monkeypatch.setattr(lowering, "steps_of", for_target(lowering.steps_of))
+    monkeypatch.setattr(partition, "steps_of", for_target(partition.steps_of))
     lowered(ops.quantized_linear, codes(9, 64), *layer(19, 64), [0.1, 3], constants=WEIGHTS)
     assert instruction in "".join(listings)

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from eagertrace.graph import weights
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import TensorType
-from eagertrace.graph.runtime.native import jit
-from eagertrace.graph.runtime.native.lowering import lower
-from eagertrace.ops import torch_private
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.partition import lower
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import TensorType
+from eagertrace.graph.weights import derived
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import map_leaves
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -77,7 +77,7 @@ def reason_for_declining(op, *args, **kwargs):
 
 def check(op, *args, constants=(), **kwargs):
     """Hold native code to eager's result, at several numbers of threads."""
-    program = "eagertrace.graph.runtime.native.program"
+    program = "eagertrace.graph.codegen.program"
     with (
         mock.patch.object(torch_private, "empty_on_cpu", fenced),
         mock.patch.multiple(program, WORK_PER_THREAD=1, WORK_FOR_A_TEAM=0),
@@ -85,7 +85,7 @@ def check(op, *args, constants=(), **kwargs):
         graph, feed = lowered(op, *args, constants=constants, **kwargs)
     (node,) = graph.nodes
     assert node.op.name == "native", graph.log
-    data = weights.Constants([value.data for value in graph.constants], lambda: None)
+    data = derived.Constants([value.data for value in graph.constants], lambda: None)
     expected = [result for result in as_tuple(op(*args, **kwargs)) if result is not None]
     before = torch.get_num_threads()
     try:

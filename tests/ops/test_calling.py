@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.ops.adoption import adopt
+from eagertrace.ops.fallback import adopt
 from eagertrace.ops.registry import REGISTRY
 
 

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace.graph.formats import schema
-from eagertrace.ops import vetting
+from eagertrace.ops import allowlist
 
 ROUNDS = int(os.environ.get("EAGERTRACE_FUZZ", "300"))
 SEED = int(os.environ.get("EAGERTRACE_SEED", "0"))
@@ -139,7 +139,7 @@ def test_only_vetted_ops_can_be_named(name, path):
 
 
 def test_every_vetted_name_is_an_op():
-    for name in vetting._NAMES | vetting.CONDITIONS.keys():
+    for name in allowlist._NAMES | allowlist.CONDITIONS.keys():
         known = [hasattr(torch.ops.aten, name + end) for end in ("", "_")]
         assert any(known) or hasattr(et.ops, name), name
 

@@ -17,8 +17,11 @@ import torch
 from state.reference import Tape, Traced
 from torch import nn
 
-from eagertrace.ops import cpython_private
-from eagertrace.tracing.state import RAISED, Lessons, Obstacle, Watch, access, tracer
+from eagertrace.ops.private import cpython_private
+from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.watch import access, frames
+from eagertrace.tracing.watch.listener import RAISED, Obstacle
+from eagertrace.tracing.watch.watch import Watch
 
 X = torch.ones(2)
 settings = SimpleNamespace(gain=2)
@@ -274,7 +277,7 @@ def test_an_untested_interpreter_is_an_obstacle(monkeypatch):
 
 
 def test_long_stretches_of_plain_python_end_the_watching(monkeypatch):
-    monkeypatch.setattr(tracer, "MAX_IDLE_STEPS", 100)
+    monkeypatch.setattr(frames, "MAX_IDLE_STEPS", 100)
     watch = watch_of(lambda: sum(n * n for n in range(1000)))
     watch.run()
     assert "a lot of Python" in watch.obstacle.reason

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import trace
-from eagertrace.tracing import budget, tape, tracer
+from eagertrace.tracing import budget, cache
+from eagertrace.tracing.record import tape
 
 
 def counts(traced):
@@ -150,7 +151,7 @@ def test_large_graphs_that_are_not_replayed_soon_end_the_captures():
 
 
 def test_graphs_are_bounded(monkeypatch):
-    monkeypatch.setattr(tracer, "MAX_GRAPHS", 3)
+    monkeypatch.setattr(cache, "MAX_GRAPHS", 3)
     traced = trace(lambda x: x + 1, strict=True)
     for size in range(1, 7):
         traced(torch.ones(size))

@@ -6,7 +6,7 @@ from torch.nn.utils import rnn
 
 import eagertrace as et
 from eagertrace import ops, trace
-from eagertrace.tracing import tape
+from eagertrace.tracing.record import tape
 
 
 def into_an_empty_tensor(x):

@@ -10,19 +10,19 @@ import sympy
 import torch
 from torch import Tensor
 
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.signature import Signature, Slot, build, describe, parts
-from eagertrace.ops import torch_private
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.signature import Signature, Slot, build, describe, parts
+from eagertrace.ops.private import torch_private
 from eagertrace.tracing import flags
-from eagertrace.tracing.explanation import TraceError, message
+from eagertrace.tracing.explain import TraceError, message
+from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.finishing import fingerprint, finish
 from eagertrace.tracing.sizes.following import Condition, Follower, term_of
 from eagertrace.tracing.sizes.terms import Term
 from eagertrace.tracing.sources import raising_line
-from eagertrace.tracing.state import Obstacle
-from eagertrace.tracing.state.arguments import parameter_names
-from eagertrace.tracing.tape import Unrecordable
+from eagertrace.tracing.watch.arguments import parameter_names
+from eagertrace.tracing.watch.listener import Obstacle
 
 MAX_BRANCHES = 8  # Other ways through the code that are tried. Any further one becomes a check.
 _KEEP_SYMBOLIC = (

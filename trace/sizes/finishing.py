@@ -12,16 +12,16 @@ from torch import nn
 
 from eagertrace import ops
 from eagertrace.eager.names import name_of
-from eagertrace.graph.graph import Graph
-from eagertrace.graph.ir import SIZE, Node, Value, exact_key
-from eagertrace.graph.verifier import verify
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import SIZE, Node, Value, exact_key
+from eagertrace.graph.ir.verifier import verify
 from eagertrace.ops.registry import Op, leaves, map_leaves
-from eagertrace.tracing import naming
+from eagertrace.tracing.record import naming
+from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.following import Condition, Follower
 from eagertrace.tracing.sizes.terms import Sizes, Term
 from eagertrace.tracing.sources import Line, quoted
-from eagertrace.tracing.tape import Unrecordable
 
 _aten = torch.ops.aten
 # These change nothing if they keep the shape.

@@ -16,19 +16,20 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eagertrace import ops
-from eagertrace.graph.ir import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.runtime.probing import rehearsal
-from eagertrace.ops import symbolic, torch_private
-from eagertrace.ops.adoption import adopt, pure_twin
+from eagertrace.ops import symbolic
+from eagertrace.ops.fallback import adopt, pure_twin
+from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing import flags
-from eagertrace.tracing.modules import Modules
-from eagertrace.tracing.regions import Regions
+from eagertrace.tracing.record.compounds import Regions
+from eagertrace.tracing.record.modules import Modules
+from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.spelling import Spelling, lstm_layer
 from eagertrace.tracing.sizes.terms import Sizes, Term
 from eagertrace.tracing.sources import Line, user_line
-from eagertrace.tracing.tape import Tape, Unrecordable
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 LONGEST_NAME = 40  # Of a size that is worked out from others.

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from eagertrace.ops import torch_private
+from eagertrace.ops.private import torch_private
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: None}
 # Torch's Python stand-ins for these call other ops than a real call does.

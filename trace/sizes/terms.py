@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 
 from eagertrace.ops.sizes import calculate
-from eagertrace.tracing.tape import Unrecordable
+from eagertrace.tracing.record.tape import Unrecordable
 
 Term = Any
 Sizes = Mapping[Term, int]  # By symbol.

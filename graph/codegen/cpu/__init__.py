@@ -1,0 +1,1 @@
+"""Hand-written kernels: gemm, convolution, pooling and attention."""

@@ -1,0 +1,293 @@
+"""Attention, a block of queries at a time, so that the scores never leave the cache."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from eagertrace import ops
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, pieces, unravel
+from eagertrace.graph.codegen.cpu.microkernel import (
+    Sums,
+    element_type,
+    multiply,
+    prefetch_pace,
+    tile_height,
+    tile_width,
+)
+from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.cpu.packing import pack_block, part
+from eagertrace.graph.codegen.kernel import Call, Kernel, Operand, Plan, template
+from eagertrace.graph.codegen.llvm import elementary, jit
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import BOOL, I32, Index, Value
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.attention import hides_nan
+
+# The tiles of a block share each piece of the keys and values while it is in the nearest cache.
+_MOST_TILES, _KEYS_IN_A_SLAB = 8, 96
+# Up to this many keys, a wide panel would be mostly padding.
+_FEW_KEYS, _NARROW_PANEL = 128, 32
+
+
+class _Attention(NamedTuple):
+    """What shapes the code. Lengths, batch, heads and their strides are arguments."""
+
+    dtype: torch.dtype
+    features: int
+    strides: tuple[int, ...]  # Of query, key and value, along the features.
+    key_width: int
+    value_width: int
+    height: int
+    scale: float
+    is_causal: bool
+    mask_dtype: torch.dtype | None
+    hides_nan: bool
+    packs_values: bool
+
+
+def _declines(node: Node) -> str | None:
+    query, key, value, mask = (node.args[name] for name in ("query", "key", "value", "attn_mask"))
+    if node.args["dropout_p"]:
+        return "it has dropout"
+    if len(query.shape) != 4 or len(key.shape) != 4 or key.shape != value.shape:
+        return "its operands are not [batch, heads, tokens, features] alike"
+    if query.shape[0] != key.shape[0] or query.shape[1] % key.shape[1]:
+        return "it broadcasts its operands"
+    if mask is not None and mask.shape[-1:] != key.shape[2:3]:
+        return "its mask is the same for all keys"
+    is_added = mask is not None and mask.dtype != torch.bool
+    return unsupported_dtype(query, key, value, node.output, mask if is_added else None)
+
+
+@template(ops.scaled_dot_product_attention, declines=_declines)
+def attention(node: Node, plan: Plan) -> None:
+    query, key, value = (plan.read(node.args[name]) for name in ("query", "key", "value"))
+    mask, scale, dtype = node.args["attn_mask"], node.args["scale"], query.dtype
+    (batch, heads, queries, features), keys = query.shape, key.shape[2]
+    target, element = jit.target(), element_type(dtype.itemsize)
+    key_width = tile_width(target, element, _NARROW_PANEL if keys <= _FEW_KEYS else 1024)
+    value_width = tile_width(target, element, features)
+    height = tile_height(target, element, max(key_width, value_width)) if queries > 2 else queries
+    spec = _Attention(
+        dtype,
+        features,
+        tuple(operand.strides[3] for operand in (query, key, value)),
+        key_width,
+        value_width,
+        height,
+        features**-0.5 if scale is None else scale,
+        node.args["is_causal"],
+        None if mask is None else mask.dtype,
+        mask is None and hides_nan(dtype, keys),
+        queries > 2 or value.strides[3] != 1 or features % value_width != 0,
+    )
+    padded_keys = ceil_div(keys, key_width) * key_width
+    # The odd cache line keeps the rows of a tile in different cache sets.
+    score_stride = padded_keys + 64 // dtype.itemsize
+    sizes = (
+        padded_keys * features,
+        keys * ceil_div(features, value_width) * value_width * spec.packs_values,
+        score_stride * height * min(ceil_div(queries, height), _MOST_TILES),
+    )
+    arguments: list[Operand | int] = [
+        *(part for operand in (query, key, value) for part in _with_strides(operand)),
+        plan.write(node.output, (0, 2, 1, 3)),
+        *(plan.scratch(dtype, size, per_thread=True) for size in sizes),
+        *(batch, heads, heads // key.shape[1], queries, keys, score_stride),
+    ]
+    if mask is not None:
+        operand = plan.read(mask)
+        if operand.strides[-1] != 1:
+            operand = plan.read_dense(mask)
+        strides = [stride * (size > 1) for size, stride in zip(operand.shape, operand.strides)]
+        arguments += [operand, *[0, 0, 0, *strides[:-1]][-3:]]
+    work = (
+        batch * heads * (queries + 8) * padded_keys * (2 * features + 30) // target.lanes(element)
+    )
+    plan.step(Kernel(_emit, (spec,)), arguments, work)
+
+
+def _with_strides(operand: Operand) -> list[Operand | int]:
+    return [operand, *operand.strides[:3]]
+
+
+class _Matrix(NamedTuple):
+    start: Value
+    stride: Index  # From one token to the next.
+
+    def row(self, token: Index) -> Value:
+        return self.start + token * self.stride
+
+
+class _Block(NamedTuple):
+    """Consecutive queries of one head, in tiles, and a row of scores for each."""
+
+    first: Value
+    size: Value
+    tiles: Value
+    keys: Value
+    sight: Value  # How many keys past its own position a query takes part in products with.
+    scores: _Matrix
+
+    def seen(self, tile: Value, height: int) -> Value:
+        reach = self.first + (tile + 1) * height + self.sight
+        return self.first.builder.minimum(reach, self.keys)
+
+    def rows(self, tile: Value, height: int) -> list[Value]:
+        """A tile that reaches past the last query repeats it, and the repeats are dropped."""
+        return [tile.builder.minimum(tile * height + i, self.size - 1) for i in range(height)]
+
+
+def _emit(b: Builder, call: Call, spec: _Attention) -> None:
+    operands = [[call.pointer(spec.dtype), *(call.integer() for _ in range(3))] for _ in range(3)]
+    output, key_panels, value_panels, scores = (call.pointer(spec.dtype) for _ in range(4))
+    batch, heads, group, queries, keys, score_stride = (call.integer() for _ in range(6))
+    if spec.mask_dtype is not None:
+        masks, *mask_strides = call.pointer(spec.mask_dtype), *(call.integer() for _ in range(3))
+    features, height = spec.features, spec.height
+    tiles, packed_head, sight = ceil_div(queries, height), b.variable(-1), b.variable(keys)
+
+    with pieces(b, *call.share(batch * heads * tiles), tiles, _MOST_TILES) as (unit, tile, count):
+        item, head = unravel(unit, [heads])
+        query, key, value = (
+            _Matrix(start + item * across_batch + which * across_heads, across_tokens)
+            for (start, across_batch, across_heads, across_tokens), which in zip(
+                operands, (head, head // group, head // group)
+            )
+        )
+        with b.when(packed_head.value != unit // group):
+            packed_head.value = unit // group
+            along, across = Axis(features, right=spec.strides[1]), Axis(keys, right=key.stride)
+            _pack(b, key.start, along, across, key_panels, spec.key_width)
+            if spec.packs_values:
+                along, across = (
+                    Axis(keys, right=value.stride),
+                    Axis(features, right=spec.strides[2]),
+                )
+                _pack(b, value.start, along, across, value_panels, spec.value_width)
+            if spec.is_causal and spec.packs_values:
+                # As in torch, a hidden value that is not finite still spoils the sum.
+                size = keys * (ceil_div(features, spec.value_width) * spec.value_width)
+                sight.value = b.select(_is_finite(b, value_panels, size), 0, keys)
+
+        first = tile * height
+        length = b.minimum(queries - first, count * height)
+        block = _Block(first, length, count, keys, sight.value, _Matrix(scores, score_stride))
+        mask = None
+        if spec.mask_dtype is not None:
+            mask = _Matrix(masks + item * mask_strides[0] + head * mask_strides[1], mask_strides[2])
+        _score(b, spec, block, query, key_panels)
+        factors = _exponentiate(b, spec, block, mask)
+        results = _Matrix(output + (item * queries * heads + head) * features, heads * features)
+        values = _Matrix(value_panels, spec.value_width) if spec.packs_values else value
+        _average(b, spec, block, values, factors, results)
+
+
+def _pack(b: Builder, source: Value, depth: Axis, columns: Axis, panels: Value, width: int) -> None:
+    assert source.type.pointee is not None
+    lanes = b.target.lanes(source.type.pointee)
+    with b.loop(0, columns.size, width) as column, b.loop(0, depth.size, lanes) as first:
+        pack_block(
+            b,
+            source + first * depth.right + column * columns.right,
+            depth._replace(size=part(b, depth.size, first, lanes)),
+            columns._replace(size=part(b, columns.size, column, width)),
+            panels + column * depth.size + first * width,
+            width,
+        )
+
+
+def _is_finite(b: Builder, start: Value, count: Value) -> Value:
+    assert start.type.pointee is not None
+    lanes = b.target.lanes(start.type.pointee)
+    found = b.variable(True, BOOL.vector(lanes))
+    with b.loop(0, count, lanes) as i:
+        found.value &= abs(b.load(start + i, lanes)) < math.inf
+    return b.reduce("and", found.value)
+
+
+def _score(b: Builder, spec: _Attention, block: _Block, query: _Matrix, panels: Value) -> None:
+    width, height, features = spec.key_width, spec.height, spec.features
+    pace = prefetch_pace(b, width, block.tiles, element_type(spec.dtype.itemsize))
+    with (
+        b.loop(0, block.seen(block.tiles - 1, height), width) as column,
+        b.loop(block.tiles) as tile,
+        b.when(column < block.seen(tile, height)),
+    ):
+        panel = panels + column * features
+        rows = [query.row(block.first + i) for i in block.rows(tile, height)]
+        ahead = (panel + features * (width + tile * pace), pace)
+        scores = Sums(block.scores.row(tile * height) + column, block.scores.stride)
+        multiply(b, rows, panel, width, [Axis(features, spec.strides[0], width)], scores, ahead)
+
+
+def _exponentiate(b: Builder, spec: _Attention, block: _Block, mask: _Matrix | None) -> Value:
+    """Turn products into a softmax's numerators, and give what to multiply each row by."""
+    element = element_type(spec.dtype.itemsize)
+    lanes = b.target.lanes(element)
+    lowest = b.constant(-math.inf, element.vector(lanes))
+    peaks, factors = (b.stack(element, _MOST_TILES * spec.height) for _ in range(2))
+    # Each pass has its own loop over the rows, so that the processor can overlap short ones.
+    with b.loop(block.size) as i:
+        scores, largest = block.scores.row(i), b.variable(lowest)
+        visible = b.minimum(block.keys, block.first + i + 1) if spec.is_causal else block.keys
+        with b.loop(0, block.seen(i // spec.height, spec.height), lanes) as column:
+            is_visible = b.iota(lanes) < (visible - column).to(I32)
+            with b.exact():
+                score = b.load(scores + column, lanes) * spec.scale
+            if mask is not None:
+                term = b.load(mask.row(block.first + i) + column, lanes, is_visible)
+                score += b.select(term, 0, lowest) if spec.mask_dtype == torch.bool else term
+            score = b.select(is_visible, score, lowest)
+            b.store(scores + column, score)
+            largest.value = _larger(score, largest.value)
+        peaks[i] = b.reduce(_larger, largest.value)
+    with b.loop(block.size) as i:
+        # As in torch, a query whose keys are all masked gives zeros.
+        scores, is_masked = block.scores.row(i), peaks[i] == -math.inf
+        peak, total = b.select(is_masked, 0, peaks[i]), b.variable(0, lowest.type)
+        with b.loop(0, block.seen(i // spec.height, spec.height), lanes) as column:
+            exponent = b.load(scores + column, lanes) - peak
+            # Subnormal weights are slow and change no sum. Torch drops them too.
+            is_negligible = exponent < math.log(torch.finfo(spec.dtype).tiny)
+            weight = elementary.exp(b.select(is_negligible, lowest, exponent))
+            weight = b.select(is_masked, 0, weight) if spec.hides_nan else weight
+            b.store(scores + column, weight)
+            total.value += weight
+        factors[i] = b.select(is_masked, 1, 1 / b.reduce("add", total.value))
+    return factors
+
+
+def _larger(new: Value, old: Value) -> Value:
+    """One instruction, which passes over a new NaN."""
+    return new.builder.select(new > old, new, old)
+
+
+def _average(
+    b: Builder, spec: _Attention, block: _Block, values: _Matrix, factors: Value, results: _Matrix
+) -> None:
+    width, height, features = spec.value_width, spec.height, spec.features
+    element = element_type(spec.dtype.itemsize)
+    lanes, pace = b.target.lanes(element), prefetch_pace(b, width, block.tiles, element)
+    sums = b.stack(element, _MOST_TILES * height * width)
+    with b.loop(0, features, width) as column:
+        panel = values.start + (column * block.keys if spec.packs_values else column)
+        with (
+            b.loop(0, block.seen(block.tiles - 1, height), _KEYS_IN_A_SLAB) as first,
+            b.loop(block.tiles) as tile,
+        ):
+            rows = [block.scores.row(i) + first for i in block.rows(tile, height)]
+            slab, tile_sums = panel + first * values.stride, sums + tile * (height * width)
+            length = b.minimum(block.seen(tile, height) - first, _KEYS_IN_A_SLAB)
+            ahead = (slab + _KEYS_IN_A_SLAB * (width + tile * pace), pace)
+            depth = [Axis(length, 1, values.stride)]
+            multiply(b, rows, slab, width, depth, Sums(tile_sums, width, first > 0), ahead)
+        with b.loop(block.size) as i:
+            for offset in range(0, width, lanes):
+                left = features - column - offset if features > width else features - offset
+                mask = b.first_lanes(left, lanes) if features % width else None
+                total = b.load(sums + i * width + offset, lanes) * factors[i]
+                b.store(results.row(block.first + i) + column + offset, total, mask)

@@ -1,0 +1,134 @@
+"""Loops described by their strides, which lets one kernel serve many layouts and operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from eagertrace.graph.codegen.kernel import Call
+from eagertrace.graph.codegen.llvm.builder import Builder
+
+
+class Axis(NamedTuple):
+    """A loop, and how far one step of it moves in both operands and in the result.
+
+    The fields are numbers in a kernel's spec, and may be values while the kernel is emitted.
+    """
+
+    size: Any
+    left: Any = 0
+    right: Any = 0
+    row: Any = 0
+    column: Any = 0
+
+
+Axes = tuple[Axis, ...]
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def ceil_div(count: Any, size: Any) -> Any:
+    return quotient(count + (size - 1), size)
+
+
+def quotient(count: Any, size: Any) -> Any:
+    """Of numbers that are not negative, which takes less code than a signed division."""
+    if isinstance(count, int) and isinstance(size, int):
+        return count // size
+    builder = size.builder if isinstance(count, int) else count.builder
+    return builder.value(count).divide_unsigned(size)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = stride
+        stride *= shape[dim]
+    return tuple(strides)
+
+
+def merged(axes: Iterable[Axis]) -> Axes:
+    """The same walk, outermost axis first, in as few axes as possible but at least one."""
+    result: list[Axis] = []
+    for axis in axes:
+        if result and result[-1][1:] == tuple(stride * axis.size for stride in axis[1:]):
+            result[-1] = axis._replace(size=result[-1].size * axis.size)
+        elif axis.size != 1:
+            result.append(axis)
+    return tuple(result) or (Axis(1),)
+
+
+def open_ended(axes: Axes) -> Axes:
+    """Forget the outermost size, which `locate` does not need, so that more kernels are equal."""
+    return (axes[0]._replace(size=0), *axes[1:])
+
+
+def loosened(axes: Axes, numbers: list[int], kept: int) -> Axes:
+    """Move the numbers of a lone axis out of the spec and into `numbers`, to be arguments.
+
+    Matrices of all sizes then share a kernel. Steps of 0, 1 and `kept` make for better code, and
+    several axes mean divisions, which are quick only by constants.
+    """
+    if len(axes) > 1:
+        return axes
+    size, left, right, row, column = axes[0]
+    stays = (size <= 1, left in (0, 1), right in (0, 1, kept), row in (0, 1), column == 0)
+    numbers += [number for number, is_kept in zip(axes[0], stays) if not is_kept]
+    return (Axis(*(number if is_kept else None for number, is_kept in zip(axes[0], stays))),)
+
+
+def filled_in(axes: Axes, call: Call) -> Axes:
+    """Take the arguments that `loosened` made."""
+    return tuple(Axis(*(call.integer() if n is None else n for n in axis)) for axis in axes)
+
+
+def unravel(index: Any, sizes: Sequence[Any]) -> list[Any]:
+    """Split a flat index into one for each of `sizes`, and one more in front."""
+    indices = []
+    for size in reversed(sizes):
+        index, inner = quotient(index, size), index
+        indices.append(inner - index * size)
+    return [index, *reversed(indices)]
+
+
+def offsets(indices: Sequence[Any], axes: Sequence[Axis]) -> Axis:
+    totals = [0, 0, 0, 0]
+    for index, axis in zip(indices, axes):
+        for field, stride in enumerate(axis[1:]):
+            if not isinstance(stride, int) or stride:
+                totals[field] += index * stride
+    return Axis(1, *totals)
+
+
+def locate(index: Any, axes: Sequence[Axis]) -> Axis:
+    """The offsets at a flat index into `axes`."""
+    return offsets(unravel(index, [axis.size for axis in axes[1:]]), axes)
+
+
+@contextmanager
+def pieces(
+    b: Builder, start: Any, stop: Any, length: Any, most: Any
+) -> Iterator[tuple[Any, Any, Any]]:
+    """Loop over a flat range of lines of `length`, in even pieces of at most `most` of one line.
+
+    Gives the line, the place in it, and the size of the piece.
+    """
+    position = b.variable(start)
+    with b.forever() as loop:
+        b.leave(loop, position.value >= stop)
+        line, first = unravel(position.value, [length])
+        remaining = b.minimum(length - first, stop - position.value)
+        count = quotient(remaining, ceil_div(remaining, most))
+        position.value += count
+        yield line, first, count
+
+
+@contextmanager
+def walk(b: Builder, axes: Sequence[Axis]) -> Iterator[Axis]:
+    """Nest a loop for each axis, and give the offsets."""
+    with ExitStack() as loops:
+        yield offsets([loops.enter_context(b.loop(axis.size)) for axis in axes], axes)

@@ -1,0 +1,202 @@
+"""Convolutions as products whose rows are pixels and whose depth runs over a window."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+from eagertrace import ops
+from eagertrace.graph.codegen.cpu.axes import Axes, Axis, ceil_div, dense_strides
+from eagertrace.graph.codegen.cpu.gemm import Product, add_product, right_operand, shifted
+from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
+from eagertrace.graph.codegen.cpu.padding import read_padded
+from eagertrace.graph.codegen.cpu.window import Span, add_narrow_groups, unsupported_window
+from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
+from eagertrace.graph.codegen.kernel import Operand, Plan, Result, template
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.ir.nodes import Node, Value
+
+_MOST_PHASES = 64
+_LIGHT = 64  # Products for each result.
+_MOST_UNROLLED = 40  # Products for each pixel and line of a window, with narrow groups.
+# Products in a convolution that is small enough for a call of torch to cost more than any waste.
+_SMALL = 1 << 17
+
+
+def spans_of(node: Node, large: Value, small: Value) -> tuple[Span, ...]:
+    """How windows over the `large` images make the pixels of the `small` ones."""
+    kernel = node.args["weight"].shape[2:]
+    options = [
+        per_dimension(node.args[key], len(kernel)) for key in ("stride", "padding", "dilation")
+    ]
+    return tuple(map(Span, large.shape[2:], small.shape[2:], kernel, *options))
+
+
+def unsupported_convolution(node: Node) -> str | None:
+    if len(node.args["input"].shape) != len(node.args["weight"].shape):
+        return "its input has no batch dimension"
+    if isinstance(node.args["padding"], str):
+        return "its padding is given by name"
+    return unsupported_dtype(*node.inputs)
+
+
+def wasteful_groups(node: Node, columns: int, small: Value) -> str | None:
+    products = math.prod(small.shape) * math.prod(node.args["weight"].shape[1:])
+    if node.args["groups"] > 1 and columns // node.args["groups"] < 4 and products > _SMALL:
+        return "its narrow groups would leave most of each vector empty"
+    return None
+
+
+def too_many_phases(node: Node) -> str | None:
+    stride = per_dimension(node.args["stride"], len(node.args["weight"].shape) - 2)
+    return "its stride is very long" if math.prod(stride) > _MOST_PHASES else None
+
+
+def _has_narrow_groups(node: Node) -> bool:
+    """Whether a vector holds several whole groups, of inputs and of outputs alike."""
+    input, weight = node.args["input"], node.args["weight"]
+    half, members = jit.target().vector_bytes // input.dtype.itemsize // 2, weight.shape[1]
+    is_square = node.args["groups"] > 1 and input.shape[1] == weight.shape[0]
+    is_short = members == 1 or members * weight.shape[-1] <= _MOST_UNROLLED
+    return bool(is_square and half % members == 0 and is_short)
+
+
+def _is_mostly_copying(node: Node) -> bool:
+    input, output = node.args["input"], node.output
+    is_alone = input.node is None and not output.uses and (output.type.strides or ())[-1:] == (1,)
+    is_large = math.prod(output.shape) * output.dtype.itemsize > 2 * jit.target().cache_bytes
+    return bool(is_alone and is_large and math.prod(node.args["weight"].shape[1:]) <= _LIGHT)
+
+
+def _declines(node: Node) -> str | None:
+    if reason := unsupported_convolution(node):
+        return reason
+    if _is_mostly_copying(node):
+        return "it stands alone, and would take less time than changing its layout and back"
+    if _has_narrow_groups(node):
+        return unsupported_window(spans_of(node, node.args["input"], node.output))
+    return wasteful_groups(node, node.output.shape[1], node.output)
+
+
+@template(ops.conv1d, ops.conv2d, ops.conv3d, declines=_declines)
+def convolution(node: Node, plan: Plan) -> None:
+    input, weight, groups = node.args["input"], node.args["weight"], node.args["groups"]
+    spans = spans_of(node, input, node.output)
+    order, right = channels_last(input, len(spans)), right_operand(plan, weight)
+    if _has_narrow_groups(node):
+        images = plan.read_dense(input, order)
+        result = plan.result(node.output, order, node.args["bias"])
+        add_narrow_groups(plan, images, right, spans, weight.shape[1], result)
+        return
+    if winograd_pays(plan, input, weight, spans):
+        add_winograd(plan, node, spans)
+        return
+    result = plan.result(node.output, order, node.args["bias"])
+    add_convolution(plan, input, weight, spans, groups, result)
+
+
+def add_convolution(
+    plan: Plan, input: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
+) -> None:
+    right = right_operand(plan, weight)
+    images, pixels, taps = read_windows(plan, input, spans)
+    inputs, outputs = weight.shape[1], weight.shape[0] // groups
+    channels = Axis(inputs, images.strides[1], right.strides[1])
+    taps = tuple(tap._replace(right=stride) for tap, stride in zip(taps, right.strides[2:]))
+    product = Product(
+        batch=(Axis(groups, inputs * channels.left, outputs * right.strides[0], column=outputs),),
+        rows=pixels,
+        depth=_nearest_innermost(taps, channels),
+        columns=Axis(outputs, right=right.strides[0]),
+    )
+    add_product(plan, images, right, product, result)
+
+
+def read_windows(plan: Plan, input: Value, spans: tuple[Span, ...]) -> tuple[Operand, Axes, Axes]:
+    """The padded images from the first window on, and the axes of windows and of taps."""
+    after = [span.position(span.outputs - 1, span.kernel - 1) + 1 - span.inputs for span in spans]
+    images = read_padded(plan, input, [span.padding for span in spans], after)
+    steps = images.strides[2:]
+    counts = (input.shape[0], *(span.outputs for span in spans))
+    moves = (images.strides[0], *(span.stride * step for span, step in zip(spans, steps)))
+    pixels = tuple(
+        Axis(n, move, row=row) for n, move, row in zip(counts, moves, dense_strides(counts))
+    )
+    taps = tuple(Axis(span.kernel, span.dilation * step) for span, step in zip(spans, steps))
+    corner = -sum(span.padding * step for span, step in zip(spans, steps))
+    return shifted(images, corner), pixels, taps
+
+
+def _nearest_innermost(taps: Axes, channels: Axis) -> Axes:
+    return (*taps, channels) if channels.left == 1 else (channels, *taps)
+
+
+def _declines_transposed(node: Node) -> str | None:
+    return (
+        unsupported_convolution(node)
+        or too_many_phases(node)
+        or wasteful_groups(node, node.output.shape[1], node.args["input"])
+    )
+
+
+@template(
+    ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d, declines=_declines_transposed
+)
+def transposed_convolution(node: Node, plan: Plan) -> None:
+    input = node.args["input"]
+    spans = spans_of(node, node.output, input)
+    result = plan.result(node.output, channels_last(input, len(spans)), node.args["bias"])
+    add_transposed(plan, input, node.args["weight"], spans, node.args["groups"], result)
+
+
+class _Phase(NamedTuple):
+    """Along one dimension, the pixels of a transposed convolution that meet the same taps."""
+
+    first: int
+    pixels: int
+    taps: range
+    source: int  # What the first pixel reads under the first tap.
+    retreat: int  # How far back each further tap reads.
+
+
+def _phases(span: Span) -> list[_Phase]:
+    phases, common = [], math.gcd(span.stride, span.dilation)
+    for first in range(min(span.stride, span.inputs)):
+        distances = [first - span.position(0, tap) for tap in range(span.kernel)]
+        tap = next((i for i, d in enumerate(distances) if d % span.stride == 0), span.kernel)
+        taps = range(tap, span.kernel, span.stride // common)
+        source = distances[tap] // span.stride if taps else 0
+        pixels = ceil_div(span.inputs - first, span.stride)
+        phases.append(_Phase(first, pixels, taps, source, span.dilation // common))
+    return phases
+
+
+def add_transposed(
+    plan: Plan, small: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
+) -> None:
+    """Each phase of the stride is a plain convolution, with some of the taps in reverse."""
+    phases = [_phases(span) for span in spans]
+    before = [max(p.retreat * (len(p.taps) - 1) - p.source for p in dim) for dim in phases]
+    after = [max(p.source + p.pixels for p in d) - s.outputs for d, s in zip(phases, spans)]
+    images, right = read_padded(plan, small, before, after), right_operand(plan, weight)
+    inputs, outputs = weight.shape[0] // groups, weight.shape[1]
+    channels = Axis(inputs, images.strides[1], right.strides[0])
+    batch = Axis(groups, inputs * channels.left, inputs * channels.right, column=outputs)
+    image_rows, *rows = dense_strides([small.shape[0], *(span.inputs for span in spans)])
+    for phase in itertools.product(*phases):
+        pixels, taps = [Axis(small.shape[0], images.strides[0], row=image_rows)], []
+        source = first_tap = first_row = 0
+        for p, span, step, tap, row in zip(
+            phase, spans, images.strides[2:], right.strides[2:], rows
+        ):
+            pixels.append(Axis(p.pixels, step, row=span.stride * row))
+            taps.append(Axis(len(p.taps), -p.retreat * step, p.taps.step * tap))
+            source += p.source * step
+            first_tap += p.taps.start * tap
+            first_row += p.first * row
+        depth = _nearest_innermost(tuple(taps), channels)
+        product = Product((batch,), tuple(pixels), depth, Axis(outputs, right=right.strides[1]))
+        add_product(
+            plan, shifted(images, source), shifted(right, first_tap), product, result, first_row
+        )

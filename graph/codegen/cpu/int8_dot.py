@@ -1,0 +1,64 @@
+"""Integer products on 32-bit words, each of which holds several steps of the depth.
+
+To the product kernel a word is one element, so tiles, panels and slabs are those of float32. With
+a dot-product instruction a word is four bytes. Without one it is two 16-bit integers, since
+multiplying bytes would add pairs of products in 16 bits, and saturate.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from eagertrace.graph.codegen.cpu.packing import packed_weight
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.jit import Target
+from eagertrace.graph.codegen.llvm.values import I8, I16, I32, Value
+
+_PAIRWISE = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+
+
+def per_word(target: Target) -> int:
+    """How many codes, or weights, a word holds."""
+    has_dot = {"+avx512vnni", "+avxvnni", "+dotprod"} & {*target.features.split(",")}
+    return 4 if has_dot else 2
+
+
+def code_offset(target: Target) -> int:
+    """What is taken from each code in a word. Arm's instruction has no unsigned operand."""
+    return 128 if per_word(target) == 4 and not target.is_x86 else 0
+
+
+def as_operands(b: Builder, codes: Value) -> Value:
+    """Codes as words hold them."""
+    return codes.to(I8 if per_word(b.target) == 4 else I16) - code_offset(b.target)
+
+
+def add_products(b: Builder, codes: Value, weights: Value, sums: Value) -> Value:
+    """Add to each lane the products within its words. Nothing saturates."""
+    size = b.target.vector_bytes
+    if per_word(b.target) == 4 and b.target.is_x86:
+        return b.call(f"llvm.x86.avx512.vpdpbusd.{8 * size}", [sums, codes, weights], sums.type)
+    if per_word(b.target) == 4:
+        operands = [sums, weights.bitcast(I8), codes.bitcast(I8)]
+        return b.call("llvm.aarch64.neon.sdot.v4i32.v16i8", operands, sums.type)
+    left, right = codes.bitcast(I16), weights.bitcast(I16)
+    if b.target.is_x86:
+        return sums + b.call(f"llvm.x86.{_PAIRWISE[size]}", [left, right], sums.type)
+    products = left.to(I32) * right.to(I32)
+    even, odd = (b.shuffle(products, range(first, products.lanes, 2)) for first in (0, 1))
+    return sums + (even + odd)
+
+
+def _packed(weight: torch.Tensor, count: int, **layout: Any) -> torch.Tensor:
+    """The panels of an int8 weight, seen as [outputs, *taps, words] with `count` inputs to each."""
+    items = weight.movedim(1, -1).to(torch.int8 if count == 4 else torch.int16)
+    items = F.pad(items, [0, -items.shape[-1] % count])
+    return packed_weight(items.flatten().clone().view(torch.int32), **layout)
+
+
+# By `per_word`. Graphs share a packed weight if one and the same function made it.
+PACKERS = {count: functools.partial(_packed, count=count) for count in (2, 4)}

@@ -1,0 +1,100 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from eagertrace import ops
+from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
+from eagertrace.graph.codegen.cpu.gemm import Product, add_product, in_panels, right_operand
+from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.kernel import Operand, Plan, template
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.weights.derived import recipe
+
+# Elements in an operand that is small enough for a call of torch to cost more than any waste here.
+_SMALL = 1 << 15
+# Elements in an operand whose packed copy stays in the cache.
+_CACHED = 1 << 19
+_STRIP = 16  # Rows.
+_HUGE = 768  # Rows, columns and depth.
+
+
+def _operands(node: Node) -> tuple[Value, Value, Value | None]:
+    """The left and right matrices, and the bias."""
+    if node.op is ops.addmm:
+        return node.args["mat1"], node.args["mat2"], node.args["input"]
+    left, right = node.inputs[:2]
+    return left, right, node.args.get("bias")
+
+
+def _declines(node: Node) -> str | None:
+    left, right, bias = _operands(node)
+    if node.args.get("alpha", 1) != 1 or node.args.get("beta", 1) != 1:
+        return "it scales its terms"
+    if len(right.shape) < 2 or (len(left.shape) < 2 and len(right.shape) > 2):
+        return "torch is as quick at products with a vector"
+    columns = node.output.shape[-1]
+    rows = math.prod(node.output.shape) // columns // math.prod(right.shape[:-2])
+    if columns < 4 and math.prod(left.shape) > _SMALL:
+        return "its few columns would leave most of each vector empty"
+    is_large = math.prod(right.shape) > (_SMALL if rows < 4 else _CACHED)
+    if rows < 16 and is_large and recipe(right) is None:
+        return "its few rows would not repay packing the right operand on each call"
+    # With AVX2 a panel is one cache line wide, which is slow to gather from a large matrix.
+    is_slow_to_pack = jit.target().isa == "avx2" and math.prod(right.shape[-2:]) > _CACHED
+    is_huge = min(rows, columns, left.shape[-1]) >= _HUGE
+    if (is_huge or is_slow_to_pack) and recipe(right) is None and _has_tuned_blas():
+        return "torch is as quick at large products that change on both sides"
+    return unsupported_dtype(left, right, bias, node.output)
+
+
+def _has_tuned_blas() -> bool:
+    """MKL is at its best only on its maker's processors."""
+    maker = str(torch.cpu.get_capabilities().get("cpu_name"))
+    return "Intel" in maker and torch.backends.mkl.is_available()
+
+
+@template(ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul, declines=_declines)
+def matrix_product(node: Node, plan: Plan) -> None:
+    left_value, right_value, bias = _operands(node)
+    left, right = plan.read(left_value), right_operand(plan, right_value)
+    *outer, columns = node.output.shape
+    along_depth, along_columns = right.strides[-2:]
+    if node.op is ops.linear:
+        along_depth, along_columns = along_columns, along_depth
+    left_strides = _broadcast(left.shape[:-1], left.strides, len(outer))
+    right_strides = _broadcast((*right_value.shape[:-2], 1), right.strides, len(outer))
+    axes = list(map(Axis, outer, left_strides, right_strides, dense_strides(outer)))
+    product = Product(
+        batch=tuple(axis for axis in axes if axis.right),
+        rows=tuple(axis for axis in axes if not axis.right),
+        depth=(Axis(left.shape[-1], left.strides[-1], along_depth),),
+        columns=Axis(columns, right=along_columns),
+    )
+    if len(outer) == 1 and _thrashes(left, columns):
+        left, product = _in_strips(plan, left, product)
+    add_product(plan, left, right, product, plan.result(node.output, bias=bias))
+
+
+def _thrashes(left: Operand, columns: int) -> bool:
+    """A transposed left operand, as in a weight's gradient, may keep to a few sets of the cache."""
+    is_transposed = left.strides[0] == 1 and left.shape[0] % _STRIP == 0
+    is_far = left.strides[-1] * left.dtype.itemsize % 2048 == 0
+    return is_transposed and is_far and left.shape[-1] >= 32 and columns >= 128
+
+
+def _in_strips(plan: Plan, left: Operand, product: Product) -> tuple[Operand, Product]:
+    (rows, depth), (along,) = left.shape, product.depth
+    layout = Product((), (), (Axis(depth, right=along.left),), Axis(rows, right=1))
+    strips = Axis(rows // _STRIP, depth * _STRIP, row=_STRIP), Axis(_STRIP, 1, row=1)
+    packed, _ = in_panels(plan, left, layout, _STRIP)
+    return packed, product._replace(rows=strips, depth=(along._replace(left=_STRIP),))
+
+
+def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], rank: int) -> list[int]:
+    own = [stride if size > 1 else 0 for size, stride in zip(shape, strides)]
+    return ([0] * rank + own)[len(own) :]

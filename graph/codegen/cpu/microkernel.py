@@ -1,0 +1,146 @@
+"""The register tile: a few rows times a few vectors of columns, summed without touching memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, walk
+from eagertrace.graph.codegen.cpu.int8_dot import add_products
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I64, Index, Type, Value
+
+# Above this cost, an epilogue is emitted once in a loop, to keep compilation short.
+CHEAP_EPILOGUE = 12
+# Every row needs an address register.
+_MOST_ROWS = 8
+_CACHE_LINE = 64
+_LONGEST_UNROLLED = 8
+# A tile with fewer sums waits for each one's last product, unless it keeps several copies of them.
+_SUMS_IN_FLIGHT = 8
+# Time for a column in a tile this many vectors wide. Narrow tiles load more for each product.
+_COST = {4: 1.0, 3: 1.01, 2: 1.04, 1: 1.3}
+
+
+def element_type(size: int) -> Type:
+    return F32 if size == 4 else F64
+
+
+def tile_width(target: jit.Target, element: Type, columns: int) -> int:
+    """Columns in a panel. The rows have no say, so that all lengths share one packed weight."""
+    lanes = target.lanes(element)
+    vectors = min(
+        range(1, target.registers // 8 + 1),
+        key=lambda count: ceil_div(columns, count * lanes) * count * _COST[count],
+    )
+    return vectors * lanes
+
+
+def tile_height(target: jit.Target, element: Type, width: int) -> int:
+    """The most rows whose sums fit in registers beside one row of the panel and one factor."""
+    vectors = width // target.lanes(element)
+    return min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
+
+
+def prefetch_pace(b: Builder, width: int, tiles: Value, element: Type) -> Value:
+    """Between them, the tiles that read one slab of a panel prefetch the next."""
+    return b.minimum(ceil_div(width, tiles), _CACHE_LINE // element.size)
+
+
+class Sums(NamedTuple):
+    """Where a tile goes in memory."""
+
+    start: Value
+    stride: Index  # From one row to the next.
+    are_partial: Value | bool = False  # Then the tile is added to what is there.
+
+
+class _Shape(NamedTuple):
+    element: Type
+    height: int
+    width: int
+    depth: tuple[Axis, ...]  # None stands for a number that is an argument.
+    prefetches: bool
+
+
+def multiply(
+    b: Builder,
+    rows: Sequence[Value],
+    panel: Value,
+    width: int,
+    depth: Sequence[Axis],
+    sums: Sums,
+    ahead: tuple[Value, Index] | None = None,
+) -> None:
+    """For each row and each column of the panel, store the sum of their products over `depth`.
+
+    `ahead` is an address to prefetch from, and how far it moves with each step of the depth.
+    The tile is a function of its own. Kernels share it, and their work cannot take its registers.
+    """
+    assert panel.type.pointee is not None
+    depth = [depth[0]._replace(size=b.value(depth[0].size)), *depth[1:]]
+    fixed = tuple(Axis(*(n if isinstance(n, int) else None for n in axis[:3])) for axis in depth)
+    shape = _Shape(panel.type.pointee, len(rows), width, fixed, ahead is not None)
+    numbers = [n for axis in depth for n in axis[:3] if not isinstance(n, int)]
+    adds = b.value(sums.are_partial, BOOL).to(I64)
+    arguments = [*rows, panel, sums.start, sums.stride, adds, *numbers, *(ahead or ())]
+    types = [b.value(argument).type for argument in arguments]
+    code = jit.compile(shape, lambda module: _emit(module.function("tile", types), shape), b.target)
+    b.module.linked.append(code)
+    b.call(code.address("tile"), arguments)
+
+
+def _emit(b: Builder, shape: _Shape) -> None:
+    arguments = iter(b.arguments)
+    *rows, panel, sums, stride, adds = itertools.islice(arguments, shape.height + 4)
+    depth = [Axis(*(next(arguments) if n is None else n for n in axis)) for axis in shape.depth]
+    ahead = (next(arguments), next(arguments)) if shape.prefetches else None
+    lines = multiply_in_registers(b, rows, panel, shape.width, depth, ahead)
+    starts, lanes = [sums + row * stride for row in range(len(rows))], lines[0][0].lanes
+    for is_added in b.branches(adds != 0):
+        for start, line in zip(starts, lines):
+            for number, result in enumerate(line):
+                address = start + number * lanes
+                b.store(address, result + b.load(address, lanes) if is_added else result)
+
+
+def multiply_in_registers(
+    b: Builder,
+    rows: Sequence[Value],
+    panel: Value,
+    width: int,
+    depth: Sequence[Axis],
+    ahead: tuple[Value, Index] | None,
+) -> list[list[Value]]:
+    """Emit the loops of `multiply` here, and give the vectors of each row."""
+    element = panel.type.pointee
+    assert element is not None
+    if ahead:
+        wanted = b.variable(ahead[0])
+    lanes = b.target.lanes(element)
+    columns, zero = range(0, width, lanes), b.constant(0, element.vector(lanes))
+    # A short innermost axis, such as a line of a window, is not worth a loop.
+    *outer, inner = depth
+    is_short = outer and isinstance(inner.size, int) and inner.size <= _LONGEST_UNROLLED
+    steps = inner.size if is_short else 1
+    count = len(rows) * len(columns)
+    accumulate = Builder.fma if element.kind == "float" else add_products
+    copies = [
+        [b.variable(zero) for _ in range(count)]
+        for _ in range(max(min(_SUMS_IN_FLIGHT // count, steps), 1))
+    ]
+    with walk(b, outer if is_short else depth) as at:
+        for step in range(steps):
+            if ahead:
+                b.prefetch(wanted.value, level=2)
+                wanted.value += ahead[1]
+            line, totals = panel + at.right + step * inner.right, iter(copies[step % len(copies)])
+            vectors = [b.load(line + column, lanes) for column in columns]
+            for row in rows:
+                factor = b.splat((row + at.left)[step * inner.left], lanes)
+                for vector, total in zip(vectors, totals):
+                    total.value = accumulate(b, factor, vector, total.value)
+    results = [sum((part.value for part in parts[1:]), parts[0].value) for parts in zip(*copies)]
+    return [results[first : first + len(columns)] for first in range(0, count, len(columns))]

@@ -1,0 +1,131 @@
+"""Maximum and average pooling."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from eagertrace import ops
+from eagertrace.graph.codegen.cpu.axes import unravel
+from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
+from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
+from eagertrace.graph.codegen.cpu.window import (
+    Fold,
+    Span,
+    Tap,
+    slide,
+    unsupported_window,
+    window_flow,
+    window_work,
+)
+from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Plan, template
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import I32, I64, Value
+from eagertrace.graph.ir.nodes import Node
+
+_MAXIMA = {ops.max_pool1d: 1, ops.max_pool2d: 2, ops.max_pool3d: 3, ops.max_pool2d_with_indices: 2}
+_AVERAGES = {ops.avg_pool1d: 1, ops.avg_pool2d: 2, ops.avg_pool3d: 3, ops.adaptive_avg_pool2d: 2}
+
+
+def _spans(node: Node) -> tuple[Span, ...]:
+    rank, args = (_MAXIMA | _AVERAGES)[node.op], node.args
+    inputs, outputs = args["input"].shape[-rank:], node.outputs[0].shape[-rank:]
+    kernel = args.get("kernel_size") or [large // small for large, small in zip(inputs, outputs)]
+    options = (
+        kernel,
+        args.get("stride") or kernel,
+        args.get("padding", 0),
+        args.get("dilation", 1),
+    )
+    return tuple(map(Span, inputs, outputs, *(per_dimension(sizes, rank) for sizes in options)))
+
+
+def _declines(node: Node) -> str | None:
+    spans = _spans(node)
+    if "kernel_size" not in node.args and any(s.kernel * s.outputs != s.inputs for s in spans):
+        return "its windows differ in size"
+    if any(span.dilation > span.inputs for span in spans):
+        return "a window may miss the image"
+    if math.prod(span.inputs for span in spans) >= 2**31:
+        return "its images are too large for 32-bit indices"
+    return unsupported_dtype(node.args["input"]) or unsupported_window(spans)
+
+
+@template(*_MAXIMA, *_AVERAGES, declines=_declines)
+def pool(node: Node, plan: Plan) -> None:
+    spans, args = _spans(node), node.args
+    order = channels_last(args["input"], len(spans))
+    images = plan.read_dense(args["input"], order)
+    count, channels, work = window_work(images, spans)
+    result = plan.result(node.outputs[0], order)
+    indices = [plan.write(value, order) for value in node.outputs[1:]]
+    spec = (images.dtype, spans, channels, result.epilogue)
+    if node.op in _MAXIMA:
+        kernel = Kernel(_emit_maximum, (*spec, bool(indices)))
+    else:
+        divisor = (args.get("count_include_pad", True), args.get("divisor_override"))
+        kernel = Kernel(_emit_average, (*spec, *divisor))
+    flow = None if indices else window_flow(count, channels, spans)
+    plan.step(kernel, [images, count, *result.arguments, *indices], 3 * work, flow)
+
+
+def _emit_maximum(
+    b: Builder,
+    call: Call,
+    dtype: torch.dtype,
+    spans: tuple[Span, ...],
+    channels: int,
+    epilogue: Epilogue,
+    with_indices: bool,
+) -> None:
+    source, images, store = call.pointer(dtype), call.integer(), epilogue.bind(b, call)
+    element = element_type(dtype.itemsize)
+    lanes = b.target.lanes(element)
+    start = [b.constant(-math.inf, element.vector(lanes))]
+    if with_indices:
+        indices = call.pointer(torch.int64)
+        start.append(b.constant(-1, I32.vector(lanes)))
+
+    def step(state: list[Value], tap: Tap) -> list[Value]:
+        # As in torch, the first of equal values wins, and the last NaN.
+        wins = (tap.vector > state[0]) | (tap.vector != tap.vector)
+        best = [b.select(wins, tap.vector, state[0])]
+        if with_indices:
+            best.append(b.select(wins | (state[1] < 0), b.value(tap.pixel).to(I32), state[1]))
+        return best
+
+    def finish(state: list[Value], row: Value, channel: Value, mask: Value | None) -> None:
+        store(state[0], row, channel, mask)
+        if with_indices:
+            b.store(indices + row * channels + channel, state[1].to(I64), mask)
+
+    slide(b, call, source, images, spans, channels, Fold(start, [step], finish, epilogue.cost))
+
+
+def _emit_average(
+    b: Builder,
+    call: Call,
+    dtype: torch.dtype,
+    spans: tuple[Span, ...],
+    channels: int,
+    epilogue: Epilogue,
+    counts_padding: bool,
+    divisor: int | None,
+) -> None:
+    source, images, store = call.pointer(dtype), call.integer(), epilogue.bind(b, call)
+    element = element_type(dtype.itemsize)
+
+    def size_of_window(row: Value) -> Value:
+        size = b.value(1)
+        for span, output in zip(spans, unravel(row, [span.outputs for span in spans])[1:]):
+            margin, first = span.padding if counts_padding else 0, span.position(output, 0)
+            size *= b.minimum(first + span.kernel, span.inputs + margin) - b.maximum(first, -margin)
+        return size
+
+    def finish(state: list[Value], row: Value, channel: Value, mask: Value | None) -> None:
+        store(state[0] / (divisor or size_of_window(row).to(element)), row, channel, mask)
+
+    zero = b.constant(0, element.vector(b.target.lanes(element)))
+    fold = Fold([zero], [lambda state, tap: [state[0] + tap.vector]], finish, CHEAP_EPILOGUE + 1)
+    slide(b, call, source, images, spans, channels, fold)

@@ -1,0 +1,95 @@
+"""Bilinear resizing of channels-last images."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
+from eagertrace.graph.codegen.cpu.microkernel import element_type
+from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Plan, template
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import I64, Type, Value
+from eagertrace.graph.ir.nodes import Node
+
+_FEWEST_CHANNELS = 8
+
+
+class _Scale(NamedTuple):
+    """Along one dimension."""
+
+    inputs: int
+    outputs: int
+    given: float | None
+    aligns_corners: bool
+
+    def neighbours(self, output: Value, element: Type) -> list[tuple[Value, Value]]:
+        """The two inputs that make an output, with their weights, rounded as torch rounds them."""
+        b = output.builder
+        if self.inputs == self.outputs:
+            return [(output, b.constant(weight, element)) for weight in (1, 0)]
+        if self.aligns_corners:
+            step = (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0
+            with b.exact():
+                position = output.to(element) * step
+        else:
+            step = 1 / self.given if self.given else self.inputs / self.outputs
+            position = b.maximum(b.fma(output.to(element) + 0.5, step, -0.5), 0)
+        near = b.minimum(position.to(I64), self.inputs - 1)
+        weight = b.minimum(position - near.to(element), 1)
+        return [(near, 1 - weight), (b.minimum(near + 1, self.inputs - 1), weight)]
+
+
+def _declines(node: Node) -> str | None:
+    if node.written or "scales_h" not in node.args:
+        return "it is not the usual overload"
+    if node.output.shape[1] < _FEWEST_CHANNELS:
+        return "its few channels would leave most of each vector empty"
+    if node.inputs[0].shape[2:] == node.output.shape[2:]:
+        return "it keeps the size"
+    return unsupported_dtype(node.inputs[0], node.output)
+
+
+@template("upsample_bilinear2d", declines=_declines)
+def bilinear(node: Node, plan: Plan) -> None:
+    images, result = plan.read_dense(node.inputs[0], (0, 2, 3, 1)), node.output
+    given = (node.args["scales_h"], node.args["scales_w"])
+    aligned = [node.args["align_corners"]] * 2
+    scales = tuple(map(_Scale, images.shape[2:], result.shape[2:], given, aligned))
+    (batch, channels, height, width), to = result.shape, plan.result(result, (0, 2, 3, 1))
+    vectors = ceil_div(channels * images.dtype.itemsize, jit.target().vector_bytes)
+    kernel = Kernel(_emit, (images.dtype, scales, channels, to.epilogue))
+    plan.step(kernel, [images, batch, *to.arguments], 8 * batch * height * width * vectors)
+
+
+def _emit(
+    b: Builder,
+    call: Call,
+    dtype: torch.dtype,
+    scales: tuple[_Scale, _Scale],
+    channels: int,
+    epilogue: Epilogue,
+) -> None:
+    source, images, store = call.pointer(dtype), call.integer(), epilogue.bind(b, call)
+    element, (down, across) = element_type(dtype.itemsize), scales
+    lanes = b.target.lanes(element)
+    with b.loop(*call.share(images * down.outputs)) as line:
+        image, y = unravel(line, [down.outputs])
+        rows = down.neighbours(y, element)
+        with b.loop(across.outputs) as x:
+            columns = across.neighbours(x, element)
+            corners = [
+                (((image * down.inputs + row) * across.inputs + column) * channels, high * wide)
+                for row, high in rows
+                for column, wide in columns
+            ]
+            with b.loop(0, channels, lanes) as channel:
+                mask = b.first_lanes(channels - channel, lanes) if channels % lanes else None
+                first, *others = (
+                    b.load(source + corner + channel, lanes, mask) * weight
+                    for corner, weight in corners
+                )
+                store(sum(others, first), line * across.outputs + x, channel, mask)

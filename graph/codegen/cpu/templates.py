@@ -1,0 +1,21 @@
+"""Templates for the ops that work on tiles: products, convolutions, pooling and attention."""
+
+from eagertrace.graph.codegen.cpu import (
+    attention,
+    convolution,
+    convolution_gradients,
+    matmul,
+    pooling,
+    quantized,
+    resizing,
+)
+
+__all__ = [
+    "attention",
+    "convolution",
+    "convolution_gradients",
+    "matmul",
+    "pooling",
+    "quantized",
+    "resizing",
+]

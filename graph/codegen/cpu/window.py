@@ -1,0 +1,232 @@
+"""Slide a window over channels-last images, with channels in the lanes.
+
+Pooling, and convolutions whose groups lie within one vector, differ only in how they fold the
+taps of a window.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
+from eagertrace.graph.codegen.cpu.gemm import Product, Weight, in_panels
+from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
+from eagertrace.graph.codegen.kernel import (
+    Call,
+    Epilogue,
+    Flow,
+    Kernel,
+    Operand,
+    Plan,
+    Reach,
+    Result,
+)
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import BOOL, Index, Value
+
+_MOST_PIXELS = 8
+_WIDEST = 64
+
+
+class Span(NamedTuple):
+    """How a window moves along one dimension."""
+
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def position(self, output: Any, tap: Any) -> Any:
+        return output * self.stride + (tap * self.dilation - self.padding)
+
+
+class Tap(NamedTuple):
+    """One vector of channels under a window."""
+
+    vector: Value
+    channel: Value
+    number: Index  # Among the taps of the window.
+    pixel: Index  # Among the pixels of the image.
+
+
+class Fold(NamedTuple):
+    """What to make of each window. Its state is a few vectors."""
+
+    start: Sequence[Value]
+    steps: Sequence[Callable[[list[Value], Tap], list[Value]]]  # Each of them sees every tap.
+    finish: Callable[[list[Value], Value, Value, Value | None], None]  # state, row, channel, mask
+    finish_cost: int
+
+
+def unsupported_window(spans: Sequence[Span]) -> str | None:
+    last = spans[-1]
+    if last.kernel > _WIDEST or last.padding > _WIDEST // 2 * last.stride:
+        return "its window is too wide to unroll"
+    return None
+
+
+def window_work(images: Operand, spans: Sequence[Span]) -> tuple[int, int, int]:
+    """The number of images, of channels, and of taps on whole vectors."""
+    *batch, channels = images.shape[: -len(spans)]
+    vectors = math.prod(batch) * ceil_div(
+        channels * images.dtype.itemsize, jit.target().vector_bytes
+    )
+    return math.prod(batch), channels, vectors * math.prod(s.outputs * s.kernel for s in spans)
+
+
+def window_flow(images: int, channels: int, spans: Sequence[Span]) -> Flow | None:
+    """A part is one line of the result."""
+    first, *others = spans
+    extent = first.dilation * (first.kernel - 1) + 1
+    if not others or first.padding >= extent:
+        return None
+    line = channels * math.prod(span.inputs for span in others)
+    reach = Reach(line, first.inputs, first.outputs, first.stride, first.padding, extent)
+    return Flow(images * first.outputs, channels * math.prod(s.outputs for s in others), reach)
+
+
+def slide(
+    b: Builder,
+    call: Call,
+    source: Value,
+    images: Value,
+    spans: Sequence[Span],
+    channels: int,
+    fold: Fold,
+) -> None:
+    """Fold every window, in tiles of neighbours along the last dimension that share their loads."""
+    *outer, last = spans
+    lanes = fold.start[0].lanes
+    room = max((b.target.registers - last.kernel - 2) // len(fold.start), 4)
+    tiles = ceil_div(last.outputs, min(room, _MOST_PIXELS))
+    length = ceil_div(last.outputs, tiles)
+    lines = [span.outputs for span in outer]
+    with b.loop(*call.share(images * (math.prod(lines) * tiles))) as unit:
+        image, *line, tile = unravel(unit, [*lines, tiles])
+        row = unit // tiles * last.outputs + tile * length
+        pixels = source + image * (math.prod(span.inputs for span in spans) * channels)
+        stop = 0
+        # Tiles at the edges get code of their own, which leaves out the taps on padding.
+        for taps, alike in itertools.groupby(_taps_inside(last, i, length) for i in range(tiles)):
+            start, stop = stop, stop + len(list(alike))
+            with b.when((tile >= start) & (tile < stop)), b.loop(0, channels, lanes) as channel:
+                mask = b.first_lanes(channels - channel, lanes) if channels % lanes else None
+                states = [[b.variable(vector) for vector in fold.start] for _ in taps]
+                with b.loop(math.prod(span.kernel for span in outer)) as run:
+                    is_inside, pixel = _line_under(b, outer, line, run)
+                    pixel = pixel * last.inputs + tile * (length * last.stride)
+                    address = pixels + pixel * channels + channel
+                    with b.when(is_inside):
+                        visits = itertools.product(fold.steps, sorted(itertools.chain(*taps)))
+                        for step, (x, output, tap) in visits:
+                            vector = b.load(address + x * channels, lanes, mask)
+                            seen = Tap(vector, channel, run * last.kernel + tap, pixel + x)
+                            state = step([part.value for part in states[output]], seen)
+                            for part, value in zip(states[output], state):
+                                part.value = value
+                _finish(b, fold, [[v.value for v in state] for state in states], row, channel, mask)
+
+
+def _taps_inside(span: Span, tile: int, length: int) -> list[list[tuple[int, int, int]]]:
+    """For each output of a tile, its taps on the image: (position in the tile, output, tap)."""
+    first = tile * length
+    return [
+        [
+            (span.position(output, tap), output, tap)
+            for tap in range(span.kernel)
+            if 0 <= span.position(first + output, tap) < span.inputs
+        ]
+        for output in range(min(length, span.outputs - first))
+    ]
+
+
+def _line_under(
+    b: Builder, spans: Sequence[Span], outputs: Sequence[Value], run: Value
+) -> tuple[Value, Value]:
+    """Whether a run of taps lies on the image, and the number of its line there."""
+    is_inside, line = b.constant(True, BOOL), b.value(0)
+    for span, output, tap in zip(spans, outputs, unravel(run, [s.kernel for s in spans[1:]])):
+        position = span.position(output, tap)
+        is_inside &= (position >= 0) & (position < span.inputs)
+        line = line * span.inputs + position
+    return is_inside, line
+
+
+def _finish(
+    b: Builder,
+    fold: Fold,
+    states: list[list[Value]],
+    row: Value,
+    channel: Value,
+    mask: Value | None,
+) -> None:
+    if fold.finish_cost <= CHEAP_EPILOGUE:
+        for i, state in enumerate(states):
+            fold.finish(state, row + i, channel, mask)
+        return
+    parts = [b.stack(vector.type.scalar, len(states) * vector.lanes) for vector in fold.start]
+    for i, state in enumerate(states):
+        for part, vector in zip(parts, state):
+            b.store(part + i * vector.lanes, vector)
+    lanes = fold.start[0].lanes
+    with b.loop(len(states)) as index:
+        state = [b.load(part + index * lanes, lanes) for part in parts]
+        fold.finish(state, row + index, channel, mask)
+
+
+def add_narrow_groups(
+    plan: Plan,
+    images: Operand,
+    weight: Weight | Operand,
+    spans: tuple[Span, ...],
+    members: int,
+    result: Result,
+) -> None:
+    """A convolution with `members` inputs and as many outputs to a group: 1 if depthwise."""
+    count, channels, work = window_work(images, spans)
+    taps = tuple(Axis(s.kernel, right=stride) for s, stride in zip(spans, weight.strides[2:]))
+    layout = Product(
+        (),
+        (),
+        (*taps, Axis(members, right=weight.strides[1])),
+        Axis(channels, right=weight.strides[0]),
+    )
+    lanes = jit.target().vector_bytes // images.dtype.itemsize
+    packed, _ = in_panels(plan, weight, layout, lanes, reorders=False)
+    kernel = Kernel(_emit_groups, (images.dtype, spans, channels, members, result.epilogue))
+    flow = window_flow(count, channels, spans)
+    plan.step(kernel, [images, packed, count, *result.arguments], (members + 1) * work, flow)
+
+
+def _emit_groups(
+    b: Builder,
+    call: Call,
+    dtype: torch.dtype,
+    spans: tuple[Span, ...],
+    channels: int,
+    members: int,
+    epilogue: Epilogue,
+) -> None:
+    source, weights, images = call.pointer(dtype), call.pointer(dtype), call.integer()
+    store, element = epilogue.bind(b, call), element_type(dtype.itemsize)
+    lanes, taps = b.target.lanes(element), math.prod(span.kernel for span in spans)
+
+    def step(member: int, state: list[Value], tap: Tap) -> list[Value]:
+        """Spread one input of each group over the lanes of that group's outputs."""
+        spread = b.shuffle(tap.vector, [lane - lane % members + member for lane in range(lanes)])
+        address = weights + tap.channel * (taps * members) + (tap.number * members + member) * lanes
+        return [b.fma(spread, b.load(address, lanes), state[0])]
+
+    steps = [functools.partial(step, member) for member in range(members)]
+    zero = b.constant(0, element.vector(lanes))
+    fold = Fold([zero], steps, lambda state, *place: store(state[0], *place), epilogue.cost)
+    slide(b, call, source, images, spans, channels, fold)

@@ -1,0 +1,1 @@
+"""Which nodes a CUDA graph can hold."""

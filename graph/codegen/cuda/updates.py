@@ -1,0 +1,122 @@
+"""An optimizer's update, spelled out by its formula so that a CUDA graph can hold it.
+
+Torch's own code bakes the rate and the step count into its launches. Here they are scalars that
+the host works out on each call, and the device gets only pointwise ops.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from eagertrace import ops
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.operators import Operators
+from eagertrace.graph.passes.dead_code import remove_dead_code
+from eagertrace.graph.passes.duplicates import merge_duplicates
+from eagertrace.ops.fallback import adopt
+from eagertrace.ops.registry import Args, Op, map_leaves
+
+# Past either, launches are not what limits a step, and torch's multi-tensor kernels are faster.
+MAX_TENSORS = 256
+MAX_ELEMENTS = 1 << 23
+_HOST = torch.device("cpu")
+
+
+def spell_out(graph: Graph, nodes: Sequence[Node]) -> None:
+    """Replace those of the nodes that only write, and that take numbers which change."""
+    updates = [node for node in nodes if _is_small_update(node)]
+    for node in updates:
+        writer = _Writer(graph, node)
+        args = map_leaves(writer.operand, node.args)
+        if args.get("foreach", False) is None and not args.get("fused"):
+            args["foreach"] = True  # Torch's choice on a GPU.
+        assert node.op.formula is not None
+        node.op.formula(writer, *args.values())
+        graph.remove(node)
+    if updates:
+        merge_duplicates(graph)
+        remove_dead_code(graph)
+
+
+def _is_small_update(node: Node) -> bool:
+    tensors = [value for value in node.inputs if not value.is_number]
+    return (
+        node.op.formula is not None
+        and not node.outputs
+        and len(tensors) < len(node.inputs)
+        and all(v.type.is_static and v.dtype in (torch.float32, torch.float64) for v in tensors)
+        and len(tensors) <= MAX_TENSORS
+        and sum(math.prod(value.shape) for value in tensors) <= MAX_ELEMENTS
+    )
+
+
+class _Array(Operators):
+    def __init__(self, writer: _Writer, value: Value) -> None:
+        self.writer, self.value, self.dtype = writer, value, value.dtype
+
+    def apply(self, op: Op, args: Args, name: str | None) -> _Array:
+        return self.writer.pointwise(op, args)
+
+    def __eq__(self, other: object) -> Any:
+        return ops.eq(self, other)
+
+    def to(self, dtype: torch.dtype) -> Any:
+        return self if dtype is self.dtype else ops.to(self, dtype)
+
+    def reshape(self, shape: Sequence[int]) -> _Array:
+        assert self.value.shape == tuple(shape)
+        return self
+
+
+class _Writer:
+    """As much of a formula's `Math` as updates use."""
+
+    sqrt, exp, log, maximum = ops.sqrt, ops.exp, ops.log, ops.maximum
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self._add = functools.partial(graph.add, before=node)
+
+    def operand(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Value):
+            return leaf
+        return self.full((), leaf, torch.float64) if leaf.is_number else _Array(self, leaf)
+
+    def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Any:
+        if isinstance(number, _Array):
+            return number.to(dtype)
+        args = ops.full.bind(shape, number, dtype=dtype, device=_HOST)
+        return _Array(self, self._add(ops.full, args, [TensorType(dtype, (), (), _HOST)]).output)
+
+    def where(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        """Torch would copy a plain condition to the device, which no capture allows."""
+        if isinstance(condition, _Array):
+            return ops.where(condition, then, otherwise)
+        return then if condition else otherwise
+
+    def pointwise(self, op: Op, args: Args) -> _Array:
+        """Every operand is a scalar, or has the parameter's shape."""
+        types = [leaf.value.type for leaf in args.values() if isinstance(leaf, _Array)]
+        like = max(types, key=lambda type: (type.device != _HOST, len(type.shape or ())))
+        dtype = op.run(map_leaves(_miniature, args)).dtype
+        args = map_leaves(lambda leaf: leaf.value if isinstance(leaf, _Array) else leaf, args)
+        node = self._add(op, args, [TensorType(dtype, like.shape, like.strides, like.device)])
+        return _Array(self, node.output)
+
+    def write(self, target: _Array, x: _Array) -> None:
+        copy = adopt(torch.ops.aten.copy_.default)
+        self._add(copy, copy.bind(target.value, x.value), [])
+
+    def fence(self) -> None:
+        pass
+
+
+def _miniature(leaf: Any) -> Any:
+    if not isinstance(leaf, _Array):
+        return leaf
+    return torch.ones([1] * len(leaf.value.shape), dtype=leaf.dtype, device=_HOST)

@@ -1,0 +1,1 @@
+"""A typed builder of LLVM text, elementary functions, and the JIT."""

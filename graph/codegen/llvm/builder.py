@@ -1,0 +1,380 @@
+"""A typed builder of LLVM functions, so that kernels read as loops and vectors.
+
+    b = module.function("double", [pointer(F32), I64])
+    data, count = b.arguments
+    with b.loop(0, count, 16) as i:
+        mask = b.first_lanes(count - i, 16)
+        b.store(data + i, 2 * b.load(data + i, 16, mask), mask)
+
+It writes text, which is several times faster than building llvmlite's objects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING
+
+from eagertrace.graph.codegen.llvm.values import (
+    BOOL,
+    I8,
+    I32,
+    I64,
+    Index,
+    Operand,
+    Type,
+    Value,
+    Variable,
+    literal,
+    pointer,
+)
+
+if TYPE_CHECKING:
+    from eagertrace.graph.codegen.llvm.jit import Code, Target
+
+Combine = Callable[[Value, Value], Value]
+
+
+class Module:
+    """Functions that are compiled together."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.functions: dict[str, Builder] = {}
+        self.globals: dict[str, str] = {}
+        self.linked: list[Code] = []  # Called by address, and so kept for as long as this is.
+
+    def function(
+        self, name: str, parameters: Sequence[Type], returns: Type | None = None
+    ) -> Builder:
+        if not (name.isascii() and name.isidentifier()) or name in self.functions:
+            raise ValueError(f"{name!r} cannot name a new function")
+        self.functions[name] = Builder(self, name, parameters, returns)
+        return self.functions[name]
+
+    def __str__(self) -> str:
+        return "\n".join([*self.globals.values(), *map(str, self.functions.values())])
+
+
+class Builder:
+    """Appends instructions to one function."""
+
+    def __init__(
+        self, module: Module, name: str, parameters: Sequence[Type], returns: Type | None
+    ) -> None:
+        self.module, self.target, self.name, self.returns = module, module.target, name, returns
+        self.arguments = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
+        self.float_flags = " contract"
+        self._stack: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = count()
+
+    def __str__(self) -> str:
+        width = self.target.vector_bytes * 8
+        head = (
+            f"define {self.returns or 'void'} @{self.name}({', '.join(map(str, self.arguments))})"
+            f' nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" {{'
+        )
+        end = "unreachable" if self.returns else "ret void"
+        return "\n".join([head, *self._stack, *self._lines, end, "}"])
+
+    def emit(self, type: Type, instruction: str) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, type, name)
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    # Constants and vectors
+
+    def constant(self, numbers: float | Sequence[float], type: Type) -> Value:
+        """One number in every lane of `type`, or a vector of the given numbers."""
+        element = type.scalar
+        if isinstance(numbers, int | float):
+            text = literal(numbers, element)
+            return Value(self, type, text if type.lanes == 1 else f"splat ({element} {text})")
+        if len(numbers) == 1:
+            return self.constant(numbers[0], element)
+        text = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
+        return Value(self, type.vector(len(numbers)), f"<{text}>")
+
+    def value(self, operand: Operand, type: Type = I64) -> Value:
+        """Make a number a constant of `type`, and leave a value as it is."""
+        return operand if isinstance(operand, Value) else self.constant(operand, type)
+
+    def convert(self, operand: Operand, type: Type) -> Value:
+        """Give a number or a scalar exactly this type. Elements are never cast silently."""
+        value = self.splat(self.value(operand, type), type.lanes)
+        if value.type != type:
+            raise TypeError(f"expected {type}, not {value.type}")
+        return value
+
+    def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        """Bring operands to one type. Numbers alone are 64-bit integers."""
+        types = [operand.type for operand in operands if isinstance(operand, Value)] or [I64]
+        common = types[0].vector(max(lanes, *(type.lanes for type in types)))
+        return [self.convert(operand, common) for operand in operands]
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes > 1 or lanes == 1:
+            return value
+        first = self.insert(Value(self, value.type.vector(lanes), "poison"), 0, value)
+        mask = f"<{lanes} x i32> zeroinitializer"
+        return self.emit(first.type, f"shufflevector {first}, {first.type} poison, {mask}")
+
+    def insert(self, vector: Value, lane: Index, element: Operand) -> Value:
+        element = self.convert(element, vector.type.scalar)
+        return self.emit(vector.type, f"insertelement {vector}, {element}, {self.value(lane)}")
+
+    def shuffle(self, first: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """Pick lanes from `first` followed by `second`."""
+        both = f"{first}, {first if second is None else second}"
+        result = first.type.vector(len(lanes))
+        return self.emit(result, f"shufflevector {both}, {self.constant(lanes, I32)}")
+
+    def iota(self, lanes: int, type: Type = I32) -> Value:
+        return self.constant(range(lanes), type)
+
+    def first_lanes(self, count: Index, lanes: int) -> Value | None:
+        """The mask of the first `count` lanes, for any `count`. None stands for all of them."""
+        if isinstance(count, int):
+            return (
+                None if count >= lanes else self.constant([i < count for i in range(lanes)], BOOL)
+            )
+        return self.iota(lanes) < self.minimum(self.maximum(count, 0), lanes).to(I32)
+
+    # Arithmetic
+
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        """Round each product and sum by itself, with no contraction."""
+        flags, self.float_flags = self.float_flags, ""
+        yield
+        self.float_flags = flags
+
+    def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """An LLVM intrinsic whose operands and result share a type: sqrt, floor, copysign, ..."""
+        values = self.unify(*operands)
+        return self.call(f"llvm.{name}.{values[0].type.suffix}", values, values[0].type)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+        """a * b + c, rounded once where the processor can."""
+        return self.intrinsic("fmuladd", a, b, c)
+
+    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+        a, b = self.unify(if_true, if_false, lanes=condition.lanes)
+        return self.emit(a.type, f"select {condition}, {a}, {b}")
+
+    def minimum(self, a: Operand, b: Operand) -> Value:
+        """The smaller operand, and NaN if either is."""
+        a, b = self.unify(a, b)
+        return self.select((a < b) | (a != a) if a.type.kind == "float" else a < b, a, b)
+
+    def maximum(self, a: Operand, b: Operand) -> Value:
+        """The larger operand, and NaN if either is."""
+        a, b = self.unify(a, b)
+        return self.select((a > b) | (a != a) if a.type.kind == "float" else a > b, a, b)
+
+    def reduce(self, how: str | Combine, vector: Value) -> Value:
+        """Fold a power of two of lanes by "add", "mul", "min", "max", "and", "or" or a function."""
+        named: dict[str, Combine] = {
+            "add": Value.__add__,
+            "mul": Value.__mul__,
+            "and": Value.__and__,
+            "or": Value.__or__,
+            "min": self.minimum,
+            "max": self.maximum,
+        }
+        combine = named[how] if isinstance(how, str) else how
+        if vector.lanes == 1:
+            return vector
+        if vector.type.kind == "bool" and how in ("and", "or"):
+            return self.call(f"llvm.vector.reduce.{how}.{vector.type.suffix}", [vector], BOOL)
+        while (half := vector.lanes // 2) > 1:
+            low, high = (self.shuffle(vector, range(i, i + half)) for i in (0, half))
+            vector = combine(low, high)
+        return combine(vector[0], vector[1])
+
+    # Memory
+
+    def variable(self, initial: Operand, type: Type | None = None) -> Variable:
+        """A mutable local, set to `initial` each time that control passes here."""
+        type = type or self.value(initial).type
+        variable = Variable(self.stack(type, 1), type)
+        variable.value = initial
+        return variable
+
+    def stack(self, element: Type, length: int) -> Value:
+        """An uninitialised array that lives until the function returns."""
+        name = f"%v{next(self._numbers)}"
+        shape = element if length == 1 else f"[{length} x {element}]"
+        self._stack.append(f"{name} = alloca {shape}, align {min(64, self.target.vector_bytes)}")
+        return Value(self, pointer(element), name)
+
+    def table(self, numbers: Sequence[float], element: Type) -> Value:
+        """A pointer to constant data."""
+        items = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
+        name = f"@table.{len(self.module.globals)}"
+        data = f"[{len(numbers)} x {element}] [{items}]"
+        self.module.globals[name] = f"{name} = private constant {data}, align 64"
+        return Value(self, pointer(element), name)
+
+    def load(
+        self, address: Value, lanes: int = 1, mask: Value | None = None, other: Operand = 0
+    ) -> Value:
+        """Read consecutive elements, or gather through a vector of pointers.
+
+        Lanes outside `mask` touch no memory and are `other`. A bool is a byte in memory.
+        No alignment is assumed, since weights mapped from a file may have none.
+        """
+        assert address.type.pointee is not None
+        if address.type.pointee.kind == "bool":
+            other = other.to(I8) if isinstance(other, Value) else int(other)
+            return self.load(address.to(pointer(I8)), lanes, mask, other) != 0
+        type = address.type.pointee.vector(max(lanes, address.lanes))
+        if mask is None and address.lanes == 1:
+            return self.emit(type, f"load {type}, {address}, align 1")
+        if mask is not None and type.lanes == 1:
+            result = self.variable(other, type)
+            with self.when(mask):
+                result.value = self.load(address)
+            return result.value
+        name = "load" if address.lanes == 1 else "gather"
+        mask = self.convert(True if mask is None else mask, BOOL.vector(type.lanes))
+        name = f"llvm.masked.{name}.{type.suffix}.{address.type.suffix}"
+        return self.call(name, [address, mask, self.convert(other, type)], type)
+
+    def store(self, address: Value, value: Operand, mask: Value | None = None) -> None:
+        """Write consecutive elements, or scatter through a vector of pointers."""
+        assert address.type.pointee is not None
+        lanes = max(v.lanes for v in (address, value, mask) if isinstance(v, Value))
+        value = self.convert(value, address.type.pointee.vector(lanes))
+        if value.type.kind == "bool":
+            value = value.to(I8)
+        if mask is None and address.lanes == 1:
+            self.do(f"store {value}, {address}, align 1")
+        elif mask is not None and lanes == 1:
+            with self.when(mask):
+                self.do(f"store {value}, {address}, align 1")
+        else:
+            name = "store" if address.lanes == 1 else "scatter"
+            mask = self.convert(True if mask is None else mask, BOOL.vector(lanes))
+            if self.target.isa == "avx512" and value.type.kind != "float" and value.type.bits < 64:
+                # If LLVM sees that one lane is stored, it forgets a truncation and writes too much.
+                mask &= self.emit(I32, 'call i32 asm "", "=r,0"(i32 0) memory(none)') == 0
+            name = f"llvm.masked.{name}.{value.type.suffix}.{address.type.suffix}"
+            self.call(name, [value, address, mask])
+
+    def prefetch(self, address: Value, level: int = 1) -> None:
+        """Hint that a line is wanted in cache `level`. Any address will do: it cannot fault."""
+        hints = [self.constant(hint, I32) for hint in (0, 4 - level, 1)]
+        self.call("llvm.prefetch.p0", [address, *hints])
+
+    def atomic(self, how: str, address: Value, operand: Operand) -> Value:
+        """Apply "add", "xchg", "max", "or", ... in memory, and return what was there before."""
+        assert address.type.pointee is not None
+        value = self.convert(operand, address.type.pointee)
+        return self.emit(value.type, f"atomicrmw {how} {address}, {value} acq_rel")
+
+    def atomic_load(self, address: Value) -> Value:
+        type = address.type.pointee
+        assert type is not None
+        return self.emit(type, f"load atomic {type}, {address} acquire, align {type.size}")
+
+    def pause(self) -> None:
+        """Tell the processor that this loop is waiting for another thread."""
+        if self.target.is_x86:
+            self.call("llvm.x86.sse2.pause", [])
+        elif self.target.isa == "neon":
+            self.call("llvm.aarch64.hint", [self.constant(1, I32)])
+
+    # Control
+
+    def _labels(self, count: int) -> list[str]:
+        return [f"b{next(self._numbers)}" for _ in range(count)]
+
+    @contextmanager
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        """Run the block if `condition` holds. For an else, follow with `when(~condition)`."""
+        body, end = self._labels(2)
+        self.do(f"br {self.convert(condition, BOOL)}, label %{body}, label %{end}\n{body}:")
+        yield
+        self.do(f"br label %{end}\n{end}:")
+
+    def branches(self, condition: Value) -> Iterator[bool]:
+        """If and else: `for holds in b.branches(condition)` emits one arm on each turn."""
+        *arms, end = self._labels(3)
+        self.do(f"br {condition}, label %{arms[0]}, label %{arms[1]}")
+        for arm, holds in zip(arms, (True, False)):
+            self.do(f"{arm}:")
+            yield holds
+            self.do(f"br label %{end}")
+        self.do(f"{end}:")
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """A while loop: `with b.forever() as loop`, and `b.leave(loop, condition)` inside."""
+        body, end = self._labels(2)
+        self.do(f"br label %{body}\n{body}:")
+        yield end
+        self.do(f"br label %{body}\n{end}:")
+
+    def leave(self, loop: str, condition: Value | bool = True) -> None:
+        (rest,) = self._labels(1)
+        self.do(f"br {self.convert(condition, BOOL)}, label %{loop}, label %{rest}\n{rest}:")
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+        """Count like `range`, with a positive step."""
+        if stop is None:
+            start, stop = 0, start
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):  # noqa: SIM102
+            if len(range(start, stop, step)) == 1:
+                yield self.value(start)
+                return
+        counter = self.variable(start, I64)
+        with self.when(self.value(start) < stop), self.forever() as loop:
+            index = counter.value
+            yield index
+            counter.value = following = self.emit(I64, f"add nsw {index}, {self.value(step).name}")
+            self.leave(loop, following >= stop)
+
+    def turns(self, count: int, unrolled: bool) -> Iterator[Index]:
+        """`for i in b.turns(...)` emits its body for each number, or once in a loop."""
+        if unrolled:
+            yield from range(count)
+        else:
+            with self.loop(count) as index:
+                yield index
+
+    def ret(self, value: Operand | None = None) -> None:
+        result = "void" if value is None or not self.returns else self.convert(value, self.returns)
+        self.do(f"ret {result}\n{self._labels(1)[0]}:")
+
+    def address_of(self, function: Builder) -> Value:
+        return Value(self, pointer(I8), f"@{function.name}")
+
+    def call(
+        self,
+        callee: Builder | Value | int | str,
+        arguments: Sequence[Operand],
+        returns: Type | None = None,
+    ) -> Value:
+        """Call a function of this module, a pointer, an address, or a C or LLVM name."""
+        if isinstance(callee, Builder):
+            arguments = [self.convert(a, p.type) for a, p in zip(arguments, callee.arguments)]
+            returns = callee.returns
+            callee = self.address_of(callee)
+        values = [self.value(argument) for argument in arguments]
+        if isinstance(callee, str):
+            types = ", ".join(str(value.type) for value in values)
+            self.module.globals[callee] = f"declare {returns or 'void'} @{callee}({types})"
+            callee = Value(self, pointer(I8), f"@{callee}")
+        listed = ", ".join(map(str, values))
+        call = f"call {returns or 'void'} {self.value(callee, pointer(I8)).name}({listed})"
+        if returns:
+            return self.emit(returns, call)
+        self.do(call)
+        return Value(self, I64, "poison")

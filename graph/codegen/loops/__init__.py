@@ -1,0 +1,1 @@
+"""The loop IR: formulas become statements, and statements are fused into loops."""

@@ -1,0 +1,207 @@
+"""Split each scheduled group into what shapes its code and what is passed at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from eagertrace.graph.codegen.cpu.transposition import transposition
+from eagertrace.graph.codegen.kernel import Kernel, Operand
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.strided import LONGEST_SHUFFLED
+from eagertrace.graph.codegen.loops.fusion import Group, Instruction, Loop, TileGroup
+from eagertrace.graph.codegen.loops.nests import (
+    ADDRESSED,
+    STRIDED,
+    Chain,
+    Nest,
+    analyse,
+    carried,
+    code_cost,
+    emit_loop,
+)
+from eagertrace.graph.codegen.loops.statements import Access, Buffer, Place, Step
+
+# Other numbers are arguments, so that kernels which differ only in them are compiled once.
+_LITERALS = (0, 1, -1, math.inf, -math.inf)
+_CHEAP = 16  # The cost of code that may as well be emitted several times.
+_LONGEST_SINGLE_SUM = 128  # Terms to a lane, beyond which float32 would lose accuracy.
+FAILURE = Buffer(Place.ARENA, torch.int64)  # The word that a failed check sets.
+
+
+class Awaited(NamedTuple):
+    """Stands among a tile's arguments for those of its epilogue, until they are known."""
+
+    chain: Chain
+    access: Access
+    columns: int
+
+
+def steps_of(groups: Sequence[Group]) -> list[Step]:
+    loaded = {buffer for group in groups for buffer in group.loaded()}
+    steps = []
+    for group in groups:
+        if isinstance(group, TileGroup):
+            nodes = [group.tile.node, *(node for loop in group.loops for node in loop.nodes)]
+            steps += [step._replace(nodes=nodes) for step in _tile_steps(group, loaded)]
+        elif code := _pruned(group, loaded):
+            steps.append(_transposition(group, code) or _loop_step(group, code))
+    return steps
+
+
+def _transposition(loop: Loop, code: list[Instruction]) -> Step | None:
+    if [each.primitive for each in code] != ["load", "store"] or loop.depth > 1:
+        return None
+    step = transposition(code[0].detail, code[1].detail, loop.cuts)
+    return step and step._replace(nodes=loop.nodes)
+
+
+def _pruned(loop: Loop, loaded: set[Buffer]) -> list[Instruction]:
+    """The loop's instructions and stores, without those that have no effect."""
+    code = loop.instructions + [
+        Instruction("store", target.buffer.dtype, (value,), target)
+        for target, value in loop.stores.items()
+        if target.buffer in loaded or target.buffer.outlives_call
+    ]
+    live: set[int] = set()
+    for i in reversed(range(len(code))):
+        if i in live or code[i].primitive in ("store", "require", "accumulator"):
+            live.update((i, *code[i].operands))
+    numbers = {old: new for new, old in enumerate(sorted(live))}
+    return [
+        Instruction(primitive, dtype, tuple(numbers[i] for i in operands), detail)
+        for primitive, dtype, operands, detail in map(code.__getitem__, numbers)
+    ]
+
+
+def _abstracted(
+    loop: Loop, code: list[Instruction], cuts: Sequence[int]
+) -> tuple[tuple[Instruction, ...], list[Any]]:
+    """Take addresses, strides and numbers out of the code. An axis is named by its cut."""
+    abstract, arguments = [], list[Any]()
+    for primitive, dtype, operands, detail in code:
+        if primitive == "require":
+            arguments.append(_start(FAILURE))
+        elif detail is not None and detail.buffer.place is Place.NUMBER:
+            number = detail.buffer.number
+            if number in _LITERALS:
+                primitive, detail = "literal", repr(number)
+            else:
+                arguments.append(_start(detail.buffer) if number is None else number)
+                primitive, detail = "number", number is None or dtype.is_floating_point
+        elif detail is not None:
+            buffer = detail.buffer
+            if buffer.place is Place.INDEX:
+                primitive = "index"
+            elif primitive == "load" and buffer in loop.writes:
+                primitive = "load early"  # A later phase would find it overwritten.
+            arguments.append(
+                detail.offset if primitive == "index" else _start(buffer, detail.offset)
+            )
+            strides = [detail.stride_at(cut) for cut in cuts]
+            detail = tuple(
+                stride if stride <= (0 if axis else LONGEST_SHUFFLED) else STRIDED
+                for axis, stride in enumerate(strides)
+            )
+            arguments += [stride for stride, move in zip(strides, detail) if move == STRIDED]
+        abstract.append(Instruction(primitive, dtype, operands, detail))
+    return tuple(abstract), arguments
+
+
+def _start(buffer: Buffer, offset: int = 0) -> Operand:
+    return Operand(buffer, buffer.dtype, (), (), offset)
+
+
+def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
+    sizes = {cut: following // cut for cut, following in pairwise(loop.cuts)} or {1: 1}
+    vector, inside = _inner_axes(loop, sizes, instructions)
+    cuts = [vector, *inside, *(cut for cut in sizes if cut != vector and cut not in inside)]
+    code, arguments = _abstracted(loop, instructions, cuts)
+    reduces_lanes = loop.depth > 1 and vector == loop.inner
+    nest = Nest(1, len(inside), len(cuts) - len(inside) - 1, reduces_lanes, False, False, False)
+
+    target = jit.target()
+    varying = [each for each, axes in zip(code, analyse(code, nest.depth)[0]) if axes & 1]
+    dtypes = {each.dtype for each in varying}
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    itemsize = max((dtype.itemsize for dtype in floats or dtypes), default=8)
+    lanes = target.vector_bytes // itemsize
+    work = loop.total // sizes[vector] * -(-sizes[vector] // lanes) * code_cost(varying)
+    is_cheap = code_cost(varying) <= _CHEAP
+    if loop.depth > 1 and is_cheap and itemsize > 1 and sizes[vector] >= 16 * lanes:
+        lanes *= 4  # Independent accumulators hide the latency of each.
+    turns = math.prod(sizes[cut] for cut in inside)
+    turns *= -(-sizes[vector] // lanes) if reduces_lanes else 1
+    is_ragged = sizes[vector] % lanes != 0
+    gathers = any(each.primitive in ADDRESSED and each.detail[0] == STRIDED for each in code)
+    wants_plain_vectors = is_cheap or gathers or turns > 64
+    nest = nest._replace(
+        lanes=lanes,
+        is_ragged=is_ragged,
+        always_masks=is_ragged and target.isa == "avx512" and not wants_plain_vectors,
+        sums_in_double=loop.depth > 1 and itemsize == 4 and turns > _LONGEST_SINGLE_SUM,
+    )
+    for i in carried(code, nest.depth):
+        arguments.append(_start(Buffer(Place.PRIVATE, code[i].dtype, turns * lanes)))
+    arguments = [sizes[cut] for cut in cuts] + arguments
+    writes = [*loop.writes, *[FAILURE] * any(each.primitive == "require" for each in code)]
+    work = work if loop.total > loop.depth else 0
+    return Step(Kernel(emit_loop, (nest, code)), arguments, work, loop.nodes, writes)
+
+
+def _inner_axes(
+    loop: Loop, sizes: dict[int, int], code: Sequence[Instruction]
+) -> tuple[int, list[int]]:
+    """The vector axis, and the axes to loop over for each vector, by their cuts."""
+    if loop.depth > 1:
+        return 1, [cut for cut in sizes if cut > 1 and loop.inner <= cut < loop.inner * loop.depth]
+    # Rather than leave vectors nearly empty, lay them across a short innermost axis.
+    if sizes[1] <= LONGEST_SHUFFLED and sizes.get(sizes[1], 0) >= 16:
+        return sizes[1], [1]
+    # In a transposition, finish with the cache lines that one vector has fetched.
+    for each in code:
+        if each.primitive == "load" and each.detail.stride_at(1) >= 16 and sizes[1] >= 128:
+            return 1, [cut for cut in sizes if each.detail.stride_at(cut) == 1][:1]
+    return 1, []
+
+
+def _tile_steps(group: TileGroup, loaded: set[Buffer]) -> list[Step]:
+    filled, stores = {}, []
+    for awaited, loop in zip(group.tile.results, group.loops):
+        code = _pruned(loop, loaded)
+        _lend_destination(awaited.access, loop, code)
+        stores += [each.detail for each in code if each.primitive == "store"]
+        # A single column has no stride of its own, and no cut beyond the total has one either.
+        cuts = (1 if awaited.columns > 1 else loop.total, awaited.columns)
+        awaited.chain.code, filled[id(awaited)] = _abstracted(loop, code, cuts)
+
+    def completed(step: Step) -> Step:
+        arguments = [w for a in step.arguments for w in filled.get(id(a), (a,))]
+        if not step.flow:
+            return step._replace(arguments=arguments, writes=group.writes)
+        is_dense = [store[1:] for store in stores] == [(0, ((group.total, 1),))]
+        flow = step.flow if is_dense and len(group.loops) == 1 else step.flow._replace(part=None)
+        return step._replace(arguments=arguments, writes=[s.buffer for s in stores], flow=flow)
+
+    return [completed(step) for step in group.tile.steps]
+
+
+def _lend_destination(result: Access, loop: Loop, code: list[Instruction]) -> None:
+    """If a tile's own result is never stored, let its partial sums use the memory of what is."""
+    stored = [each.detail for each in code if each.primitive == "store"]
+    if result in stored:
+        return
+    read = loop.loaded()
+    for target in stored:
+        buffer = target.buffer
+        if (
+            target[1:] == result[1:]
+            and (buffer.dtype, buffer.count) == (result.buffer.dtype, result.buffer.count)
+            and buffer not in read
+        ):
+            result.buffer.alias = buffer
+            return

@@ -1,0 +1,272 @@
+"""The `Math` that formulas are given. It writes down a statement for each primitive.
+
+A new buffer takes the layout of its newest operand, so that channels-last images stay so, and so
+that a chain of statements visits memory in one order and can share a loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from eagertrace.graph.codegen.loops.arrays import Array
+from eagertrace.graph.codegen.loops.ordered import scan, scatter
+from eagertrace.graph.codegen.loops.primitives import BY_LANE, PRIMITIVES, TYPES, cost
+from eagertrace.graph.codegen.loops.statements import (
+    Buffer,
+    Place,
+    Statement,
+    Tile,
+    Unsupported,
+    access,
+    dense_strides,
+)
+from eagertrace.graph.runtime.driver import ERRORS
+
+_MOST_BY_LANE = 256  # Elements. On more, torch's vectorised functions beat the C library's.
+_MOST_TERMS = 24  # In an expression of numbers that every kernel which needs it recomputes.
+_SMALL_REDUCTION = 1 << 15  # Elements. One thread does as well as several.
+_COMPARISONS = ("lt", "le", "eq", "ne")
+_KINDS = ("bool", "int", "float")
+
+
+def kind(item: Any) -> int:
+    """0 for bools, 1 for integers and 2 for floats; of a dtype or of a Python number."""
+    if isinstance(item, torch.dtype):
+        return 2 if item.is_floating_point else int(item is not torch.bool)
+    if not isinstance(item, int | float):
+        raise Unsupported(f"an operand is a {type(item).__name__}")
+    return 2 if isinstance(item, float) else int(not isinstance(item, bool))
+
+
+def _primitive(name: str) -> Callable[..., Array]:
+    return lambda self, *operands: self.apply(name, *operands)
+
+
+class Writer:
+    def __init__(self, matmul: Callable[[Array, Array], Array]) -> None:
+        self.matmul = matmul
+        self.statements: list[Statement | Tile] = []
+        self.dtype, self.shape = torch.float32, tuple[int, ...]()
+        self.working = torch.float32  # What numbers become when no array decides it.
+        self.node: Any = None  # The node whose statements are being written.
+
+    abs, sqrt, exp, expm1, log, log1p = map(
+        _primitive, ("abs", "sqrt", "exp", "expm1", "log", "log1p")
+    )
+    tanh, erf, sin, cos = map(_primitive, ("tanh", "erf", "sin", "cos"))
+    floor, ceil, trunc, round = map(_primitive, ("floor", "ceil", "trunc", "round"))
+    maximum, minimum = map(_primitive, ("maximum", "minimum"))
+
+    def sigmoid(self, x: Array) -> Array:
+        return 1 / (1 + self.exp(-x))
+
+    def library(self, name: str, *operands: Any) -> Array:
+        return self.apply(name, *operands)
+
+    def where(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        if not isinstance(condition, Array):
+            return then if condition else otherwise
+        then, otherwise = self._promoted((then, otherwise))
+        return self.compute("where", then.dtype, condition.to(torch.bool), then, otherwise)
+
+    def apply(self, primitive: str, *operands: Any) -> Array:
+        arrays = self._promoted(operands)
+        dtype = arrays[0].dtype
+        if _KINDS[kind(dtype)] not in PRIMITIVES[primitive].kinds:
+            raise Unsupported(f"there is no {primitive} for {dtype}")
+        result = self.compute(
+            primitive, torch.bool if primitive in _COMPARISONS else dtype, *arrays
+        )
+        if cost(primitive, dtype) >= BY_LANE and result.count > _MOST_BY_LANE:
+            raise Unsupported(f"torch's {primitive} is faster at this size")
+        return result
+
+    def _promoted(self, operands: Sequence[Any]) -> list[Array]:
+        dtypes = {operand.dtype for operand in operands if isinstance(operand, Array)}
+        dtype = functools.reduce(torch.promote_types, dtypes) if dtypes else self.working
+        needed = max((kind(x) for x in operands if not isinstance(x, Array)), default=0)
+        if needed > kind(dtype):
+            dtype = self.working if kind(self.working) or needed == 2 else torch.int64
+            if needed > kind(dtype):
+                raise Unsupported(f"a float meets {dtype}")
+        return [x.to(dtype) if isinstance(x, Array) else self.full((), x, dtype) for x in operands]
+
+    def compute(self, primitive: str, dtype: torch.dtype, *operands: Array) -> Array:
+        """Broadcast the operands, which have the dtypes that the primitive takes."""
+        shape = _broadcast([operand.shape for operand in operands])
+        if all(operand.memory.place is Place.NUMBER for operand in operands):
+            sources = tuple(operand.memory for operand in operands)
+            terms = 1 + sum(source.terms for source in sources)
+            if terms <= _MOST_TERMS:
+                number = Buffer(Place.NUMBER, dtype, formula=(primitive, sources), terms=terms)
+                return Array(self, number, shape, (0,) * len(shape))
+        operands = tuple(operand.expand(shape) for operand in operands)
+        laid_out = [operand for operand in operands if not operand.is_spread]
+        leader = max(laid_out or operands, key=lambda operand: operand.memory.age)
+        order = leader.order if laid_out and primitive != "take" else range(len(shape))
+        result = self.allocate(dtype, shape, order)
+        self._add(primitive, result, operands, order)
+        return result
+
+    def _add(
+        self,
+        primitive: str,
+        target: Array | None,
+        operands: Sequence[Array],
+        order: Sequence[int],
+        *reduction: int,
+    ) -> None:
+        sources = tuple(access(operand, order) for operand in operands)
+        written = None if target is None else access(target, order)
+        statement = Statement(primitive, written, sources, operands[0].count, *reduction)
+        self.statements.append(statement._replace(node=self.node))
+
+    def allocate(self, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int]) -> Array:
+        if dtype not in TYPES:
+            raise Unsupported(f"it computes in {dtype}")
+        buffer = Buffer(Place.ARENA, dtype, math.prod(shape), age=len(self.statements))
+        return Array(self, buffer, shape, dense_strides(shape, order))
+
+    def empty(self, shape: Sequence[int], like: Array | None = None) -> Array:
+        if like is None:
+            return self.allocate(self.dtype, shape, range(len(shape)))
+        return self.allocate(like.dtype, shape, like.order)
+
+    def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype | None = None) -> Array:
+        dtype = dtype or self.dtype
+        if isinstance(number, Array):
+            return number.to(dtype).expand(shape)
+        if kind(number) < 2 and kind(dtype) == 1:
+            limits = torch.iinfo(dtype)
+            if not limits.min <= number <= limits.max:
+                raise Unsupported(f"{number} does not fit {dtype}")
+        number = (lambda x: int(bool(x)), int, float)[kind(dtype)](number)
+        return Array(self, Buffer(Place.NUMBER, dtype, number=number), shape, (0,) * len(shape))
+
+    def positions(self, shape: Sequence[int], dim: int) -> Array:
+        sizes = [size if each == dim % len(shape) else 1 for each, size in enumerate(shape)]
+        return Array(self, Buffer(Place.INDEX, torch.int64), sizes, (1,) * len(shape))
+
+    def copy(self, x: Array, order: Sequence[int] | None = None) -> Array:
+        result = self.allocate(x.dtype, x.shape, x.order if order is None else order)
+        self.write(result, x)
+        return result
+
+    def write(self, target: Array, x: Any) -> None:
+        x = self.full(target.shape, x, target.dtype)
+        order = target.order
+        # Gathering is kinder to the cache than scattering, unless it leaves the vectors empty.
+        innermost = next((size for dim in order[::-1] if (size := target.shape[dim]) > 1), 1)
+        self._add("copy", target, [x], x.order if innermost < 8 and not x.is_spread else order)
+
+    def cat(self, pieces: Sequence[Array], dim: int) -> Array:
+        pieces = [piece for piece in pieces if piece is not None and piece.count]
+        dim %= pieces[0].ndim
+        shape = list(pieces[0].shape)
+        shape[dim] = sum(piece.shape[dim] for piece in pieces)
+        widest = max(pieces, key=lambda piece: (not piece.is_spread, piece.shape[dim]))
+        order = widest.order
+        stretch = widest.shape[dim] * dense_strides(shape, order)[dim]
+        if stretch < 4 and widest.count >= 16:  # Thin pieces would interleave lane by lane.
+            order = [dim, *(other for other in order if other != dim)]
+        result, start = self.allocate(self.dtype, shape, order), 0
+        for piece in pieces:
+            self.write(result.narrow(dim, start, piece.shape[dim]), piece)
+            start += piece.shape[dim]
+        return result
+
+    def require(self, condition: Array, error: type[Exception]) -> None:
+        code = self.full(condition.shape, 1 << list(ERRORS).index(error), torch.int64)
+        self._add("require", None, [condition, code], condition.order)
+
+    def fence(self) -> None:
+        self.statements.append(Tile())
+
+    def take(self, x: Array, indices: Mapping[int, Array]) -> Array:
+        x = x if x.memory.is_memory else self.copy(x)
+        return self.compute("take", x.dtype, *self._located(x, indices))
+
+    def put(self, target: Array, indices: Mapping[int, Array], x: Array, *, add: bool) -> None:
+        table, offsets = self._located(target, indices)
+        shape = _broadcast([table.shape, offsets.shape])
+        self.statements.append(scatter(table, offsets, self.full(shape, x, target.dtype), add))
+
+    def _located(self, x: Array, indices: Mapping[int, Array]) -> tuple[Array, Array]:
+        """`x` with the indexed dimensions cut to their start, and the checked offsets from it."""
+        table, offsets = x, []
+        for dim, index in indices.items():
+            index = index.to(torch.int64)
+            is_inside = (index >= 0) & (index < x.shape[dim])
+            self.require(is_inside, IndexError)
+            offsets.append(self.where(is_inside, index, 0) * x.strides[dim])
+            table = table.narrow(dim, 0, 1)
+        return table, functools.reduce(Array.__add__, offsets)
+
+    def cumsum(self, x: Array, dim: int) -> Array:
+        x = self.dense(x, x.order)
+        result = self.empty(x.shape, like=x)
+        self.statements.append(scan(x, result, dim))
+        return result
+
+    def dense(self, x: Array, order: Sequence[int]) -> Array:
+        is_dense = x.memory.is_memory and x.has_strides(dense_strides(x.shape, order))
+        return x if is_dense else self.copy(x, order)
+
+    def reduce(self, primitive: str, x: Array, dims: set[int]) -> Array:
+        order = [dim for dim in x.order if x.shape[dim] > 1]
+        reduced = [dim for dim in order if dim in dims]
+        if not reduced:
+            return x
+        inside = order[order.index(reduced[-1]) + 1 :]
+        outside = [dim for dim in order if dim not in dims and dim not in inside]
+        depth, inner = (math.prod(x.shape[dim] for dim in part) for part in (reduced, inside))
+        shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+        if split := _split(x, reduced, depth, inner):
+            dim, block = split
+            if rest := x.shape[dim] % block:
+                whole = x.shape[dim] - rest
+                parts = x.narrow(dim, 0, whole), x.narrow(dim, whole, rest)
+                combine = {"sum": "add", "amax": "maximum", "amin": "minimum"}[primitive]
+                return self.apply(combine, *(self.reduce(primitive, p, dims) for p in parts))
+            sizes, strides = list(x.shape), list(x.strides)
+            sizes[dim : dim + 1] = sizes[dim] // block, block
+            strides[dim : dim + 1] = strides[dim] * block, strides[dim]
+            first = {each + (each >= dim) for each in reduced[reduced.index(dim) :]}
+            partial = self.reduce(primitive, x.window(sizes, strides), first)
+            second = {dim, *(each + (each > dim) for each in reduced)}
+            return self.reduce(primitive, partial, second).reshape(shape)
+        result = self.allocate(x.dtype, shape, outside + inside)
+        self._add(primitive, result.expand(x.shape), [x], outside + reduced + inside, depth, inner)
+        return result
+
+
+def _split(x: Array, reduced: list[int], depth: int, inner: int) -> tuple[int, int] | None:
+    """Where to cut a long reduction into blocks, for threads to share and caches to hold.
+
+    The answer does not depend on the number of threads, so neither does the rounding.
+    """
+    is_narrow = x.count // depth < (8 if inner == 1 else 1024)
+    longest = 4096 if inner == 1 else 64
+    if x.count <= _SMALL_REDUCTION or depth <= longest * (4 if is_narrow or inner > 1 else 16):
+        return None
+    within = 1
+    for dim in reversed(reduced):
+        size = x.shape[dim]
+        if within * size > longest:
+            most = longest // within
+            return dim, next((n for n in range(most, most // 4, -1) if size % n == 0), most)
+        within *= size
+    return None
+
+
+def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    result = max(shapes, key=len)
+    for shape in shapes:
+        if shape and shape != result:
+            result = tuple(map(max, (1,) * (len(result) - len(shape)) + shape, result))
+    return result

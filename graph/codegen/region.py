@@ -1,0 +1,382 @@
+"""A run of consecutive nodes on its way to native code: where each value lies, and what fills it.
+
+Views need no code. A value is a window on its owner, the value from which views led to it, and its
+observed strides are translated into whatever layout the owner has been given here.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from eagertrace import ops
+from eagertrace.graph.codegen.kernel import TEMPLATES, Flow, Kernel, Operand, Result, Template
+from eagertrace.graph.codegen.loops.arrays import Array
+from eagertrace.graph.codegen.loops.nests import Chain
+from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.graph.codegen.loops.statements import (
+    Access,
+    Buffer,
+    Place,
+    Step,
+    Tile,
+    Unsupported,
+    access,
+    dense_strides,
+    memory_order,
+    merged,
+)
+from eagertrace.graph.codegen.loops.steps import Awaited
+from eagertrace.graph.codegen.loops.writer import Writer, kind
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.weights.derived import Constants, Derived, derive, recipe
+from eagertrace.ops.formula import along
+from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
+
+
+class Run:
+    """Also the `Plan` that templates are given."""
+
+    def __init__(self, owners: dict[Value, Value]) -> None:
+        self.owners = owners
+        self.writer = Writer(self._matmul)
+        self.nodes: list[Node] = []
+        self.inputs: dict[Buffer, Value | Derived] = {}
+        self.made: list[Value] = []
+        self.written: dict[Value, None] = {}  # Owners from outside the run.
+        self._arrays: dict[Value, Array] = {}
+        self._copies: dict[tuple[Value, tuple[int, ...]], Array] = {}
+        self._read: set[Value] = set()  # The roots of all that its nodes take,
+        self._filled: set[Value] = set()  # and of all that they make or write.
+        self._before: dict[Value, Array] = {}  # What the current node has moved elsewhere.
+        self._derived: dict[Derived, Operand] = {}
+        self._fresh_from = 0  # The first statement of the current formula.
+        self._tile = Tile()
+        self._biases: list[tuple[Value, Array]] = []
+
+    def add(self, node: Node) -> None:
+        """Take the node, or raise `Unsupported` and stay as before."""
+        self._check(node)
+        mark, self._before = len(self.writer.statements), {}
+        self.writer.node = node
+        try:
+            self._add(node)
+        except Unsupported:
+            del self.writer.statements[mark:]
+            self._arrays |= self._before
+            raise
+        self.nodes.append(node)
+        self.made += node.outputs
+        self._read.update(value.root for value in node.inputs)
+        self._filled.update(value.root for value in (*node.outputs, *node.written))
+        for value in node.written:
+            if self._arrays[self._owner(value)].memory.place is Place.INPUT:
+                self.written[self._owner(value)] = None
+
+    def is_independent_of(self, node: Node) -> bool:
+        """Whether the node could just as well come before the run."""
+        if node.op.foreign or any(v.is_outside or v.root in self._read for v in node.written):
+            return False
+        return not any(value.root in self._filled for value in node.inputs)
+
+    def _add(self, node: Node) -> None:
+        if not node.outputs and any(value.is_outside for value in node.written):
+            # State is updated in the order of its memory, so that only this copy is strided.
+            for value in node.inputs:
+                if not value.is_outside and not self.array(self._owner(value)).is_spread:
+                    self._restore_layout(self._owner(value))
+        template = TEMPLATES.get(node.op) or TEMPLATES.get(node.op.overload and node.op.name)
+        reason = template.declines(node) if template else "it has no formula"
+        if template and not reason:
+            self._add_tile(template, node)
+        elif node.op.formula is not None:
+            self._bind(node.outputs, node.op, node.args)
+        elif (pure := node.functional()) and pure[0].formula and len(node.written) == 1:
+            self._update(node.written[0], *pure)
+        else:
+            raise Unsupported(reason)
+
+    def _add_tile(self, template: Template, node: Node) -> None:
+        self._tile, self._biases = Tile(node=self.writer.node), []
+        template.lower(node, self)
+        self.writer.statements.append(self._tile)
+        for value, bias in self._biases:
+            self._arrays[value] = self._arrays[value] + bias
+
+    def _matmul(self, left: Array, right: Array) -> Array:
+        """A product within a formula, by the template for nodes."""
+        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        shapes = left.shape, right.shape, (*batch, left.shape[-2], right.shape[-1])
+        graph, cpu = Graph(), torch.device("cpu")
+        *types, result = (TensorType.contiguous(left.dtype, shape, cpu) for shape in shapes)
+        operands = [graph.add_input(type, "x") for type in types]
+        self._arrays.update(zip(operands, (left, right)))
+        node = graph.add(ops.matmul, ops.matmul.bind(*operands), [result])
+        if reason := TEMPLATES[ops.matmul].declines(node):
+            raise Unsupported(reason)
+        self._add_tile(TEMPLATES[ops.matmul], node)
+        return self._arrays[node.output]
+
+    def _owner(self, value: Value) -> Value:
+        return self.owners.get(value, value)
+
+    def _check(self, node: Node) -> None:
+        if node.op.foreign or serves_a_draw(node):
+            raise Unsupported("it is not torch's own" if node.op.foreign else "it draws numbers")
+        inputs = () if node.op.kind is CREATION else node.inputs
+        for value in (*inputs, *filter(is_needed, node.outputs)):
+            if value.is_number and value.node is None:
+                continue
+            if not value.type.is_static or value.device.type != "cpu":
+                raise Unsupported("a tensor is not plain memory on the CPU")
+            is_code = value.dtype in (torch.uint8, torch.int8)
+            if not (node.op.on_codes if is_code else value.dtype in TYPES):
+                raise Unsupported(f"a tensor is {value.dtype}")
+            is_piece = node.op is ops.cat and value.node is not node  # Such as a new cache.
+            if 0 in value.shape and not is_piece and not _stands_for_none(value):
+                raise Unsupported("a tensor is empty")
+            owner = self._owner(value)
+            if owner.base is not None and (value.node is node or owner.is_written):
+                raise Unsupported("a tensor shares memory other than through a plain view")
+            if value.node is node and not is_dense(value.type):
+                raise Unsupported("a result has gaps")
+        by_owner = collections.defaultdict(list)
+        for value in inputs if node.written else ():
+            by_owner[self._owner(value)].append(value)
+        for target in node.written:
+            # What torch does with a partial overlap depends on the order in which it goes.
+            sharing = by_owner[self._owner(target)]
+            if any(_visit(value.type).may_cross(_visit(target.type)) for value in sharing):
+                raise Unsupported("it writes to memory that it also reads elsewhere")
+            if not _is_free_of_overlap(target.type):
+                raise Unsupported("it writes to a tensor whose elements may overlap")
+
+    # Formulas
+
+    def _evaluate(self, op: Op, args: Args, result: TensorType | None) -> Any:
+        writer = self.writer
+        if result is not None and result.is_static:
+            writer.dtype, writer.shape = result.dtype, result.shape  # type: ignore[assignment]
+        is_test = op.kind is POINTWISE and writer.dtype is torch.bool
+        writer.working = _common_dtype(leaves(args)) if is_test else writer.dtype
+        if writer.working not in TYPES:
+            raise Unsupported(f"it computes in {writer.working}")
+
+        # Taking a view may move its owner to another layout. That is over with first, so that all
+        # operands see the same memory, and so that the copy does not pass for a fresh result.
+        for leaf in leaves(args):
+            if type(leaf) is Value and leaf in self.owners and op.kind is not CREATION:
+                self.array(leaf)
+        self._fresh_from = len(writer.statements)
+
+        def operand(leaf: Any) -> Any:
+            if type(leaf) is not Value:
+                return leaf
+            if not leaf.is_number and (op.kind is CREATION or 0 in leaf.shape):
+                return None
+            array = self.array(leaf)
+            is_cast = op.kind is POINTWISE and array.dtype is not torch.bool
+            return array.to(writer.working) if is_cast else array
+
+        assert op.formula is not None
+        found = op.formula(writer, *map_leaves(operand, args).values())
+        if found is NotImplemented:
+            raise Unsupported("its formula does not cover these arguments")
+        return found
+
+    def _bind(self, outputs: list[Value], op: Op, args: Args) -> None:
+        writer = self.writer
+        typed = (value for value in (*outputs, *leaves(args)) if type(value) is Value)
+        found = self._evaluate(op, args, next((v.type for v in typed if v.type.is_static), None))
+        is_touched = any(type(v) is Value and v.is_written for v in (*outputs, *leaves(args)))
+        taken = set()
+        for value, x in zip(outputs, found if isinstance(found, tuple) else (found,)):
+            if not is_needed(value):
+                continue
+            if 0 in value.shape:
+                x = writer.empty(value.shape)
+            if isinstance(x, Array) and x.count == _count(value) and x.shape != value.shape:
+                x = x.reshape(value.shape)
+            x = writer.full(value.shape, x, value.dtype)
+            # A mere copy shares its source's memory, unless either of them is going to change.
+            is_fresh = x.memory.age >= self._fresh_from and x.memory not in taken
+            is_own = is_fresh and x.memory.count == x.count and not x.is_spread
+            if not is_own and (is_touched if x.memory.is_memory else value.is_written):
+                x = writer.copy(x)
+            taken.add(x.memory)
+            self._arrays[value] = x
+
+    def _update(self, target: Value, op: Op, args: Args) -> None:
+        if op.kind is POINTWISE and _common_dtype(leaves(args)) is not target.dtype:
+            raise Unsupported("it computes in another dtype than it writes")
+        found = self._evaluate(op, args, target.type)
+        self.writer.write(self.array(target), found)
+
+    def array(self, value: Value) -> Array:
+        owner = self._owner(value)
+        if owner not in self._arrays:
+            place = Place.NUMBER if owner.is_number else Place.INPUT
+            count = 0 if owner.is_number else _count(owner)
+            buffer = Buffer(place, owner.dtype or torch.float64, count)
+            self.inputs[buffer] = owner
+            shape, strides = owner.shape or (), owner.type.strides or ()
+            self._arrays[owner] = Array(self.writer, buffer, shape, strides)
+        whole = self._arrays[owner]
+        if owner is value:
+            return whole
+        layout: Any = owner.type.strides
+        view: Any = value.shape, value.type.strides, value.type.offset - owner.type.offset
+        found = whole.seen_as(layout, *view)
+        if found is None:
+            found = self._restore_layout(owner).window(*view)
+        return found
+
+    def _restore_layout(self, owner: Value) -> Array:
+        """Move a value to the strides that eager gave it."""
+        whole, layout = self._arrays[owner], owner.type.strides
+        assert layout is not None
+        if not whole.has_strides(layout):
+            self._before.setdefault(owner, whole)
+            self._arrays[owner] = whole = self.writer.copy(whole, memory_order(layout))
+        return whole
+
+    def export(self, value: Value) -> Buffer:
+        """Have a value end up in a fresh tensor with the strides that eager gave it."""
+        x, strides = self._arrays[value], value.type.strides
+        self.writer.node = value.node
+        assert strides is not None
+        is_whole = x.memory.place is Place.ARENA and x.memory.count == x.count
+        if not is_whole or not x.has_strides(strides):
+            x = self.writer.copy(x, memory_order(strides))
+        x.memory.place = Place.OUTPUT
+        return x.memory
+
+    # What templates may ask
+
+    def read(self, value: Value) -> Operand:
+        x = self.array(value)
+        return x.operand if x.memory.is_memory else self.read_dense(value)
+
+    def read_dense(self, value: Value, order: Sequence[int] | None = None) -> Operand:
+        x = self.array(value)
+        order = tuple(range(x.ndim) if order is None else order)
+        strides = dense_strides(x.shape, order)
+        if not x.memory.is_memory or not x.has_strides(strides):
+            if value.is_written or (value, order) not in self._copies:
+                self._copies[value, order] = self.writer.copy(x, order)
+            x = self._copies[value, order]
+        return dataclasses.replace(x.operand, strides=strides)
+
+    def is_weight(self, value: Value) -> bool:
+        return recipe(value) is not None
+
+    def derive(self, fn: Callable[..., torch.Tensor], *values: Value, **options: Any) -> Operand:
+        recipes = [None if value is None else recipe(value) for value in values]
+        derived = derive(_call_with, fn, list(options.items()), *recipes)
+        if derived not in self._derived:
+            (tensor,) = Constants([derived], lambda: None).current()
+            buffer = Buffer(Place.INPUT, tensor.dtype, tensor.numel())
+            self.inputs[buffer] = derived
+            shape = tuple(tensor.shape)
+            self._derived[derived] = Operand(buffer, tensor.dtype, shape, tensor.stride())
+        return self._derived[derived]
+
+    def scratch(self, dtype: torch.dtype, count: int, per_thread: bool = False) -> Operand:
+        buffer = Buffer(Place.PRIVATE if per_thread else Place.ARENA, dtype, count)
+        self._tile.writes.add(buffer)
+        return Operand(buffer, dtype, (count,), (1,))
+
+    def write(self, value: Value, order: Sequence[int] | None = None) -> Operand:
+        order = range(len(value.shape)) if order is None else order
+        x = self._arrays[value] = self.writer.allocate(value.dtype, value.shape, order)
+        self._tile.writes.add(x.memory)
+        return x.operand
+
+    def result(
+        self, value: Value, order: Sequence[int] | None = None, bias: Value | None = None
+    ) -> Result:
+        order = range(len(value.shape)) if order is None else order
+        operand = self.write(value, order)
+        columns = value.shape[order[-1]] if order else 1
+        if bias is not None:
+            added = self.array(bias)
+            if added.shape == (columns,):
+                added = along(added, order[-1], len(order))
+            self._biases.append((value, added))
+        awaited: Any = Awaited(Chain(), access(self._arrays[value], order), columns)
+        self._tile.results.append(awaited)
+        return Result(awaited.chain, (awaited,), operand)
+
+    def step(
+        self,
+        kernel: Kernel,
+        arguments: Sequence[Operand | int],
+        work: int,
+        flow: Flow | None = None,
+    ) -> None:
+        self._tile.steps.append(Step(kernel, arguments, work, flow=flow))
+
+
+def _call_with(function: Callable[..., torch.Tensor], options: Any, *args: Any) -> torch.Tensor:
+    return function(*args, **dict(options))
+
+
+def _count(value: Value) -> int:
+    return math.prod(value.shape)
+
+
+def serves_a_draw(node: Node) -> bool:
+    """Whether it draws numbers, or makes a tensor for a node that does."""
+    users = (user for value in node.outputs for user in value.uses)
+    return node.is_random or (node.op.kind is CREATION and any(map(serves_a_draw, users)))
+
+
+def _stands_for_none(value: Value) -> bool:
+    """Outside training, batch norm saves empty statistics, which its backward does not look at."""
+    nodes = [*value.uses, *filter(None, [value.node])]
+    return value.shape == (0,) and all(n.op.name.startswith("native_batch_norm") for n in nodes)
+
+
+def is_needed(value: Value) -> bool:
+    return bool(value.uses) or value.is_output
+
+
+def is_dense(type: Any) -> bool:
+    wanted = dense_strides(type.shape, memory_order(type.strides))
+    return all(size == 1 or a == b for size, a, b in zip(type.shape, type.strides, wanted))
+
+
+def _visit(type: Any) -> Access:
+    return Access(None, type.offset, merged([*zip(type.shape, type.strides)][::-1]))  # type: ignore[arg-type]
+
+
+def _is_free_of_overlap(type: Any) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(type.strides, type.shape)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return True
+
+
+def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """Torch's promotion: scalars, and then numbers, count only if they are of a higher kind."""
+    ranked: list[list[torch.dtype]] = [[], [], []]
+    for operand in operands:
+        if type(operand) is Value and not operand.is_number:
+            ranked[not operand.shape].append(operand.dtype)
+        elif isinstance(operand, Value | float):
+            ranked[2].append(torch.get_default_dtype())
+        elif type(operand) is int:
+            ranked[2].append(torch.int64)
+    common, *weaker = (functools.reduce(torch.promote_types, dtypes) for dtypes in ranked if dtypes)
+    for dtype in weaker:
+        common = dtype if kind(dtype) > kind(common) else common
+    return common

@@ -1,0 +1,1 @@
+"""The intermediate representation: values, nodes, types, and how they print."""

@@ -1,0 +1,105 @@
+"""What a call on graph values returns. Recorded nodes need none of this: they were seen."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagertrace.graph.ir.nodes import SIZE, TensorType, Value
+from eagertrace.ops.private import torch_private
+from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
+
+
+def infer(op: Op, args: Args) -> tuple[list[TensorType], list[Value | None], bool]:
+    """The results' types, the values whose memory they may share, and whether they are a list."""
+    operands = [leaf for leaf in leaves(args) if isinstance(leaf, Value)]
+    if op.results == 0:
+        return [], [], False
+    if op.on_sizes:
+        return [SIZE], [None], False
+    if op.kind is POINTWISE and all(v.type.is_static or v.is_number for v in operands):
+        return [pointwise_type(op, args)], [None], False
+    known = all(v.dtype and v.shape is not None and None not in v.shape for v in operands)
+    result = _on_meta(op, args) if known and not holds(op.data_shaped, args) else None
+    if result is None:
+        count, unpacks = _declared_count(op, args)
+        types = [_rough_type(op, operands)] * count
+    else:
+        unpacks = not isinstance(result, Tensor)
+        types = [TensorType(t.dtype, tuple(t.shape)) for t in (result if unpacks else [result])]
+    shared = operands[0] if op.kind is VIEW else args[op.views] if op.views else None
+    bases = list(shared) if isinstance(shared, list) else [shared] * len(types)
+    return types, bases, unpacks
+
+
+def pointwise_type(op: Op, args: Args) -> TensorType:
+    """The exact type of a pointwise result, from a real run on operands of at most 2 a side."""
+    operands = [leaf for leaf in leaves(args) if isinstance(leaf, Value) and not leaf.is_number]
+    shape = np.broadcast_shapes(*(value.shape for value in operands))
+    with torch_private.without_autocast():
+        result = op.run(map_leaves(_miniature, args))
+    strides = _dense_strides(shape, result.shape, result.stride())
+    return TensorType(result.dtype, shape, strides, result.device)
+
+
+def _miniature(leaf: Any) -> Any:
+    if not isinstance(leaf, Value):
+        return leaf
+    if leaf.type.strides is None:
+        return 1.0
+    shape = [min(size, 2) for size in leaf.shape]
+    dense = _dense_strides(shape, leaf.shape, leaf.type.strides)
+    strides = [new if old else 0 for new, old in zip(dense, leaf.type.strides)]
+    memory = torch.ones(max(math.prod(shape), 1), dtype=leaf.dtype, device=leaf.device)
+    return memory.as_strided(shape, strides)
+
+
+def _dense_strides(
+    shape: Sequence[int], like: Sequence[int], strides: Sequence[int]
+) -> tuple[int, ...]:
+    """Strides without gaps for `shape`, in the order that a tensor of shape `like` has."""
+    dense, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (strides[d], like[d] > 1, -d)):
+        dense[dim], step = step, step * max(shape[dim], 1)
+    return tuple(dense)
+
+
+def _on_meta(op: Op, args: Args) -> Any:
+    """Run the kernel on tensors without data, which also reports shapes that do not fit."""
+    if op.whole and op.may_raise:
+        return None  # A user's kernel may read values.
+
+    def stand_in(leaf: Any) -> Any:
+        if isinstance(leaf, Value):
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        return leaf
+
+    try:
+        return op.run(map_leaves(stand_in, args))
+    except NotImplementedError:
+        return None  # The op has no kernel for shapes alone, so they are known at run time.
+
+
+def _declared_count(op: Op, args: Args) -> tuple[int, bool]:
+    if op.results is not None:
+        return op.results, op.unpacks
+    if op.views and isinstance(args[op.views], list):
+        return len(args[op.views]), True
+    raise ValueError(
+        f"How many results {op.name} has depends on sizes that are not known. "
+        "Give the placeholders a shape and a dtype."
+    )
+
+
+def _rough_type(op: Op, operands: list[Value]) -> TensorType:
+    """A pointwise result has the broadcast shape, as far as that is known."""
+    if op.kind is not POINTWISE or any(value.shape is None for value in operands):
+        return TensorType()
+    shape: list[int | None] = []
+    for dim in range(-max(len(value.shape) for value in operands), 0):
+        sizes = {value.shape[dim] for value in operands if len(value.shape) >= -dim} - {1}
+        shape.append(max(sizes - {None}, default=None if sizes else 1))
+    return TensorType(shape=tuple(shape))

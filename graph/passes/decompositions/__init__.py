@@ -1,0 +1,1 @@
+"""Decompositions: an opaque op, written out in ops that native code covers."""

@@ -1,0 +1,102 @@
+"""Native functions that Python calls as it calls `len`, for a tenth of the cost of ctypes.
+
+Each is compiled once, and bound to a table of 64-bit words that says what to do.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Builder, Module
+from eagertrace.graph.codegen.llvm.values import F64, I8, I32, I64, Value, pointer
+from eagertrace.graph.runtime import driver
+from eagertrace.ops.private import cpython_private, torch_private
+
+READ, WRITTEN, NUMBER = range(3)  # What a program takes in a slot.
+_WORDS = pointer(I64)
+
+
+def stamp(
+    words: Iterable[tuple[int, int]], spans: Sequence[tuple[int, bytes]] = ()
+) -> Callable[[], bool]:
+    """A test that words, and then spans of bytes, hold what is given with their addresses.
+
+    It stops at the first difference, so a pointer may be followed by what it points to.
+    """
+    pairs = [each for pair in words for each in pair]
+    bounds = [each for address, content in spans for each in (address, len(content))]
+    table = array.array("Q", [len(pairs) // 2, len(spans), *pairs, *bounds]).tobytes()
+    return _bound("stamp", table + b"".join(content for _, content in spans))
+
+
+def launcher(slots: Sequence[int], holds_gil: bool) -> Callable[..., int]:
+    """Takes a frame's address and an operand for each free slot, and gives the failure word."""
+    table = [driver.launch_address(), holds_gil, *slots]
+    return _bound("enter", array.array("q", table).tobytes())
+
+
+def _bound(name: str, table: bytes) -> Any:
+    return cpython_private.builtin(name, _code().address(name), table)
+
+
+@functools.cache
+def _code() -> jit.Code:
+    return jit.compile("bridge", _define)
+
+
+def _define(module: Module) -> None:
+    for name, emit in (("stamp", _emit_stamp), ("enter", _emit_enter)):
+        b = module.function(name, [I64, _WORDS, I64], I64)
+        emit(b, (b.arguments[0] + cpython_private.BYTES_OFFSET).to(_WORDS))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _python(b: Builder, name: str, *arguments: Any, returns: Any = I64) -> Value:
+    return b.call(_address(ctypes.pythonapi[name]), arguments, returns)
+
+
+def _emit_stamp(b: Builder, table: Value) -> None:
+    with b.loop(table[0]) as i, b.when(table[2 + 2 * i].to(_WORDS)[0] != table[3 + 2 * i]):
+        b.ret(_python(b, "PyBool_FromLong", 0))
+    spans = table + (2 + 2 * table[0])
+    content = b.variable((spans + 2 * table[1]).to(pointer(I8)))
+    with b.loop(table[1]) as i:
+        address, size = spans[2 * i].to(pointer(I8)), spans[2 * i + 1]
+        with b.when(b.call("memcmp", [address, content.value, size], I32) != 0):
+            b.ret(_python(b, "PyBool_FromLong", 0))
+        content.value += size
+    b.ret(_python(b, "PyBool_FromLong", 1))
+
+
+def _emit_enter(b: Builder, table: Value) -> None:
+    _, arguments, count = b.arguments
+    frame = _python(b, "PyLong_AsVoidPtr", arguments[0], returns=_WORDS)
+    slots, library = frame + driver.FIRST_FREE_SLOT, torch_private.native_library()
+    # Asking to write may move memory that is shared copy-on-write, so it comes first.
+    for kind, getter in ((WRITTEN, "mutable"), (READ, "const")):
+        with b.loop(count - 1) as i, b.when(table[2 + i] == kind):
+            tensor, base = arguments[1 + i], id(torch_private.TensorBase)
+            cls = tensor.to(_WORDS)[1]
+            with b.when(_python(b, "PyType_IsSubtype", cls, base, returns=I32) == 0):
+                _python(b, "PyErr_BadArgument", returns=I32)
+                b.ret(0)
+            get = _address(library[f"torch_get_{getter}_data_ptr"])
+            with b.when(b.call(get, [tensor + torch_private.HANDLE_OFFSET, slots + i], I32) != 0):
+                b.ret(_python(b, "PyErr_NoMemory"))
+    with b.loop(count - 1) as i, b.when(table[2 + i] == NUMBER):
+        slots[i] = _python(b, "PyFloat_AsDouble", arguments[1 + i], returns=F64).bitcast(I64)
+    thread = b.variable(0)
+    with b.when(table[1] == 0):
+        thread.value = _python(b, "PyEval_SaveThread")
+    failure = b.call(table[0].to(pointer(I8)), [frame], I32).to(I64)
+    with b.when(table[1] == 0):
+        _python(b, "PyEval_RestoreThread", thread.value, returns=None)
+    b.ret(_python(b, "PyLong_FromLong", failure))

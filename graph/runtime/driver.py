@@ -1,0 +1,152 @@
+"""The small native function that walks a program's table of steps, alone or in a team.
+
+Its one argument is a frame of 64-bit slots: the fixed ones below, then the caller's addresses and
+numbers. A step's argument is a slot plus an offset, so tables hold no tensor's address.
+
+    table:  steps, shared bytes, private bytes of each thread, and then for each step
+            kernel, most threads, whether a barrier comes first, count of arguments,
+            and (slot, offset) for each argument
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+from eagertrace.graph.codegen.kernel import Kernel
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Builder, Module
+from eagertrace.graph.codegen.llvm.values import I8, I32, I64, Value, pointer
+from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.ops.checks import CheckFailed
+from eagertrace.ops.private import torch_private
+
+ZERO, ARENA, TABLE, THREADS, FIRST_FREE_SLOT = range(5)
+PRIVATE = -1  # Not in the frame: it differs between threads.
+# The arena starts with two words, each on its own cache lines: a failed check, and the barrier.
+FAILURE_OFFSET, _BARRIER_OFFSET, ARENA_HEAD = 0, 128, 256
+MOST_ARGUMENTS = 4096
+# What each bit of the failure word stands for.
+ERRORS = {
+    CheckFailed: "a value that Python read when recording is now different",
+    IndexError: "an index is out of range",
+    ValueError: "an operand is outside the range that its op allows",
+}
+_SPINS = 1000  # Then a waiting thread gives its core away, in case the awaited one has none.
+_WORDS = pointer(I64)
+
+
+class Arguments:
+    """The `Call` that kernels see."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._words, self.thread, self.threads, self._shares = builder.arguments
+        self._count = 0
+
+    def integer(self) -> Value:
+        self._count += 1
+        return self._words[self._count - 1]
+
+    def pointer(self, dtype: torch.dtype) -> Value:
+        self._count += 1
+        return self._words.to(pointer(pointer(TYPES[dtype])))[self._count - 1]
+
+    def remaining(self) -> Value:
+        """The address of the other arguments. They are this thread's own copy."""
+        return self._words + self._count
+
+    def share(self, count: Any) -> tuple[Value, Value]:
+        following = self.thread + self._shares
+        return self.thread * count // self.threads, following * count // self.threads
+
+
+def compile_kernel(kernel: Kernel) -> jit.Code:
+    def define(module: Module) -> None:
+        builder = module.function("kernel", [_WORDS, I64, I64, I64])
+        kernel.emit(builder, Arguments(builder), *kernel.spec)
+
+    return jit.compile(kernel, define)
+
+
+@functools.cache
+def _team() -> dict[str, int]:
+    """The addresses of torch's own OpenMP functions, or nothing if it was built without them."""
+    library = torch_private.native_library()
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield")
+    if not all(hasattr(library, name) for name in names):
+        return {}
+    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
+
+
+def has_team() -> bool:
+    return bool(_team())
+
+
+@functools.cache
+def _code() -> jit.Code:
+    return jit.compile("driver", _define)
+
+
+def launch_address() -> int:
+    """The function that runs a frame, and returns the failure word."""
+    return _code().address("launch")
+
+
+def _define(module: Module) -> None:
+    team, walk = _team(), module.function("walk", [_WORDS, I64, I64])
+    _emit_walk(walk)
+
+    b = module.function("launch", [_WORDS], I32)
+    (frame,) = b.arguments
+    head = frame[ARENA].to(_WORDS)
+    head[FAILURE_OFFSET // 8] = head[_BARRIER_OFFSET // 8] = 0
+    for is_parallel in b.branches(frame[THREADS] > 1):
+        if is_parallel and team:
+            member = module.function("member", [_WORDS])
+            # The team may be smaller than was asked for.
+            thread = member.call(team["omp_get_thread_num"], [], I32).to(I64)
+            threads = member.call(team["omp_get_num_threads"], [], I32).to(I64)
+            member.call(walk, [member.arguments[0], thread, threads])
+            size, flags = frame[THREADS].to(I32), b.constant(0, I32)
+            b.call(team["GOMP_parallel"], [b.address_of(member), frame, size, flags])
+        else:
+            b.call(walk, [frame, 0, 1])
+    b.ret(head[FAILURE_OFFSET // 8].to(I32))
+
+
+def _emit_walk(b: Builder) -> None:
+    frame, thread, threads = b.arguments
+    table = frame[TABLE].to(_WORDS)
+    private = frame[ARENA] + table[1] + thread * table[2]
+    words = b.stack(I64, MOST_ARGUMENTS)
+    cursor, arrivals = b.variable(table + 3), b.variable(0)
+    with b.loop(table[0]):
+        step = cursor.value
+        team, count = b.minimum(step[1], threads), step[3]
+        with b.when((step[2] != 0) & (threads > 1)):
+            arrivals.value += threads
+            _emit_barrier(b, (frame[ARENA] + _BARRIER_OFFSET).to(_WORDS), arrivals.value)
+        # After a failure the threads skip the work, but still meet at every barrier.
+        has_failed = b.atomic_load((frame[ARENA] + FAILURE_OFFSET).to(_WORDS)) != 0
+        with b.when((thread < team) & ~has_failed):
+            with b.loop(count) as i:
+                slot, offset = step[4 + 2 * i], step[5 + 2 * i]
+                words[i] = offset + b.select(slot == PRIVATE, private, frame[b.maximum(slot, 0)])
+            b.call(step[0].to(pointer(I8)), [words, thread, team, 1])
+        cursor.value = step + (4 + 2 * count)
+
+
+def _emit_barrier(b: Builder, counter: Value, everyone: Value) -> None:
+    """The counter only grows, so a thread that runs ahead cannot confuse one that lags."""
+    b.atomic("add", counter, 1)
+    spins = b.variable(0)
+    with b.forever() as waiting:
+        b.leave(waiting, b.atomic_load(counter) >= everyone)
+        spins.value += 1
+        b.pause()
+        if team := _team():
+            with b.when(spins.value > _SPINS):
+                b.call(team["sched_yield"], [], I32)

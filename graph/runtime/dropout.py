@@ -1,0 +1,124 @@
+"""Dropout's masks, from torch's own random stream, a vector of words at a time.
+
+Torch steps its Mersenne Twister word by word, which can take longer than the rest of a step.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.builder import Builder, Module
+from eagertrace.graph.codegen.llvm.values import I32, I64, Value, pointer
+from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.graph.codegen.region import is_dense
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.registry import Op
+
+_FEWEST = 1024  # Elements that repay fetching and storing the state.
+_WORDS, _LAG, _LANES = 624, 397, 16
+# In a generator's state: the count of words left plus one, the next word's place, and the words.
+_OFFSETS = (8, 16, 24)
+
+
+def take_over_draw(node: Node) -> bool:
+    """Give a node that fills a mask a quicker kernel, if it is such a node."""
+    if node.op.overload is not torch.ops.aten.bernoulli_.float:
+        return False
+    mask = node.args["input"]
+    is_plain = mask.type.is_static and mask.device.type == "cpu" and is_dense(mask.type)
+    if not is_plain or mask.is_outside or mask.dtype not in (torch.float32, torch.float64):
+        return False
+    if math.prod(mask.shape) < _FEWEST or (op := _bernoulli(mask.dtype, jit.target())) is None:
+        return False
+    node.become(op, node.args)
+    return True
+
+
+@functools.cache
+def _bernoulli(dtype: torch.dtype, target: jit.Target) -> Op | None:
+    """None if this build of torch draws in another way, as it does through MKL."""
+    code = jit.compile(("bernoulli", dtype), functools.partial(_define, dtype), target)
+    prototype = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)
+
+    def bernoulli_(input: Tensor, p: float, *, generator: torch.Generator | None = None) -> None:
+        generator = generator or torch.default_generator
+        state = generator.get_state()
+        fill = prototype(code.address("fill"))
+        fill(state.data_ptr(), input.data_ptr(), input.numel(), math.ceil(p * 2**53))
+        generator.set_state(state)
+
+    def outcome(draw: Callable[..., object]) -> list[object]:
+        generator = torch.Generator("cpu").manual_seed(1)
+        mask = torch.empty(31, 33, dtype=dtype, device="cpu").T
+        draw(mask, 0.7, generator=generator)
+        return [mask.tolist(), generator.get_state().tolist()]
+
+    if outcome(bernoulli_) != outcome(Tensor.bernoulli_):
+        return None
+    return Op(bernoulli_, writes=("input",), random=True)
+
+
+def _define(dtype: torch.dtype, module: Module) -> None:
+    b = module.function("fill", [I64, pointer(TYPES[dtype]), I64, I64])
+    state, mask, count, threshold = b.arguments
+    left, following, saved = (
+        (state + offset).to(pointer(type)) for offset, type in zip(_OFFSETS, (I32, I64, I64))
+    )
+    words, drawn = b.stack(I32, 2 * _WORDS), b.stack(I32, _WORDS + 2 * _LANES)
+    with b.loop(0, _WORDS, _LANES) as i:
+        b.store(words + i, b.load(saved + i, _LANES).to(I32))
+
+    # An element takes two words, so one may be left over from one round for the next.
+    position, done, spare = b.variable(_WORDS + 1 - left[0].to(I64)), b.variable(0), b.variable(0)
+    with b.forever() as rounds:
+        b.leave(rounds, done.value == count)
+        with b.when(position.value == _WORDS):
+            _twist(b, words)
+            position.value = 0
+        taken = b.minimum(_WORDS - position.value, 2 * (count - done.value) - spare.value)
+        with b.loop(0, taken, _LANES) as i:
+            b.store(drawn + spare.value + i, _tempered(b.load(words + position.value + i, _LANES)))
+        pairs = (spare.value + taken) // 2
+        with b.loop(0, pairs, _LANES // 2) as i:
+            pair = b.load(drawn.to(pointer(I64)) + i, _LANES // 2)
+            fraction = (pair & 2**21 - 1) << 32 | pair.shift_right_unsigned(32)
+            is_inside = b.first_lanes(pairs - i, _LANES // 2)
+            b.store(mask + done.value + i, (fraction < threshold).to(TYPES[dtype]), is_inside)
+        drawn[0] = drawn[2 * pairs]
+        spare.value = (spare.value + taken) % 2
+        position.value += taken
+        done.value += pairs
+
+    with b.loop(0, _WORDS, _LANES) as i:
+        b.store(saved + i, b.load(words + i, _LANES).to(I64) & 2**32 - 1)
+    left[0] = (_WORDS + 1 - position.value).to(I32)
+    following[0] = position.value
+
+
+def _twist(b: Builder, words: Value) -> None:
+    """The next words follow the old ones in memory, and then take their place."""
+    with b.loop(0, _WORDS, _LANES) as i:
+        first, second, far = (b.load(words + i + ahead, _LANES) for ahead in (0, 1, _LAG))
+        joined = first & _signed(0x80000000) | second & 0x7FFFFFFF
+        mixed = far ^ joined.shift_right_unsigned(1) ^ -(joined & 1) & _signed(0x9908B0DF)
+        b.store(words + i + _WORDS, mixed)
+    with b.loop(0, _WORDS, _LANES) as i:
+        b.store(words + i, b.load(words + i + _WORDS, _LANES))
+
+
+def _tempered(word: Value) -> Value:
+    word ^= word.shift_right_unsigned(11)
+    word ^= word << 7 & _signed(0x9D2C5680)
+    word ^= word << 15 & _signed(0xEFC60000)
+    return word ^ word.shift_right_unsigned(18)
+
+
+def _signed(bits: int) -> int:
+    return bits - 2**32

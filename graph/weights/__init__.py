@@ -1,0 +1,1 @@
+"""Tensors derived from weights."""

@@ -1,0 +1,1 @@
+"""What we rely on in torch, CPython and the operating system."""

@@ -1,0 +1,72 @@
+"""What a traced function tells its user: counters, warnings and the text of `explain()`."""
+
+import collections
+import warnings
+
+from eagertrace.graph.ir.printer import amount, cell_name, location, printable
+from eagertrace.graph.runtime import TraceWarning
+from eagertrace.tracing.sources import quoted, user_line
+from eagertrace.tracing.watch.listener import Obstacle
+
+MAX_EVENTS = 20
+
+
+class TraceError(RuntimeError):
+    """A function that has to be replayed cannot be."""
+
+
+class Stats:
+    """Live counters. Each call that returns adds one to exactly one of them."""
+
+    __slots__ = ("captures", "eager_calls", "replays")
+
+    def __init__(self) -> None:
+        self.captures = self.replays = self.eager_calls = 0
+
+    def __repr__(self) -> str:
+        counts = f"captures={self.captures}, replays={self.replays}, eager_calls={self.eager_calls}"
+        return f"Stats({counts})"
+
+
+def message(name: str, obstacle: Obstacle, outcome: str = "runs eagerly") -> str:
+    where = obstacle.where or user_line()
+    lines = [f"{name} {outcome}, because {obstacle.reason}."]
+    return "\n".join([*lines, *([f"  {quoted(where)}"] if where else []), obstacle.advice])
+
+
+class Story:
+    """The latest things that happened to one traced function."""
+
+    def __init__(self, name: str, strict: bool) -> None:
+        self.name, self.strict = printable(name), strict
+        self.events = collections.deque[str](maxlen=MAX_EVENTS)
+        self._warned = collections.deque[object](maxlen=MAX_EVENTS)
+
+    def tell(self, event: str) -> None:
+        if event not in self.events:
+            self.events.append(event)
+
+    def traced_again(self, graphs: int, differences: list[str]) -> None:
+        caller = user_line()
+        call = f" for the call at {printable(location(caller))}" if caller else ""
+        count = amount(graphs, "graph")
+        listed = "".join(f"\n  {line}" for line in differences)
+        self.tell(f"{self.name} was traced again{call}; it now has {count}.{listed}")
+
+    def has_warned(self, reason: str) -> bool:
+        return reason in self._warned
+
+    def give_up(self, obstacle: Obstacle, outcome: str = "runs eagerly") -> None:
+        """Warn, once for each cause, or raise if strict."""
+        if self.strict:
+            self.tell(message(self.name, obstacle, outcome))
+            raise TraceError(message(self.name, obstacle, "cannot be replayed"))
+        self.warn(obstacle, outcome)
+
+    def warn(self, obstacle: Obstacle, outcome: str) -> None:
+        cause = obstacle.where or obstacle.reason
+        if cause not in self._warned:
+            self._warned.append(cause)
+            self.tell(text := message(self.name, obstacle, outcome))
+            file, line = obstacle.where or user_line() or ("<unknown>", 0)
+            warnings.warn_explicit(text, TraceWarning, cell_name(file) or file, line)

@@ -1,0 +1,1 @@
+"""What a replay checks, loads and stores."""

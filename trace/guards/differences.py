@@ -1,0 +1,126 @@
+"""Says what differs from the call that was captured. It runs only after a miss."""
+
+from typing import Any
+
+from eagertrace.ops.private import torch_private
+from eagertrace.tracing.guards import fast_checks
+from eagertrace.tracing.guards.plan import Alias, Bind, Expected, Lessons, Number, Plan, Same
+from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.places import Known, Place, describe
+from eagertrace.tracing.watch.values import DICT, contents, is_model, is_plain, same
+
+
+def differences(
+    plan: Plan, modes: dict[str, Any], lessons: Lessons, args: Any, kwargs: Any
+) -> list[str]:
+    loaded: dict[Known, Any] = dict(zip(plan.roots, (args, kwargs)))
+    lines: list[str] = []
+    for check in plan.checks:
+        if check.owner in plan.loose and check.owner not in loaded:
+            continue
+        if lines and check.reader is places.argument and len(loaded) == 2:
+            break  # The arguments are passed in another way.
+        now = check.reader(loaded.get(check.owner, check.owner.value), check.key)
+        place = Place(check.reader, check.owner, check.key, None)
+        lines += _compare(place, 0, check.expected, now, loaded, lessons)
+    for loose, pinned in plan.distinct:
+        first: dict[int, Known] = {}
+        for known in filter(loaded.__contains__, loose):
+            other = first.setdefault(id(loaded[known]), known)
+            if other is not known or id(loaded[known]) in pinned:
+                name = places.name_of(other) if other is not known else "an object that it reads"
+                lines.append(f"{places.name_of(known)}  is now the same object as {name}")
+    for known in plan.inspected:
+        if known in loaded or known not in plan.loose:
+            now = torch_private.tensor_metadata(loaded.get(known, known.value))
+            if now != known.metadata:
+                lines += _compare_metadata(places.name_of(known), known.metadata, now)
+    for name, now in fast_checks.modes().items():
+        if now != modes[name]:
+            lines.append(f"{name}  {modes[name]} -> {now}")
+    for place in plan.steady:
+        now = place.reader(place.owner.value, place.key)
+        if now is not place.value:
+            lines += _compare(place, 0, Same(place.value), now, loaded, lessons)
+    return list(dict.fromkeys(lines))
+
+
+def _compare(
+    place: Place,
+    index: int,
+    expected: Expected,
+    now: Any,
+    loaded: dict[Known, Any],
+    lessons: Lessons,
+    name: str | None = None,
+) -> list[str]:
+    if type(expected) is Same and same(now, expected.value):
+        return []
+    if type(expected) is Bind and type(now) is expected.known.cls:
+        loaded[expected.known] = now
+        return []
+    is_whole = name is None and place.reader is contents
+    name = name or places.place_name(place.owner, place.reader, place.key)
+    match expected:
+        case Same(value) if is_whole:
+            return _compare(place, 0, [Same(each) for each in value], now, loaded, lessons)
+        case list():
+            return _compare_items(place, name, expected, now, loaded, lessons)
+        case Same() if place.reader in (places.protocol, places.definition):
+            return [f"{name}  was redefined"]
+        case Same() if is_model(place.owner.cls) and place.owner.value is None:
+            return [f"{name}  is another {place.owner.cls.__name__}"]
+        case Same(value):
+            if place.owner.value is not None:
+                lessons.learn(place, index, value, now)
+            if describe(value) == describe(now) and not is_plain(now):
+                return [f"{name}  is another {type(now).__name__}"]
+            return [f"{name}  {describe(value)} -> {describe(now)}"]
+        case Bind(known):
+            return [f"{name}  <{known.cls.__name__}> -> {describe(now)}"]
+        case Alias(known) if known in loaded and loaded[known] is not now:
+            return [f"{name}  is no longer the same object as {places.name_of(known)}"]
+        case Number() if not isinstance(now, float) and type(now) is not int:
+            return [f"{name}  a number -> {describe(now)}"]
+    return []
+
+
+def _compare_items(
+    place: Place,
+    name: str,
+    expected: list[Any],
+    now: Any,
+    loaded: dict[Known, Any],
+    lessons: Lessons,
+) -> list[str]:
+    step = 2 if place.owner.kind is DICT else 1
+    if len(now) != len(expected):
+        return [f"len({name})  {len(expected) // step} -> {len(now) // step}"]
+    lines = []
+    for index, (each, value) in enumerate(zip(expected, now)):
+        if type(each) is Same and each.value is value:
+            continue
+        if step == 1:
+            part = places.place_name(place.owner, places.element, index)
+        elif index % 2:
+            part = places.place_name(place.owner, places.item, now[index - 1])
+        else:
+            part = f"a key of {name}"
+        lines += _compare(place, index, each, value, loaded, lessons, part)
+    return lines
+
+
+def _compare_metadata(name: str, old: tuple[Any, ...], new: tuple[Any, ...]) -> list[str]:
+    labels = ["type({})", "{}.dtype", "{}.device", "{}.shape", "{}.stride()", "{}.requires_grad"]
+    lines = []
+    for label, before, now in zip(labels, old, new):
+        if before == now or (label == "{}.stride()" and old[3] != new[3]):
+            continue
+        if label == "{}.shape" and now is not None and len(before) == len(now):
+            sizes = enumerate(zip(before, now))
+            lines += [f"{name}.shape[{axis}]  {a} -> {b}" for axis, (a, b) in sizes if a != b]
+        else:
+            lines.append(f"{label.format(name)}  {describe(before)} -> {describe(now)}")
+    return lines or [
+        f"{name}  differs in being an inference tensor, or a lazy negation or conjugate"
+    ]

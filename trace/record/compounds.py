@@ -1,0 +1,183 @@
+"""Runs of recorded ops that become one node: a user's op, or a custom autograd function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.fallback import declared_form
+from eagertrace.ops.private import torch_private
+from eagertrace.ops.registry import Args, Op, holds, leaves, map_leaves
+from eagertrace.tracing.record.tape import Tape, Unrecordable
+from eagertrace.tracing.sources import Line, user_line
+from eagertrace.tracing.watch.listener import RAISED
+
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, Value)
+
+
+@dataclass
+class Region:
+    op: Op
+    args: Args
+    nodes: list[Node]
+    outputs: list[Value]
+    unpacks: bool
+    name: str | None
+    source: Line | None  # Of the call, and not of the ops inside it.
+    grad_enabled: bool | None = None
+    problem: str | None = None  # Why a replay could not run its Python again.
+
+
+class Regions:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._open: list[tuple[int, int]] = []
+        self._closed: list[tuple[int, Region]] = []
+
+    def enter(self, changed_reads: int) -> None:
+        self._open.append((len(self.tape.nodes), changed_reads))
+
+    def leave_op(
+        self,
+        changed_reads: int,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: Args,
+        name: str | None,
+        result: Any,
+    ) -> None:
+        if op.whole and result is not None:
+            self._close(changed_reads, op, op.bind(*args, **kwargs), name, result)
+            return
+        start, _ = self._open.pop()
+        nodes = self.tape.nodes[start:]
+        if name is not None and nodes:
+            # The last node may be autograd's, which detaches a result to save it.
+            first = result[0] if isinstance(result, list | tuple) and result else result
+            value = self.tape.find(first) if isinstance(first, Tensor) else None
+            maker = next((node for node in nodes if value in node.outputs), nodes[-1])
+            self.tape.graph.rename(maker, name)
+
+    def leave_function(
+        self, changed_reads: int, cls: Any, args: tuple[Any, ...], kwargs: Args, result: Any
+    ) -> None:
+        if result is RAISED or not torch.is_grad_enabled():
+            self._open.pop()
+            return
+
+        def apply(*values: Any) -> Any:
+            # A subclass's own `apply` has run already.
+            return vars(torch.autograd.Function)["apply"].__get__(None, cls)(
+                *values[: len(args_names)], **dict(zip(keywords, values[len(args_names) :]))
+            )
+
+        args_names, keywords = [f"arg{n}" for n in range(len(args))], list(kwargs)
+        names = args_names + [f"keyword{n}" for n in range(len(keywords))]
+        parameters = [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names
+        ]
+        op = Op(
+            apply,
+            name=cls.__name__,
+            signature=inspect.Signature(parameters),
+            may_raise=True,
+            whole=True,
+        )
+        op.needs_autograd = True
+        region = self._close(changed_reads, op, op.bind(*args, *kwargs.values()), None, result)
+        op.random = any(node.is_random for node in region.nodes)
+        for tensor, value in zip(result if region.unpacks else [result], region.outputs):
+            value.requires_grad = isinstance(tensor, Tensor) and tensor.requires_grad
+
+    def _close(
+        self, changed_reads: int, op: Op, args: Args, name: str | None, result: Any
+    ) -> Region:
+        start, changed_before = self._open.pop()
+        unpacks = isinstance(result, list | tuple)
+        results = result if unpacks else [result]
+        values = map_leaves(lambda x: self.tape.value(x) if isinstance(x, Tensor) else x, args)
+        outputs = [self.tape.value(item) for item in results if isinstance(item, Tensor)]
+        region = Region(op, values, self.tape.nodes[start:], outputs, unpacks, name, user_line())
+        region.grad_enabled = self.tape.grad_mode()
+        if len(outputs) < len(results) or not all(isinstance(x, _PLAIN) for x in leaves(values)):
+            region.problem = "takes or returns something other than tensors and plain values"
+        elif changed_reads > changed_before or torch_private.autocast_is_on():
+            region.problem = "depends on a setting that the call changes, such as autocast"
+        self._closed.append((start, region))
+        return region
+
+    def collapse(self, *, functions: bool) -> None:
+        """Replace the regions by single nodes. An op that cannot be one stays as it ran."""
+        gone: set[Node] = set()
+        for _, region in sorted(
+            reversed(self._closed), key=lambda each: (each[0], -len(each[1].nodes))
+        ):
+            if not gone.isdisjoint(region.nodes) or (region.op.needs_autograd and not functions):
+                continue
+            problem = region.problem or _problem(region, self.tape.outside)
+            if problem is None:
+                self._replace(region)
+                gone.update(region.nodes)
+            elif region.op.needs_autograd and any(value.requires_grad for value in region.outputs):
+                where = region.nodes[0].source if region.nodes else None
+                advice = "A replay could not give it its own backward."
+                raise Unrecordable(
+                    f"the autograd function {region.op.name} {problem}", advice, where
+                )
+            else:
+                self.tape.graph.log.append(
+                    f"{region.op.name} is not one node, because it {problem}"
+                )
+
+    def _replace(self, region: Region) -> None:
+        graph, inner = self.tape.graph, set(region.nodes)
+        node = graph.add(region.op, region.args, [], before=region.nodes[0])
+        node.unpacks, node.grad_enabled = region.unpacks, region.grad_enabled
+        node.source = region.source
+        owners: dict[Value, Value] = {}
+        for value in region.outputs:
+            if value.root.node in inner:
+                owners.setdefault(value.root, value)
+        for old in reversed(region.nodes):
+            graph.remove(old)
+        for root, owner in owners.items():
+            if owner is not root:  # The result is a view of a tensor that only the op has seen.
+                owner.base, owner.writers, root.base, root.writers = None, root.writers, owner, 0
+        for value in region.outputs:
+            value.node = node
+        node.outputs = region.outputs
+        graph.rename(node, region.name or region.op.name)
+
+
+def _is_shaped_by_data(node: Node) -> bool:
+    op, args = (node.op.overload and declared_form(node.op, node.args)) or (node.op, node.args)
+    return bool(node.outputs) and holds(op.data_shaped, args)
+
+
+def _problem(region: Region, outside: Container[Value]) -> str | None:
+    inner, outputs = set(region.nodes), set(region.outputs)
+    given = {leaf for leaf in leaves(region.args) if isinstance(leaf, Value)}
+    if len(outputs) < len(region.outputs) or any(value.node not in inner for value in outputs):
+        return "returns a tensor that it was given, or one tensor twice"
+    if any(value.type.offset and value.root.node in inner for value in outputs):
+        return "returns a part of a larger tensor"
+    for node in region.nodes:
+        if node.op.guards or node.op.foreign or _is_shaped_by_data(node):
+            return "depends on values that Python reads"
+        if node.is_random and not region.op.random:
+            return "draws random numbers without declaring it"
+        if any(value.root.node not in inner for value in node.written):
+            return "writes to an argument"
+        hidden = (v for v in node.inputs if v.node not in inner and v not in given)
+        if any(value.node is not None or value in outside for value in hidden):
+            return "uses a tensor that is not among its arguments"
+        for value in node.outputs:
+            if value not in outputs and (value.is_output or not inner.issuperset(value.uses)):
+                return "keeps an intermediate result that is used later"
+    return None if inner else "runs no op"

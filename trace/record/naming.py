@@ -1,0 +1,68 @@
+"""Tidying a recorded graph: declared ops for ATen's, and checks on shapes."""
+
+from typing import Any
+
+from eagertrace import ops
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.fallback import declared_form
+from eagertrace.ops.registry import holds, leaves
+
+
+def use_declared_ops(graph: Graph) -> None:
+    _drop_bookkeeping(graph)
+    for node in graph:
+        if node.op.overload is not None:
+            _declare(graph, node)
+    _drop_bookkeeping(graph)
+    for node in graph.nodes:
+        if holds(node.op.data_shaped, node.args):
+            _check_shapes(graph, node)
+
+
+def _declare(graph: Graph, node: Node) -> None:
+    used = [n for n, value in enumerate(node.outputs) if value.uses or value.is_output]
+    form = declared_form(node.op, node.args, used[-1] + 1 if used else 0)
+    if form is None:
+        return
+    old_name = node.op.name
+    op, args = form
+    if not node.inputs and args.get("dtype", True) is None:
+        args["dtype"] = node.outputs[0].dtype  # A graph does not follow the default dtype.
+    node.become(op, args)
+    node.outputs, node.unpacks = node.outputs[: op.results], op.unpacks
+    if op.name != old_name and node.name.rstrip("0123456789").removesuffix(
+        "_"
+    ) == old_name.removesuffix("_"):
+        graph.rename(node, op.name)
+
+
+def _drop_bookkeeping(graph: Graph) -> None:
+    """Torch makes views and empty tensors for its own use, such as saving a result for backward."""
+    for node in reversed(graph.nodes):
+        if node.has_effects or node.may_raise or any(v.uses or v.is_output for v in node.outputs):
+            continue
+        is_empty = node.op.overload is not None and not node.inputs
+        if is_empty or all(value.base is not None for value in node.outputs):
+            graph.remove(node)
+
+
+def _check_shapes(graph: Graph, node: Node) -> None:
+    following: Any = node.next
+    outs = leaves({name: node.args[name] for name in node.op.keyword_only})
+    for value in (
+        *node.outputs,
+        *(value for value in node.written if any(value is out for out in outs)),
+    ):
+        if value.shape:
+            check = graph.add(
+                ops.check_shape,
+                ops.check_shape.bind(value, list(value.shape)),
+                [],
+                before=following,
+            )
+            check.module, check.source, check.grad_enabled = (
+                node.module,
+                node.source,
+                node.grad_enabled,
+            )

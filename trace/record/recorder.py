@@ -1,0 +1,330 @@
+"""Seeing a call's tensor ops, below autograd, while the call really runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagertrace import ops
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.ops import symbolic
+from eagertrace.ops.collectives import collectives
+from eagertrace.ops.fallback import adopt
+from eagertrace.ops.private import torch_private
+from eagertrace.ops.registry import Args, Op, leaves
+from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.record import bypass, optimizers
+from eagertrace.tracing.record.arrays import Arrays
+from eagertrace.tracing.record.compounds import Regions
+from eagertrace.tracing.record.history import History
+from eagertrace.tracing.record.modules import Modules
+from eagertrace.tracing.record.tape import Tape, Unrecordable
+from eagertrace.tracing.record.uninitialised import Blanks
+from eagertrace.tracing.sources import user_line
+from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
+from eagertrace.tracing.watch.settings import SharedSetting, recover
+from eagertrace.tracing.watch.watch import Watch
+
+aten = torch.ops.aten
+# Frames that the watcher of Python state skips, with all that they call.
+IGNORED: set[CodeType] = {symbolic.active_recorder.__code__}
+# A function under torch.compile has to run as it is written, for its ops to be recorded.
+_STANCE = SharedSetting(torch_private.compiler_stance, torch_private.set_compiler_stance)
+_GRAPH_CALLS = (Graph.__call__.__code__, Graph.run.__code__)  # The first one makes a plan.
+
+
+def ignored(function: Any) -> Any:
+    IGNORED.add(function.__code__)
+    return function
+
+
+class Recorder(torch_private.DispatchMode):
+    """Puts each op on the tape. As the watcher's listener it also learns what bypasses dispatch."""
+
+    supports_higher_order_operators = True  # They are refused, which is better than an error.
+
+    def __init__(
+        self, name: str, call: tuple[Any, Any, Any], lessons: Lessons, *, guards: bool
+    ) -> None:
+        super().__init__()
+        self.tape = Tape(name)
+        self.arguments = call[1:]
+        self.history = History(self.tape)
+        self.regions = Regions(self.tape)
+        self.modules = Modules(self.tape)
+        self.blanks = Blanks(self.tape)
+        self.arrays = Arrays(self.tape)
+        self.paused = 0
+        self.only_validates = False  # Torch reads values just to raise, as a later op would.
+        self.copies_data = False  # The running function keeps no array that it is given.
+        self.consumed: set[int] = set()  # The ids of the tensors that ops have taken lately.
+        self.inference: set[bool] = set()  # Whether the ops ran in inference mode.
+        self._reads_data = False
+        self._after_closure: dict[int, Callable[[], None]] = {}  # By the id of an optimizer.
+        self._default_dtype = torch.get_default_dtype()
+        self.ignored: Collection[CodeType] = IGNORED
+        self.intercepts: Mapping[CodeType, Callable[[FrameType], After | None]] = {
+            torch_private.MODULE_CALL: self._module_starts,
+            torch_private.LIBRARY_OP_CALL: self._library_op_starts,
+            **dict.fromkeys(_GRAPH_CALLS, lambda _: self.watch.may_fill_cache()),
+            **dict.fromkeys(optimizers.step_codes(), self._step_starts),
+            **dict.fromkeys(optimizers.group_codes(), self._group_starts),
+            **dict.fromkeys(collectives(), self._collective_starts),
+        }
+        self.watch: Watch = Watch(*call, self, lessons, guards=guards)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import torch._dynamo, which takes a second.
+
+    def run(self) -> Any:
+        """Make the call."""
+        is_multithreaded = torch.autograd.is_multithreading_enabled()
+        try:
+            try:
+                self._install()
+                return self.watch.run()
+            finally:
+                self._remove(is_multithreaded)
+        except BaseException:  # Ctrl-C may have cut the removal short.
+            recover(_STANCE.lock)
+            self._remove(is_multithreaded)
+            raise
+
+    def _install(self) -> None:
+        if "torch._dynamo" in sys.modules:
+            _STANCE.hold(self, torch_private.eager_stance())
+        symbolic.slot.recorder = self
+        torch.clear_autocast_cache()  # A cached cast would never reach the tape.
+        # A backward on a GPU would run hooks in another thread, which nothing watches.
+        torch.autograd.set_multithreading_enabled(False)
+        torch_private.push_mode(self)
+
+    def _remove(self, is_multithreaded: bool) -> None:
+        torch_private.remove_mode(self)
+        torch.autograd.set_multithreading_enabled(is_multithreaded)
+        symbolic.slot.recorder = None
+        _STANCE.release(self)
+
+    def close(self) -> None:
+        """Let go of the call's arguments now. Its parts are in cycles, which could wait long."""
+        for part in (self.watch, self):
+            vars(part).clear()
+
+    def attempt(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Do a piece of recording. Whatever goes wrong in it, the call itself must go on."""
+        if self.paused or self.watch.obstacle is not None:
+            return None
+        self.paused += 1  # The recorder's own ops are not the call's.
+        try:
+            return work(*args)
+        except Unrecordable as refusal:
+            self.watch.refuse(Obstacle(*refusal.args))
+        except Exception as error:
+            self.watch.refuse(
+                Obstacle(f"recording it failed with {error!r}", "This is a bug in eagertrace.")
+            )
+        finally:
+            self.paused -= 1
+        return None
+
+    def then(self, work: Callable[..., Any], *args: Any) -> After:
+        """What to do with the result of a call that is about to start, unless it raises."""
+        return lambda result: None if result is RAISED else self.attempt(work, *args, result)
+
+    # Dispatch
+
+    @ignored
+    def __torch_dispatch__(
+        self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.watch.unwatched(self._dispatch, overload, args, kwargs or {})
+
+    def _dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        if not torch_private.is_operator(overload):
+            self.attempt(_refuse, f"it calls {overload}", "Higher-order ops are not replayed.")
+            return overload(*args, **kwargs)
+        if overload.namespace == "profiler":
+            return overload(*args, **kwargs)
+        if torch_private.is_composite(overload):
+            return torch_private.run_composite(self, overload, args, kwargs)
+        op = adopt(overload)
+        noted = self.attempt(self._before, op, args, kwargs)
+        try:
+            if op.writes and not torch_private.schema_of(overload).returns:
+                with torch_private.counting_versions():
+                    result = overload(*args, **kwargs)
+            else:
+                result = overload(*args, **kwargs)
+        except Exception as error:
+            reason = f"it carries on after {op.name} has raised {type(error).__name__}"
+            self.attempt(_refuse, reason, "A graph holds only ops that succeed.", None, True)
+            raise
+        if noted is not None:
+            self.attempt(self._after, op, *noted, result)
+        return result
+
+    def _before(self, op: Op, args: Any, kwargs: Any) -> tuple[Args, Args]:
+        if torch.get_default_dtype() is not self._default_dtype:
+            raise Unrecordable(
+                "it changes the default dtype", "Change it outside the traced function."
+            )
+        self.tape.source = user_line()
+        self.inference.add(torch.is_inference_mode_enabled())
+        given = op.bind(*args, **kwargs)
+        if op.overload is aten.lift_fresh.default and self.tape.find(args[0]) is None:
+            return given, {}
+        for leaf in leaves(given):
+            if isinstance(leaf, Tensor):
+                self.consumed.add(id(leaf))
+                self.history.before_use(leaf)
+                self.blanks.before_use(op, value := self.tape.value(leaf))
+                self.arrays.before_use(value)
+        return given, self.tape.values(given)
+
+    def _after(self, op: Op, given: Args, args: Args, result: Any) -> None:
+        if op.overload is aten.lift_fresh.default:
+            if not args:
+                self.arrays.record(result, is_copied=self.copies_data)
+        elif torch.Tag.data_dependent_output in op.overload.tags and len(args) == 1:
+            if not self.only_validates:
+                self.tape.check(args["input"], result)
+        else:
+            node = self.tape.call(op, given, args, result)
+            if self._reads_data and op.overload is aten.detach.default:
+                node.become(ops.data, node.args)
+            self._reads_data = False
+            self.history.after_op(node)
+            self.blanks.after_op(node, result)
+
+    # What the watcher tells
+
+    def made(self, tensor: Tensor) -> bool:
+        value = self.tape.find(tensor)
+        return (
+            value is not None and value.node is not None and id(tensor) not in self.history.rebound
+        )
+
+    def converts_array(self, tensor: Tensor) -> None:
+        self.arrays.followed = tensor
+
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        copy = self.attempt(self.tape.snapshot, tensor)
+        return tensor if copy is None else copy
+
+    def torch_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> After | None:
+        if cls := torch_private.applied_function(function):
+            return self.attempt(self._function_starts, cls, args, kwargs)
+        return self.attempt(bypass.before_call, self, function, args, kwargs)
+
+    def tensor_attribute(
+        self, tensor: Tensor, name: str, *, store: bool, value: Any = None
+    ) -> None:
+        self._reads_data = name == "data" and not store and not self.paused
+        self.attempt(bypass.before_attribute, self, tensor, name, store, value)
+
+    def _module_starts(self, frame: FrameType) -> After:
+        self.modules.enter(frame.f_locals["self"])
+        return self.modules.leave
+
+    def _function_starts(self, cls: type, args: tuple[Any, ...], kwargs: Args) -> After:
+        self.regions.enter(self.watch.changed_reads)
+        return lambda result: self.attempt(
+            self.regions.leave_function, self.watch.changed_reads, cls, args, kwargs, result
+        )
+
+    def _library_op_starts(self, frame: FrameType) -> After | None:
+        """Record such an op above its Python autograd kernel, which each replay runs again."""
+        overload, args, kwargs = (frame.f_locals[n] for n in ("op", "args", "keyword_only_args"))
+        op = adopt(overload)
+        noted = self.attempt(self._before, op, args, kwargs)
+        if noted is None:
+            return None
+        return self._unwatched(op.name, self._library_op_ends, op, *noted)
+
+    def _library_op_ends(self, op: Op, given: Args, args: Args, result: Any) -> None:
+        self._after(op, given, args, result)
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in leaves(given)):
+            self.history.unseen_context = op.name
+
+    def _collective_starts(self, frame: FrameType) -> After | None:
+        op = collectives()[frame.f_code]
+        given = {name: frame.f_locals[name] for name in op.defaults}
+        if given["async_op"]:
+            self.attempt(_refuse, "it starts a collective without waiting", "Drop async_op=True.")
+        noted = self.attempt(self._before, op, (), given)
+        if noted is None:
+            return None
+        self.watch.watched(_read_lists, given)
+        return self._unwatched(op.name, lambda _: self.tape.add(op, noted[1], []))
+
+    def _unwatched(self, what: str, work: Callable[..., Any], *args: Any) -> After:
+        """See nothing of the frame that is starting, and then do `work` with its result."""
+        self.paused += 1
+        self.watch.pause()
+
+        def ends(result: Any) -> None:
+            self.paused -= 1
+            self.watch.resume()
+            if result is RAISED:
+                self.attempt(_refuse, f"it carries on after {what} has raised", "Let it raise.")
+            self.attempt(work, *args, result)
+
+        return ends
+
+    def _step_starts(self, frame: FrameType) -> After | None:
+        optimizer, code = frame.f_locals["self"], frame.f_code
+        if frame.f_locals["closure"] is None:
+            return self._update_starts(optimizer, code)
+        # The closure comes first, and is recorded like any other code.
+        ends: list[After | None] = []
+        self._after_closure[id(optimizer)] = lambda: ends.append(
+            self._update_starts(optimizer, code)
+        )
+
+        def step_ends(result: Any) -> None:
+            self._after_closure.pop(id(optimizer), None)
+            for end in filter(None, ends):
+                end(result)
+
+        return step_ends
+
+    def _group_starts(self, frame: FrameType) -> None:
+        if start := self._after_closure.pop(id(frame.f_locals["self"]), None):
+            start()
+
+    def _update_starts(self, optimizer: Any, code: CodeType) -> After | None:
+        updates = self.attempt(optimizers.describe, self, optimizer, code)
+        if updates is None:
+            return None
+        return self._unwatched("its optimizer", lambda _: optimizers.record(self, updates))
+
+    # What ops tell
+
+    @ignored
+    def enter(self) -> None:
+        self.regions.enter(self.watch.changed_reads)
+
+    @ignored
+    def leave(
+        self, op: Op, args: tuple[Any, ...], kwargs: Args, name: str | None, result: Any
+    ) -> None:
+        self.attempt(
+            self.regions.leave_op, self.watch.changed_reads, op, args, kwargs, name, result
+        )
+
+
+def _read_lists(args: Args) -> list[Any]:
+    return [[*value] for value in args.values() if isinstance(value, list)]
+
+
+def _refuse(*obstacle: Any) -> Value:
+    raise Unrecordable(*obstacle)

@@ -1,0 +1,198 @@
+"""One call, recorded: from the tape and the watcher's findings to a graph that can be replayed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagertrace.eager.names import name_of
+from eagertrace.graph.autodiff.recompute import Spent
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.signature import Signature
+from eagertrace.graph.ir.verifier import verify
+from eagertrace.graph.runtime.python import Run
+from eagertrace.ops.private.torch_private import version_of
+from eagertrace.tracing.guards.binding import Binding, Layout
+from eagertrace.tracing.record import naming, optimizers
+from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.record.signatures import signature_of
+from eagertrace.tracing.record.tape import Unrecordable
+
+
+@dataclass
+class Recording:
+    graph: Graph
+    binding: Binding
+    differentiable: list[int] = field(default_factory=list)  # Outputs that a backward can follow.
+    spent: list[int] = field(default_factory=list)  # Outputs that one has been through.
+    unversioned: set[str] = field(default_factory=set)
+    enabled: list[int] = field(default_factory=list)  # Inputs that it makes require a gradient.
+    rebound: list[Tensor] = field(default_factory=list)  # Their `.data` are the last outputs.
+    inference: bool | None = None  # The mode of its results, if that is not the caller's.
+
+    def around(self, run: Run) -> Run:
+        """Add to a plan what the call did to tensors without an op."""
+        if self.inference is not None:
+            run = torch.inference_mode(self.inference)(run)
+        spent, enabled, rebound = self.spent, self.enabled, self.rebound
+        if not (spent or enabled or rebound):
+            return run
+
+        def with_effects(*inputs: Any) -> Any:
+            for position in enabled:
+                inputs[position].requires_grad_(True)
+            outputs = run(*inputs)
+            if outputs is None:
+                for position in enabled:
+                    inputs[position].requires_grad_(False)
+                return None
+            outputs = list(outputs)
+            for tensor in reversed(rebound):
+                tensor.data = outputs.pop()
+            for position in spent:
+                outputs[position] = Spent.mark(outputs[position])
+            return outputs
+
+        return with_effects
+
+
+def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | None:
+    """The recording of a call that has returned, or None if the watcher has an obstacle.
+
+    A `standalone` graph may later be run with gradients that this call did not ask for.
+    """
+    binding = recorder.watch.finish(result, list(recorder.tape.outside.values()))
+    if binding is None:
+        return None
+    return recorder.attempt(_assemble, recorder, binding, result, standalone)
+
+
+def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: bool) -> Recording:
+    tape, history, graph = recorder.tape, recorder.history, recorder.tape.graph
+    recorder.blanks.settle_all()
+    inputs, fixed, outputs = binding.take_examples()
+    recording = Recording(graph, binding)
+    _declare_outside(recorder, binding.names, inputs, fixed)
+    recording.differentiable, recording.spent = history.classify(outputs)
+    results = [tape.value(tensor) for tensor in outputs]
+    for position in recording.spent:
+        results[position] = tape.detached(results[position])
+    for first, last in history.rebound.values():
+        if first.data is None or recording.differentiable or standalone:
+            raise Unrecordable("it points a tensor's .data at other memory", "Use .data.copy_().")
+        recording.rebound.append(tape.outside[first])
+        results.append(last)
+    graph.outputs = results
+    recorder.arrays.check_all()
+    _settle_flags(recorder, recording)
+    recording.inference = _inference_mode(recorder, outputs, recording)
+    recording.unversioned = {
+        value.name
+        for value, version in tape.versions.items()
+        if value.is_written and version_of(tape.outside[value]) == version
+    }
+    recorder.modules.name_nodes()
+    keeps_functions = bool(recording.differentiable) or (standalone and not history.has_backward)
+    recorder.regions.collapse(functions=keeps_functions)
+    naming.use_declared_ops(graph)
+    recorder.modules.name_results()
+    graph.drop_unused_constants()
+    _refuse_risks_after_foreign_ops(graph)
+    verify(graph)
+    call = *recorder.arguments, result
+    graph.signature = signature = signature_of(graph, binding.layout, call, inputs, outputs)
+    graph.calling = functools.partial(_call, binding.layout, signature)
+    graph.feeding = functools.partial(_feed, binding.layout, signature)
+    return recording
+
+
+def _call(
+    layout: Layout,
+    signature: Signature,
+    run: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run a graph on arguments that are nested as the recorded call's were."""
+    return layout.result(run(_feed(layout, signature, args, kwargs)), args, kwargs)
+
+
+def _feed(
+    layout: Layout, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    signature.check_fixed(args, kwargs)
+    return dict(zip(signature.inputs, layout.inputs(args, kwargs)))
+
+
+def _declare_outside(
+    recorder: Recorder, names: list[str], inputs: list[Any], fixed: dict[str, Tensor]
+) -> None:
+    tape, graph = recorder.tape, recorder.tape.graph
+    for name, example in zip(names, inputs):
+        value = tape.first_value(example) if isinstance(example, Tensor) else tape.number(name)
+        graph.inputs.append(value)
+        graph.claim(value, name)
+    for name, tensor in fixed.items():
+        value = tape.first_value(tensor)
+        value.data = tensor
+        graph.constants.append(value)
+        graph.claim(value, name_of(tensor) or name)
+    optimizers.name_state(recorder)
+
+
+def _settle_flags(recorder: Recorder, recording: Recording) -> None:
+    """Flags matter to a replay only if autograd follows it, or if the caller sees them."""
+    tape, history, graph = recorder.tape, recorder.history, recording.graph
+    for node in () if recording.differentiable else history.flag_nodes:
+        graph.remove(node)
+    for value, (first, is_late) in history.flags.items():
+        now = tape.outside[value].requires_grad
+        if recording.differentiable and is_late:
+            raise Unrecordable(
+                "it switches requires_grad of a tensor that it has used",
+                "Set it outside the traced function.",
+            )
+        if now and not first and value in graph.inputs:
+            recording.enabled.append(graph.inputs.index(value))
+        elif now != first:
+            raise Unrecordable(
+                "it leaves requires_grad of a tensor changed",
+                "Set it outside the traced function.",
+                None,
+                True,
+            )
+
+
+def _inference_mode(recorder: Recorder, outputs: list[Tensor], recording: Recording) -> bool | None:
+    ambient = torch.is_inference_mode_enabled()
+    if recorder.inference <= {ambient}:
+        return None
+    modes = {
+        tensor.is_inference() for tensor in outputs if not recorder.tape.value(tensor).is_outside
+    }
+    modes |= {
+        True
+        for value, tensor in recorder.tape.outside.items()
+        if value.is_written and tensor.is_inference()
+    }
+    if len(modes) > 1 or recording.differentiable or recorder.history.has_backward:
+        raise Unrecordable("only a part of it runs in inference mode", "Use torch.no_grad() there.")
+    return next(iter(modes - {ambient}), None)
+
+
+def _refuse_risks_after_foreign_ops(graph: Graph) -> None:
+    """A failed check makes the call start again, but an unknown op must not run twice."""
+    foreign = None
+    for node in graph:
+        if foreign is not None and node.op.guards:
+            raise Unrecordable(
+                f"it depends on a value or a shape after calling {foreign.op.name}",
+                "That op's effects are unknown, so they could not be undone if the value changed.",
+                node.source,
+            )
+        foreign = foreign or (node if node.op.foreign else None)

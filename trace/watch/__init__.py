@@ -1,0 +1,1 @@
+"""The bytecode watcher: which Python state a call reads and writes."""

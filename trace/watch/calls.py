@@ -1,0 +1,378 @@
+"""Which rule a call of C code has. Python code needs none, since it is watched as it runs.
+
+A C function is an obstacle unless a table here lists it. The rules that lead on to further calls
+are here too; the others are in `rules` and `effects`.
+"""
+
+import abc
+import builtins
+import collections
+import contextvars
+import functools
+import operator
+import os
+import re
+import sys
+import threading
+import types
+import warnings
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.tracing.watch import access, effects, rules
+from eagertrace.tracing.watch.effects import Call
+from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.rules import Rule, blind, impure, inspect, shallow
+from eagertrace.tracing.watch.values import (
+    ABSENT,
+    C_FUNCTIONS,
+    C_METHODS,
+    CACHED_FUNCTION,
+    CLASS,
+    FIELDS,
+    PLAIN_CLASSES,
+    TYPE_FORMS,
+    VIEWS,
+    Refused,
+    class_dict,
+    lookup,
+    mro_of,
+    native_base,
+    title,
+)
+
+
+def judge(notes: Notes, call: Call) -> None:
+    """Note what a call is about to read, or refuse it."""
+    rule = resolve(notes, call)
+    if rule is not None:
+        rule(notes, call)
+
+
+def judge_unseen(notes: Notes, call: Call, iterable: Any) -> Call:
+    """Judge `function(*iterable)`, whose arguments do not exist yet."""
+    function = call.function
+    rule = resolve(notes, call)
+    if rule is None:
+        call.consumes = True
+    elif rule is effects.tensor_function:
+        effects.tensor_function_of_numbers(notes, call, iterable)
+    else:
+        _check_callback(notes, function)
+        call.args += (iterable,)
+        inspect(notes, call)
+    return call
+
+
+def resolve(notes: Notes, call: Call) -> Rule | None:
+    """Unwrap methods and partials down to the code that will run, and find its rule."""
+    while True:
+        function = call.function
+        cls = type(function)
+        if cls is types.FunctionType:
+            return None
+        if cls is types.MethodType:
+            call.function, call.args = function.__func__, (function.__self__, *call.args)
+        elif cls in C_FUNCTIONS:
+            return _function_rule(notes, call)
+        elif cls in C_METHODS:
+            return _method_rule(function.__objclass__, function.__name__)
+        elif torch_private.is_op_class(cls):
+            return effects.tensor_function
+        else:
+            kind = notes.kind(cls)
+            method = access.class_attribute(notes, cls, "__call__")
+            if type(method) is types.FunctionType or method is ABSENT:
+                return None
+            if type(method) is not types.WrapperDescriptorType or method.__name__ != "__call__":
+                call.function = method
+                call.args = (function, *call.args) if type(method) in C_METHODS else call.args
+            elif kind is CLASS:
+                return _constructor_rule(notes, function)
+            elif issubclass(cls, functools.partial):
+                notes.look(function.keywords)
+                call.function, call.args = function.func, (*function.args, *call.args)
+                call.kwargs = {**function.keywords, **call.kwargs}
+            elif cls is staticmethod or cls.__name__ == "instancemethod":
+                call.function = function.__func__
+            else:
+                return _CALLABLE_OBJECTS.get(method.__objclass__, impure)
+
+
+def _function_rule(notes: Notes, call: Call) -> Rule:
+    function = call.function
+    owner, name = function.__self__, function.__name__
+    rule = _function_rules().get(id(function))
+    if rule is not None:
+        return rule
+    module = getattr(function, "__module__", None)
+    if module is not None and not issubclass(type(owner), type):
+        if module in cpython_private.PURE_MODULES:
+            return impure if name in ("call", "cmp_to_key") else deep
+        if module.partition(".")[0] == "torch":
+            return effects.torch_rule(function) or impure
+        is_pure = _is_numpy(function) and name not in ("fromfile", "datetime_as_string")
+        return deep if is_pure else impure
+    if owner is None:
+        return deep if name == "maketrans" else impure
+    for base in mro_of(type(owner)):
+        if type(class_dict(base).get(name)) in C_METHODS:
+            call.function, call.args = class_dict(base)[name], (owner, *call.args)
+            return _method_rule(base, name)
+    if not issubclass(type(owner), type):
+        return impure
+    if torch_private.applied_function(function):
+        return effects.autograd_function
+    if name in ("__class_getitem__", "__subclasshook__", "__init_subclass__"):
+        return blind
+    return _native_constructor_rule(native_base(owner))
+
+
+def _is_numpy(named: Any) -> bool:
+    """Whether a function or a class is NumPy's, and so pure, apart from its random generators."""
+    return named.__module__.partition(".")[0] == "numpy" and "random" not in named.__module__
+
+
+def _method_rule(owner: type, name: str) -> Rule:
+    if owner is torch_private.TensorBase or torch_private.is_engine(owner):
+        return effects.tensor_function
+    if name in _ATTRIBUTE_METHODS and owner not in weakref.ProxyTypes:
+        return _ATTRIBUTE_METHODS[name]
+    for base in mro_of(owner)[:-1] or (object,):
+        if base in _METHODS:
+            special, default = _METHODS[base]
+            return special.get(name, default)
+    is_iterator = hasattr(owner, "__next__") and owner.__module__ in ("builtins", "itertools")
+    if is_iterator or owner in PLAIN_CLASSES or owner in VIEWS:
+        return deep
+    if _is_numpy(owner):
+        return deep
+    return blind if torch_private.is_harmless(owner) else impure
+
+
+def _constructor_rule(notes: Notes, cls: type) -> Rule | None:
+    if id(cls) in _function_rules():
+        return _function_rules()[id(cls)]
+    methods = [access.class_attribute(notes, cls, name) for name in ("__new__", "__init__")]
+    base = native_base(cls)
+    if base is object or type(methods[0]) is staticmethod:
+        return (
+            _native_constructor_rule(base)
+            if type(methods[1]) in C_METHODS and methods[1] is not object.__init__
+            else None
+        )
+    is_container = issubclass(base, (dict, list, set, collections.deque, types.SimpleNamespace))
+    if is_container and type(methods[1]) is types.FunctionType:
+        return None
+    return _native_constructor_rule(base)
+
+
+def _native_constructor_rule(base: type) -> Rule:
+    is_legacy = base is torch_private.VariableBase or base.__name__.endswith("Tensor")
+    if is_legacy or issubclass(base, torch_private.TensorBase):
+        return effects.tensor_function
+    if issubclass(base, (BaseException, torch_private.FunctionBase)):
+        return blind
+    if base in _CONSTRUCTORS:
+        return _CONSTRUCTORS[base]
+    if base in PLAIN_CLASSES or base.__module__ == "itertools" or _is_numpy(base):
+        return deep if base is not np.datetime64 else impure
+    return blind if torch_private.is_harmless(base) else impure
+
+
+def deep(notes: Notes, call: Call) -> None:
+    """The function's result depends on its arguments alone. It may call some of them."""
+    inspect(notes, call)
+    for value in (*call.args, *call.kwargs.values()):
+        if type(value) not in PLAIN_CLASSES and callable(value):
+            _check_callback(notes, value)
+
+
+def _check_callback(notes: Notes, function: Any) -> None:
+    """C code may call this function with arguments that the watcher does not see."""
+    call = Call(function, (), {})
+    rule = resolve(notes, call)
+    if rule is effects.tensor_function and effects.only_dispatches(call.function):
+        notes.activity += 1
+    elif rule in _CALLBACK_RULES or function is type or _is_lookup(rule, call):
+        notes.hand(*call.args, *call.kwargs.values())
+    elif rule is impure:
+        impure(notes, call)
+    elif rule is not None:
+        raise Refused(
+            f"it has C code call {title(call.function)}",
+            "Such calls cannot be watched. Use a comprehension or a lambda.",
+        )
+
+
+def _is_lookup(rule: Rule | None, call: Call) -> bool:
+    """Whether this is a method such as `options.pop`, which can reach only its own container."""
+    owner = type(call.args[0]) if call.args else None
+    return rule in (subscript, rules.pop) and owner in (dict, list, tuple)
+
+
+def check_factory(notes: Notes, mapping: Any) -> None:
+    """A defaultdict may be about to call its factory."""
+    access.read_field(notes, mapping, lookup(collections.defaultdict, "default_factory"))
+    if mapping.default_factory is not None:
+        _check_callback(notes, mapping.default_factory)
+
+
+def subscript(notes: Notes, call: Call) -> None:
+    if len(call.args) < 2:
+        return
+    owner, key = call.args[:2]
+    if issubclass(type(owner), torch.Tensor):
+        call.function = lookup(type(owner), "__getitem__")
+        return judge(notes, call)
+    if issubclass(type(owner), collections.defaultdict):
+        check_factory(notes, owner)
+    access.read_item(notes, owner, key)
+
+
+def store_subscript(notes: Notes, call: Call) -> None:
+    call.function = lookup(type(call.args[0]), "__setitem__")
+    if call.function is not ABSENT:
+        judge(notes, call)
+
+
+def _iter(notes: Notes, call: Call) -> None:
+    (shallow if len(call.args) == 1 else deep)(notes, call)
+
+
+def _run_in_context(notes: Notes, call: Call) -> None:
+    if len(call.args) > 1:
+        notes.look(call.args[0])
+        call.function, call.args = call.args[1], call.args[2:]
+        judge(notes, call)
+
+
+def _construct(notes: Notes, call: Call) -> None:
+    """A metaclass passes a call on to `type.__call__`."""
+    call.function, call.args = call.args[0], call.args[1:]
+    rule = _constructor_rule(notes, call.function)
+    if rule is not None:
+        rule(notes, call)
+
+
+def _rules(rule: Rule, names: str) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_ATTRIBUTE_METHODS = {
+    "__getattribute__": rules.get_attribute,
+    "__setattr__": rules.on_first(3, access.write_attribute_directly),
+    "__delattr__": rules.on_first(2, access.write_attribute_directly),
+    **_rules(rules.all_attributes, "__reduce_ex__ __reduce__ __getstate__"),
+}
+_CONTAINER_METHODS = {
+    "__len__": rules.size,
+    "__contains__": rules.contains,
+    "__getitem__": subscript,
+    **_rules(rules.items, "copy keys values items __iter__ __reversed__"),
+    **_rules(rules.change, "append appendleft insert add pop popleft popitem clear reverse rotate"),
+    **_rules(rules.change, "discard move_to_end __delitem__"),
+    **_rules(rules.extend, "extend extendleft __iadd__ __init__"),
+}
+_DICT_METHODS = _CONTAINER_METHODS | {
+    "get": rules.get,
+    "pop": rules.pop,
+    "setdefault": rules.set_default,
+    "__setitem__": rules.on_first(2, access.write_item),
+    **_rules(rules.pairs, "update __init__ __or__ __ior__"),
+}
+_LIST_METHODS = _CONTAINER_METHODS | {"__setitem__": rules.extend}
+_TYPE_METHODS = _rules(blind, "__instancecheck__ __subclasscheck__ __or__ __ror__ mro __repr__")
+_TYPE_METHODS["__call__"] = _construct
+_BINDERS = (types.FunctionType, classmethod, staticmethod, *C_METHODS)
+# For each class, the rules of some methods and the rule of all its others.
+_METHODS: dict[type, tuple[dict[str, Rule], Rule]] = {
+    object: (_rules(impure, "__dir__ __sizeof__"), blind),
+    type: (_TYPE_METHODS, impure),
+    **dict.fromkeys((dict, types.MappingProxyType), (_DICT_METHODS, inspect)),
+    **dict.fromkeys((list, collections.deque), (_LIST_METHODS, deep)),
+    **dict.fromkeys((set, frozenset, tuple), (_CONTAINER_METHODS, inspect)),
+    **dict.fromkeys((slice, re.Match, types.SimpleNamespace), ({}, inspect)),
+    **dict.fromkeys((BaseException, torch_private.FunctionBase), ({}, inspect)),
+    **dict.fromkeys(_BINDERS, (_rules(blind, "__get__"), impure)),
+    **dict.fromkeys(FIELDS, (_rules(rules.descriptor, "__get__ __set__"), impure)),
+    **dict.fromkeys((property, *TYPE_FORMS), ({}, blind)),
+    str: (_rules(rules.format_string, "format format_map"), inspect),
+    types.GeneratorType: ({}, rules.items),
+    np.ndarray: (_rules(impure, "tofile dump"), deep),
+    np.generic: (_rules(impure, "tofile dump"), deep),
+    type(cpython_private.LOGGING_LOCK): ({}, rules.lock),
+    contextvars.ContextVar: (
+        {"get": rules.on_first(1, access.read_context_variable)},
+        rules.on_first(1, access.write_context_variable),
+    ),
+    contextvars.Context: ({"run": _run_in_context, "copy": rules.items}, impure),
+}
+_CALLABLE_OBJECTS: dict[type, Rule] = {
+    CACHED_FUNCTION: effects.cached_function,
+    weakref.ref: rules.dereference,
+    operator.itemgetter: rules.item_getter,
+    operator.attrgetter: rules.attribute_getter,
+    np.ufunc: deep,
+    type(np.sum): deep,
+}
+_CONSTRUCTORS: dict[type, Rule] = {
+    **dict.fromkeys((object, super, slice, functools.partial, property, types.MethodType), blind),
+    **dict.fromkeys((staticmethod, classmethod, types.GenericAlias), blind),
+    **dict.fromkeys((operator.itemgetter, operator.attrgetter, types.MappingProxyType), blind),
+    **dict.fromkeys((threading.local, contextvars.Context), blind),
+    **dict.fromkeys((list, tuple, set, frozenset, collections.deque), shallow),
+    **dict.fromkeys((zip, enumerate, reversed), shallow),
+    **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), rules.pairs),
+    **dict.fromkeys((map, filter), deep),
+    types.SimpleNamespace: rules.pairs,
+    weakref.ref: rules.weak_reference,
+    str: inspect,
+    bool: rules.size,
+}
+# C code may call functions with these rules, once all that it could pass to them is guarded.
+_CALLBACK_RULES: set[Rule] = {blind, shallow, deep, inspect, _iter, effects.covered, rules.identity}
+_CALLBACK_RULES |= {rules.pairs, rules.items, rules.size, rules.get, rules.contains}
+_CALLBACK_RULES |= {rules.change, rules.extend, rules.item_getter}
+
+
+@functools.cache
+def _function_rules() -> dict[int, Rule]:
+    """The rules of single functions, by id."""
+    named = {
+        **_rules(blind, "isinstance issubclass callable globals"),
+        **_rules(inspect, "abs all any ascii bin chr divmod format hex oct ord pow repr round sum"),
+        **_rules(deep, "max min sorted"),
+        **_rules(rules.get_attribute, "getattr hasattr"),
+        "setattr": rules.on_first(3, access.write_attribute),
+        "delattr": rules.on_first(2, access.write_attribute),
+        "len": rules.size,
+        "iter": _iter,
+        "next": effects.advance,
+        "type": rules.type_of,
+        "__build_class__": rules.define_class,
+        "vars": rules.variables,
+        "locals": rules.variables,
+        **_rules(rules.identity, "id hash"),
+    }
+    known: dict[Any, Rule] = {
+        **{getattr(builtins, name): rule for name, rule in named.items()},
+        **dict.fromkeys(cpython_private.HARMLESS_FUNCTIONS, blind),
+        **dict.fromkeys((contextvars.copy_context, sys.intern, sys.audit), blind),
+        **dict.fromkeys((sys.exc_info, sys.exception), rules.handled_exception),
+        **dict.fromkeys((abc.get_cache_token, sys.is_finalizing, os.getpid), rules.ask_again),
+        **dict.fromkeys((sys.getrecursionlimit, threading.get_ident), rules.ask_again),
+        **dict.fromkeys((sys.getfilesystemencoding, sys.getdefaultencoding), blind),
+        cpython_private.abc_instance_check: rules.abstract_check,
+        cpython_private.abc_subclass_check: rules.abstract_check,
+        operator.getitem: subscript,
+        operator.setitem: store_subscript,
+        warnings.warn: effects.warn,
+    }
+    # Aliases such as `mm` and `spmm` are different objects, but would be one key of a dict.
+    by_id = dict.fromkeys(map(id, torch_private.tensor_functions()), effects.tensor_function)
+    return by_id | {id(function): rule for function, rule in known.items()}

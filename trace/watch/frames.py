@@ -1,0 +1,300 @@
+"""Follows a call frame by frame, and gives each instruction to its step.
+
+A frame is watched if the frame that called it is.
+"""
+
+import gc
+import sys
+import threading
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private.cpython_private import (
+    FUNCTION_OFFSET,
+    LOCALS_OFFSET,
+    OBJECTS,
+    STACK_TOP_OFFSET,
+    WORDS,
+)
+from eagertrace.tracing.watch import access, events, readings, steps
+from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
+from eagertrace.tracing.watch.notes import Notes, watched_line
+from eagertrace.tracing.watch.settings import SharedSetting, recover
+from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused
+
+MAX_IDLE_STEPS = 1_000_000  # Steps in a row without a tensor operation.
+_OBSTACLES = {
+    id(cpython_private.IMPORT_CODE): Obstacle(
+        "it loads a module", "A replay would not. Import it beforehand.", may_settle=True
+    ),
+    id(cpython_private.SHOW_WARNING_CODE): Obstacle(
+        "C code issues a warning in it", "A replay would not. Remove the cause.", may_settle=True
+    ),
+    id(torch.random.manual_seed.__code__): Obstacle(
+        "it seeds torch's random generator", "A replay would not. Seed it outside the function."
+    ),
+    **dict.fromkeys(
+        (id(each.step.__code__) for each in (LRScheduler, ReduceLROnPlateau)),
+        Obstacle(
+            "it steps a learning-rate scheduler",
+            "That counts in Python. Call scheduler.step() after the traced function: "
+            "its replays follow the rate.",
+        ),
+    ),
+}
+# The garbage collector is off while a call is watched, for finalizers would be watched too.
+_COLLECTOR = SharedSetting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable())
+_INTERRUPTED = Obstacle("it was interrupted", "Other calls may not be.", may_settle=True)
+_DISPLACED = Obstacle(
+    "a debugger or another tool took over tracing during the call",
+    "What it did from then on is unknown.",
+    may_settle=True,
+)
+
+
+class Activation:
+    """A running frame that is watched."""
+
+    after: After | None = None  # Waits for the end of the present instruction.
+    has_result = True
+    unwatched = False  # What the present instruction calls is not watched.
+    consuming = False  # The present instruction goes through what Python code returns to it.
+    on_return: After | None = None
+    calls_python = False  # The present instruction gets just what the frame that it starts returns.
+    holds_reading = False  # A value that was read from a tensor is on its way out through here.
+
+    def __init__(self, tracer: "Tracer", frame: FrameType) -> None:
+        self.tracer, self.frame, self.parent = tracer, frame, tracer.top
+        decoded = steps.DECODED.get(id(frame.f_code)) or steps.Decoded(frame.f_code)
+        self.steps, self.tops = decoded.steps, decoded.tops
+        self.word = cpython_private.frame_word(frame)
+
+    def step(self, offset: int) -> None:
+        """The instruction at this offset is about to run."""
+        tracer = self.tracer
+        try:
+            count = (
+                self.tops[offset]
+                if self.tops
+                else WORDS[self.word + STACK_TOP_OFFSET] & 0xFFFF_FFFF
+            )
+            top = self.word + LOCALS_OFFSET + count
+            if self.after is not None:
+                self._finish(OBJECTS[top - 1] if self.has_result else None)
+            step, self.consuming, self.calls_python = self.steps[offset], False, False
+            if step is None or tracer.paused or tracer.obstacle is not None:
+                return
+            tracer.steps_left -= 1
+            if not tracer.steps_left:
+                tracer.check_progress()
+            call = step[0](tracer.notes, self.frame, top, step[1])
+            if call is None:
+                self.calls_python = steps.is_call(step[0])
+            else:
+                self.consuming = call.consumes
+                if call.after is not None or call.unwatched:
+                    self.after, self.unwatched = call.after or _ignore, call.unwatched
+                    self.has_result = step[0] is not steps.store_subscript
+        except Exception as error:
+            tracer.fail(error)
+
+    def _finish(self, result: Any) -> None:
+        after, self.after, self.unwatched = self.after, None, False
+        assert after is not None
+        after(result)
+
+    def raised(self, error: BaseException) -> None:
+        self.tracer.notice(error)
+        try:
+            if self.after is not None:
+                self._finish(RAISED)
+            if self.holds_reading:
+                raise readings.dropped()
+        except Exception as failure:
+            self.tracer.fail(failure)
+
+    def leave(self, result: Any) -> None:
+        """The frame returns, yields, or is left by an exception."""
+        tracer, parent = self.tracer, self.parent
+        if tracer.top is not self:
+            return
+        tracer.top = parent
+        try:
+            if self.on_return is not None:
+                self.on_return(result)
+            if type(result) not in PLAIN_CLASSES and parent.consuming:
+                tracer.notes.hand(result)
+        except Exception as error:
+            tracer.fail(error)
+
+
+def _ignore(result: Any) -> None:
+    pass
+
+
+class Tracer:
+    def __init__(self, notes: Notes) -> None:
+        self.notes = notes
+        self.obstacle: Obstacle | None = None
+        self.top: Any = None  # The innermost activation.
+        self.paused = 0
+        self.events: Any = None  # Their source, while it is installed.
+        self.thread = threading.get_ident()
+        self.has_begun = False
+        self.steps_left, self.activity = MAX_IDLE_STEPS, -1
+        self.ignored = {
+            id(code) for code in (*notes.listener.ignored, *torch_private.housekeeping_code())
+        }
+        self.intercepts = {id(code): told for code, told in notes.listener.intercepts.items()}
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            try:
+                self._start()
+                return self._call(function, args, kwargs)
+            finally:
+                if self.events is not None and not (self.has_begun and self.events.is_installed()):
+                    self.refuse(_DISPLACED)
+                self.stop()
+        except BaseException:  # Ctrl-C may have cut the stop short.
+            recover(_COLLECTOR.lock)
+            recover(events.Monitor.lock)
+            self.stop()
+            raise
+
+    def _start(self) -> None:
+        try:
+            if self.thread in events.TRACERS:
+                raise Refused("another call is being watched", "", may_settle=True)
+            self.events = events.Events(self)
+            self.notes.route = self._route
+            events.TRACERS[self.thread] = self
+            _COLLECTOR.hold(self, False)
+            self.events.install()
+        except Exception as error:
+            self.fail(error)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = self.top
+        if self.events is not None:
+            self.top = Activation(self, cpython_private.current_frame())
+            self.top.steps = [None] * len(self.top.steps)
+        try:
+            return _invoke(function, args, kwargs)
+        finally:
+            self.top = outer if self.events is not None else None
+
+    def run_nested(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """Watch a call made from inside the handler of an event, where there are no events."""
+        if self.events is None:
+            return function(*args)
+
+        def start() -> Any:
+            self.events.install()  # Makes 3.11 notice that tracing is on again.
+            return self._call(function, args, {})
+
+        paused, self.paused = self.paused, 0
+        try:
+            return sys.call_tracing(start, ())
+        finally:
+            self.paused = paused
+
+    def stop(self) -> None:
+        """Take every hook away. The call may go on."""
+        if self.events is not None and threading.get_ident() == self.thread:
+            self.top = self.notes.route = None
+            self.events.remove()
+            events.TRACERS.pop(self.thread, None)
+            _COLLECTOR.release(self)
+            self.events = None
+
+    def notice(self, error: BaseException) -> None:
+        """An exception is on its way. These may have come in the middle of the watcher's work."""
+        if isinstance(error, (KeyboardInterrupt, MemoryError, RecursionError)):
+            self.refuse(_INTERRUPTED)
+
+    def refuse(self, obstacle: Obstacle) -> None:
+        if self.obstacle is None:
+            where = obstacle.where or (
+                watched_line(self.top.frame) if self.top is not None else None
+            )
+            self.obstacle = replace(obstacle, where=where)
+        self.stop()
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, Refused) and not self.notes.guards and self.top is not None:
+            return
+        obstacle = error.obstacle if isinstance(error, Refused) else fault(error)
+        if self.notes.filling:  # That happens only once.
+            obstacle = replace(obstacle, may_settle=True)
+        self.refuse(obstacle)
+
+    def _route(self) -> readings.Route | None:
+        """Where the present instruction's result is in that of the call, if it is only returned."""
+        chain = [self.top]
+        while chain[-1].parent.calls_python:
+            chain.append(chain[-1].parent)
+        if chain[-1].parent.parent is not None:
+            return None
+        route = readings.route_through([activation.frame for activation in chain])
+        for activation in chain if route is not None else ():
+            activation.holds_reading = True
+        return route
+
+    def check_progress(self) -> None:
+        activity, self.activity, self.steps_left = (
+            self.activity,
+            self.notes.activity,
+            MAX_IDLE_STEPS,
+        )
+        if activity == self.activity and self.notes.guards:
+            raise Refused(
+                "it runs a lot of Python between tensor operations",
+                "Watching that would be slow. Do that work outside the traced function.",
+            )
+
+    def enter(self, frame: FrameType) -> Activation | None:
+        """A frame starts or resumes. Returns its activation if it is watched."""
+        top = self.top
+        if top is None or frame.f_back is not top.frame or top.unwatched or self.paused:
+            return None
+        code, notes = id(frame.f_code), self.notes
+        if code in self.ignored or (code in _OBSTACLES and not notes.guards):
+            return None
+        try:
+            activation = Activation(self, frame)
+            function = OBJECTS[activation.word + FUNCTION_OFFSET]
+            if code in _OBSTACLES:
+                self.refuse(_OBSTACLES[code])
+            elif id(function) not in notes.entered and id(function) not in notes.fresh_functions:
+                self.has_begun = True
+                access.enter_function(notes, function)
+            if code in self.intercepts:
+                activation.on_return = self.intercepts[code](frame)
+        except Exception as error:
+            self.fail(error)
+        if self.events is None:
+            return None
+        self.top = activation
+        return activation
+
+
+def _invoke(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The first frame that is watched, so that a C callable is judged like any other."""
+    return function(*args, **kwargs)
+
+
+def fault(error: Exception) -> Obstacle:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    where = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
+    return Obstacle(
+        f"watching it failed with {error!r}{where}",
+        "The call itself was not affected. This is a fault in eagertrace: please report it.",
+    )

@@ -1,0 +1,352 @@
+"""What each bytecode instruction reads or writes.
+
+A step runs just before its instruction. It takes the notes, the running frame, the word after the
+last operand, and what was decoded for it. It may return a call for the tracer to follow.
+"""
+
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from eagertrace.ops.private import cpython_private
+from eagertrace.ops.private.cpython_private import NULL, OBJECTS, VERSION, WORDS
+from eagertrace.tracing.watch import access, calls, effects, places, readings
+from eagertrace.tracing.watch.effects import Call
+from eagertrace.tracing.watch.notes import Notes, defines_class
+from eagertrace.tracing.watch.values import (
+    ABSENT,
+    COLLECTION,
+    DICT,
+    FROZEN,
+    PLAIN,
+    PLAIN_CLASSES,
+    Refused,
+)
+
+Frame = types.FrameType
+Step = Callable[[Notes, Frame, int, Any], Call | None]
+
+# The answer of a step whose instruction goes through what Python code returns to it.
+CONSUMES = Call(None, (), {})
+CONSUMES.consumes = True
+
+
+def _load_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    if (name, id(frame.f_globals)) not in notes.seen:
+        access.read_global(notes, frame, name)
+
+
+def _store_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    notes.write(places.item, notes.adopt(frame.f_globals, ""), name)
+
+
+def _delete_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    access.delete_item(notes, notes.adopt(frame.f_globals, "").value)
+
+
+def _cell_step(note: Callable[..., Any]) -> Step:
+    def step(notes: Notes, frame: Frame, top: int, index: int) -> None:
+        word = cpython_private.frame_word(frame) + cpython_private.LOCALS_OFFSET + index
+        known = notes.outside.get(id(OBJECTS[word]))
+        if known is not None:
+            note(notes, places.cell, known)
+
+    return step
+
+
+def _load_attribute(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    owner = OBJECTS[top - 1]
+    if (id(owner), name) not in notes.seen:
+        access.read_attribute(notes, owner, name)
+
+
+def _load_inherited(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    access.read_inherited(notes, OBJECTS[top - 2], OBJECTS[top - 1], name)
+
+
+def _store_attribute(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    access.write_attribute(notes, OBJECTS[top - 1], name, OBJECTS[top - 2])
+
+
+def _delete_attribute(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    access.write_attribute(notes, OBJECTS[top - 1], name)
+
+
+def _import(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    access.read_import(notes, frame, name, OBJECTS[top - 2])
+
+
+def _subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | None:
+    owner = OBJECTS[top - 2 - is_slice]
+    if type(owner) in _SIMPLE_CONTAINERS and id(owner) not in notes.outside:
+        return None
+    key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
+    call = Call(None, (owner, key), {})
+    calls.subscript(notes, call)
+    return call
+
+
+def store_subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | None:
+    owner = OBJECTS[top - 2 - is_slice]
+    if type(owner) is dict and id(owner) not in notes.outside:
+        return None
+    key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
+    call = Call(None, (owner, key, OBJECTS[top - 3 - is_slice]), {})
+    calls.store_subscript(notes, call)
+    return call
+
+
+def _delete_subscript(notes: Notes, frame: Frame, top: int, _: Any) -> None:
+    access.delete_item(notes, OBJECTS[top - 2])
+
+
+def _contains(notes: Notes, frame: Frame, top: int, _: Any) -> Call:
+    access.read_membership(notes, OBJECTS[top - 1], OBJECTS[top - 2])
+    return CONSUMES
+
+
+def _compare(notes: Notes, frame: Frame, top: int, _: Any) -> None:
+    left, right = OBJECTS[top - 2], OBJECTS[top - 1]
+    if type(left) not in PLAIN_CLASSES or type(right) not in PLAIN_CLASSES:
+        notes.hand(left, right)
+
+
+def _operator(notes: Notes, frame: Frame, top: int, is_in_place: bool) -> Call | None:
+    left, right = OBJECTS[top - 2], OBJECTS[top - 1]
+    if type(left) in PLAIN_CLASSES and type(right) in PLAIN_CLASSES:
+        return None
+    first, second = notes.kind(type(left)), notes.kind(type(right))
+    if first in _HOLDERS and (second in _HOLDERS or second is PLAIN):
+        if is_in_place and id(left) in notes.outside and first is not FROZEN:
+            notes.effect(notes.outside[id(left)])
+        notes.look(left)  # Joining or repeating containers does not go into their items.
+        if first is DICT and second is not DICT:
+            notes.hand(right)
+        notes.look(right)
+    else:
+        notes.hand(left, right)
+    return CONSUMES if first in _HOLDERS else None
+
+
+def _truth(notes: Notes, frame: Frame, top: int, _: Any) -> None:
+    value = OBJECTS[top - 1]
+    if type(value) not in PLAIN_CLASSES:
+        notes.size(value)
+
+
+def _iterate(notes: Notes, frame: Frame, top: int, depth: int) -> Call:
+    notes.look(OBJECTS[top - depth])
+    return CONSUMES
+
+
+def _next(notes: Notes, frame: Frame, top: int, depth: int) -> Call | None:
+    return None if type(OBJECTS[top - depth]) is types.GeneratorType else CONSUMES
+
+
+def _inspect(notes: Notes, frame: Frame, top: int, depth: int) -> None:
+    value = OBJECTS[top - depth]
+    if type(value) not in PLAIN_CLASSES:
+        notes.hand(value)
+
+
+def _format(notes: Notes, frame: Frame, top: int, flags: int) -> None:
+    _inspect(notes, frame, top, 2 if flags & 4 else 1)
+
+
+def _enter(notes: Notes, frame: Frame, top: int, _: Any) -> Call | None:
+    manager = OBJECTS[top - 1]
+    method = access.class_attribute(notes, type(manager), "__enter__")
+    access.class_attribute(notes, type(manager), "__exit__")
+    return None if method is ABSENT else _judge(notes, frame, method, (manager,), {})
+
+
+def _match_class(notes: Notes, frame: Frame, top: int, count: int) -> None:
+    subject, cls, names = OBJECTS[top - 3], OBJECTS[top - 2], OBJECTS[top - 1]
+    positional = access.class_attribute(notes, cls, "__match_args__") if count else ()
+    for name in (*(() if positional is ABSENT else positional[:count]), *names):
+        access.read_attribute(notes, subject, name)
+
+
+def _make_function(notes: Notes, frame: Frame, top: int, _: Any) -> Call:
+    call = Call(None, (), {})
+    call.after = lambda function: notes.fresh_functions.add(id(function))
+    return call
+
+
+def _call(notes: Notes, frame: Frame, top: int, shape: tuple[int, Any]) -> Call | None:
+    count, names = shape
+    if names is None:  # They are on the stack.
+        top -= 1
+        names = OBJECTS[top]
+    first = top - count - 2
+    if WORDS[first] == NULL:
+        first += 1
+    function = OBJECTS[first]
+    if type(function) is types.FunctionType or function is isinstance:
+        return None
+    start = first + 2 if WORDS[first + 1] == NULL and first + 1 < top else first + 1
+    values = [OBJECTS[word] for word in range(start, top)]
+    if not names:
+        return _judge(notes, frame, function, tuple(values), {})
+    split = len(values) - len(names)
+    return _judge(notes, frame, function, tuple(values[:split]), dict(zip(names, values[split:])))
+
+
+def _call_unpacked(notes: Notes, frame: Frame, top: int, has_keywords: int) -> Call | None:
+    kwargs: dict[str, Any] = {}
+    if has_keywords or VERSION >= (3, 14):
+        top -= 1
+        kwargs = {} if WORDS[top] == NULL else OBJECTS[top]
+    args = OBJECTS[top - 1]
+    function = OBJECTS[top - 3] if WORDS[top - 2] == NULL else OBJECTS[top - 2]
+    notes.look(args)
+    if type(args) in (tuple, list, range, torch.Size):
+        return _judge(notes, frame, function, tuple(args), kwargs)
+    return calls.judge_unseen(notes, Call(function, (), kwargs), args)
+
+
+def _judge(
+    notes: Notes, frame: Frame, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Call | None:
+    call = Call(function, args, kwargs)
+    rule = calls.resolve(notes, call)
+    if rule is None:
+        return None
+    call.frame = frame
+    if notes.guards and readings.is_reading(call.function, call.args, call.kwargs):
+        route = notes.route() if notes.route else None
+        if route is not None:
+            rule = functools.partial(effects.read_for_result, route)
+    rule(notes, call)
+    return call
+
+
+def is_call(step: Step) -> bool:
+    return step is _call or step is _call_unpacked
+
+
+def _unsupported(notes: Notes, frame: Frame, top: int, name: str) -> None:
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        raise defines_class(frame.f_code.co_name)
+    raise Refused(
+        f"it uses the instruction {name}",
+        "That cannot be watched. Do it outside the traced function.",
+    )
+
+
+_SIMPLE_CONTAINERS = frozenset({tuple, list, dict, str, torch.Size})
+_HOLDERS = (DICT, COLLECTION, FROZEN)
+_NAMED: dict[str, Step] = {
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME"), _load_global),
+    "STORE_GLOBAL": _store_global,
+    "DELETE_GLOBAL": _delete_global,
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"), _load_attribute),
+    "LOAD_SUPER_ATTR": _load_inherited,
+    "STORE_ATTR": _store_attribute,
+    "DELETE_ATTR": _delete_attribute,
+    "IMPORT_NAME": _import,
+}
+_WITH_ARGUMENT: dict[str, Step] = {
+    **dict.fromkeys(("LOAD_DEREF", "DELETE_DEREF"), _cell_step(Notes.note)),
+    "STORE_DEREF": _cell_step(Notes.write),
+    "CALL_FUNCTION_EX": _call_unpacked,
+    "FORMAT_VALUE": _format,
+    "MATCH_CLASS": _match_class,
+}
+
+
+def _each(names: str, step: Step | None, detail: Any = None) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), step and (step, detail))
+
+
+_FIXED: dict[str, tuple[Step, Any] | None] = {
+    **_each("BINARY_SUBSCR", _subscript, False),
+    **_each("BINARY_SLICE", _subscript, True),
+    **_each("STORE_SUBSCR", store_subscript, False),
+    **_each("STORE_SLICE", store_subscript, True),
+    **_each("DELETE_SUBSCR", _delete_subscript),
+    **_each("CONTAINS_OP", _contains),
+    **_each("COMPARE_OP", _compare),
+    **_each("FOR_ITER", _next, 1),
+    **_each("SEND", _next, 2),
+    **_each("BEFORE_WITH", _enter),
+    **_each("MAKE_FUNCTION", _make_function),
+    **_each("TO_BOOL UNARY_NOT GET_LEN JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP", _truth),
+    **_each("POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE", _truth),
+    **_each("POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE", _truth),
+    **_each("POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE", _truth if VERSION < (3, 13) else None),
+    **_each("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX", _iterate, 1),
+    **_each("LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE", _iterate, 1),
+    **_each("MATCH_KEYS", _iterate, 2),
+    **_each("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT FORMAT_SIMPLE CONVERT_VALUE", _inspect, 1),
+    **_each("FORMAT_WITH_SPEC", _inspect, 2),
+    # These touch nothing but the frame and objects that are being made.
+    **_each(
+        """
+        NOP NOT_TAKEN RESUME POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES IS_OP MAKE_CELL
+        COPY_FREE_VARS LOAD_CLOSURE LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_SPECIAL
+        LOAD_ASSERTION_ERROR LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST
+        LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW STORE_FAST STORE_FAST_LOAD_FAST
+        STORE_FAST_STORE_FAST DELETE_FAST BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_MAP BUILD_SLICE
+        BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND SET_ADD MAP_ADD LIST_TO_TUPLE
+        SET_FUNCTION_ATTRIBUTE JUMP_FORWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
+        POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
+        POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE JUMP_BACKWARD END_FOR END_SEND
+        RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE CLEANUP_THROW RAISE_VARARGS RERAISE
+        PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH CHECK_EG_MATCH PREP_RERAISE_STAR WITH_EXCEPT_START
+        MATCH_MAPPING MATCH_SEQUENCE LOAD_BUILD_CLASS LOAD_LOCALS STORE_NAME
+        """,
+        None,
+    ),
+}
+_FIRST_IN_PLACE_OPERATOR = 13
+_SUBSCRIPT_OPERATOR = 26  # From 3.14 on, `a[b]` is a BINARY_OP.
+
+
+class Decoded:
+    """The steps of a code object, by offset."""
+
+    __slots__ = ("reference", "steps", "tops")
+
+    def __init__(self, code: types.CodeType) -> None:
+        # Code objects compare by value, so the cache goes by id and forgets them as they die.
+        self.reference = weakref.ref(code, functools.partial(DECODED.pop, id(code)))
+        self.steps: list[tuple[Step, Any] | None] = [None] * len(code.co_code)
+        self.tops: dict[int, int] = {}  # The size of the frame where something has to be done.
+        depths = {} if cpython_private.KNOWS_STACK_TOP else cpython_private.stack_depths(code)
+        count, follows_step = cpython_private.local_count(code), False
+        names: Any = ()
+        for offset, name, argument in cpython_private.instructions(code):
+            if name == "KW_NAMES":
+                names = code.co_consts[argument]
+            elif name in ("CALL", "CALL_KW"):
+                self.steps[offset] = (_call, (argument, names if name == "CALL" else None))
+                names = ()
+            else:
+                self.steps[offset] = _decode(code, name, argument)
+            if (self.steps[offset] or follows_step) and offset in depths:
+                self.tops[offset] = count + depths[offset]
+            follows_step = self.steps[offset] is not None
+        DECODED[id(code)] = self
+
+
+DECODED: dict[int, Decoded] = {}
+
+
+def _decode(code: types.CodeType, name: str, argument: int) -> tuple[Step, Any] | None:
+    if name == "BINARY_OP" and argument == _SUBSCRIPT_OPERATOR:
+        name = "BINARY_SUBSCR"
+    elif name == "BINARY_OP":
+        return _operator, argument >= _FIRST_IN_PLACE_OPERATOR
+    elif name == "CALL_INTRINSIC_1" and argument in (3, 5, 6):
+        name = "UNARY_POSITIVE" if argument == 5 else "NOP"  # The others only convert a value.
+    if name in _FIXED:
+        return _FIXED[name]
+    if name in _NAMED:
+        return _NAMED[name], cpython_private.name_of(code, name, argument)
+    return (_WITH_ARGUMENT[name], argument) if name in _WITH_ARGUMENT else (_unsupported, name)
