@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from eagertrace.tracing.decorator import trace
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.first, self.second = _normalised(channels, channels), _normalised(channels, channels)
@@ -27,7 +27,7 @@ def _normalised(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
 def _network() -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in ((3, 32), (32, 64), (64, 128)):
-        layers += [_normalised(inputs, outputs, stride=2), nn.ReLU(), Block(outputs)]
+        layers += [_normalised(inputs, outputs, stride=2), nn.ReLU(), ResidualBlock(outputs)]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
 
 

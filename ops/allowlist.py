@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.custom import is_built_in
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import REGISTRY, Op
 
@@ -73,7 +73,11 @@ def find(name: str) -> Op | None:
         op = REGISTRY.get(name.removeprefix(USER))
         return op if op is not None and name_in_file(op) == name else None
     overload = getattr(getattr(torch.ops.aten, match[1], None), match[2], None)
-    return adopt(overload) if torch_private.is_operator(overload) and _is_safe(overload) else None
+    return (
+        fallback_op(overload)
+        if torch_private.is_operator(overload) and _is_safe(overload)
+        else None
+    )
 
 
 def _is_safe(overload: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from eagertrace.ops.private import torch_private
-from eagertrace.ops.registry import ADOPTED_FACTS, SPELLINGS, Args, Op, leaves
+from eagertrace.ops.registry import DECLARED_FORMS, FALLBACK_FACTS, Args, Op, leaves
 
 # Writes that the schema does not admit to.
 _UNDECLARED_WRITES = {
@@ -30,7 +30,7 @@ _NO_REQUEST = {
 
 
 @functools.cache
-def adopt(overload: Any) -> Op:
+def fallback_op(overload: Any) -> Op:
     """The op for a torch overload, with the facts that its schema and tags give."""
     schema = torch_private.schema_of(overload)
     namespace, name = schema.name.split("::")
@@ -55,7 +55,7 @@ def adopt(overload: Any) -> Op:
     )
     # Not every op that takes sizes from an integer tensor has the tag.
     is_data_shaped = torch.Tag.dynamic_output_shape in overload.tags
-    adopted = Op(
+    fallback = Op(
         torch_private.kernel_of(overload),
         name=f"{namespace}.{name}" if is_foreign else name,
         signature=inspect.Signature(parameters, __validate_parameters__=False),
@@ -66,9 +66,9 @@ def adopt(overload: Any) -> Op:
         or (not (is_view or is_pointwise or is_foreign) and _on_integers),
         foreign=is_foreign,
     )
-    adopted.overload = overload
-    vars(adopted).update(ADOPTED_FACTS.get(_spelling(adopted), {}))
-    return adopted
+    fallback.overload = overload
+    vars(fallback).update(FALLBACK_FACTS.get(_overload_name(fallback), {}))
+    return fallback
 
 
 def _on_integers(args: Args) -> bool:
@@ -88,13 +88,13 @@ def _parameter(argument: Any, first: str) -> inspect.Parameter:
     )
 
 
-def declared_form(adopted: Op, args: Args, results: int = 1) -> tuple[Op, Args] | None:
+def declared_form(fallback: Op, args: Args, results: int = 1) -> tuple[Op, Args] | None:
     """The same call as a declared op that has at least its first `results`, if there is one."""
-    spellings = SPELLINGS.get(_spelling(adopted), [])
-    for declared, translate in sorted(spellings, key=lambda each: each[0].results or 0):
+    forms = DECLARED_FORMS.get(_overload_name(fallback), [])
+    for declared, translate in sorted(forms, key=lambda each: each[0].results or 0):
         if declared.results is not None and declared.results < results:
             continue
-        positional, keywords = adopted.split(args)
+        positional, keywords = fallback.split(args)
         keywords = {
             key: value
             for key, value in keywords.items()
@@ -125,7 +125,7 @@ def pure_twin(in_place: Op) -> Op | None:
     wanted = _parameter_types(in_place.overload)
     for name in packet.overloads() if packet else ():
         if _parameter_types(getattr(packet, name)) == wanted:
-            return adopt(getattr(packet, name))
+            return fallback_op(getattr(packet, name))
     return None
 
 
@@ -134,5 +134,5 @@ def _parameter_types(overload: Any) -> list[tuple[str, str]]:
 
 
 @functools.cache
-def _spelling(adopted: Op) -> str:
-    return str(adopted.overload).removeprefix("aten.").removesuffix(".default")
+def _overload_name(fallback: Op) -> str:
+    return str(fallback.overload).removeprefix("aten.").removesuffix(".default")

@@ -23,7 +23,7 @@ END = 2**63 - 1  # A slice bound beyond any size.
 Wire = Any
 Form = Callable[..., Any]
 
-ADOPTED_FORMS: dict[str, Form | str] = {}  # By ATen overload, as in `registry.SPELLINGS`.
+ADOPTED_FORMS: dict[str, Form | str] = {}  # By ATen overload, as in `registry.DECLARED_FORMS`.
 
 
 class Onnx(Math, Protocol):

@@ -25,9 +25,9 @@ Samples = Callable[[], Iterable[tuple[tuple[Any, ...], dict[str, Any]]]]
 REGISTRY: dict[str, Op] = {}
 # The declared ops that may stand for an ATen overload ("add.Tensor"), each with a function from
 # the overload's arguments to the op's, or to None if it does not apply.
-SPELLINGS: dict[str, list[tuple[Op, Callable[..., Args | None] | None]]] = {}
+DECLARED_FORMS: dict[str, list[tuple[Op, Callable[..., Args | None] | None]]] = {}
 # What is known of ATen overloads that no declared op stands for, as arguments of `Op`.
-ADOPTED_FACTS: dict[str, dict[str, Any]] = {}
+FALLBACK_FACTS: dict[str, dict[str, Any]] = {}
 
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _NOTHING = frozenset({type(None)})
@@ -104,14 +104,14 @@ class Op:
         parameters = self.signature.parameters.values()
         self.defaults: Args = {p.name: p.default for p in parameters}
         self.keyword_only = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        returns = _spelled(self.signature.return_annotation)
+        returns = _annotation_text(self.signature.return_annotation)
         self.unpacks = returns.lower().startswith(("tuple", "list"))  # It returns a sequence.
         self.results = _result_count(returns)  # None if that depends on the arguments.
         # For each parameter that takes tensors, the types that need no help.
         self._operands = {
-            p.name: _ACCEPTED[spelled]
+            p.name: _ACCEPTED[text]
             for p in parameters
-            if (spelled := _spelled(p.annotation)) in _ACCEPTED
+            if (text := _annotation_text(p.annotation)) in _ACCEPTED
         }
         self.writes = writes  # The parameters whose memory it changes.
         self.random = random  # Draws from a random stream.
@@ -253,7 +253,7 @@ class Op:
         def declare(translate: Callable[..., Args | None] | None) -> Any:
             for overload in overloads:
                 # The later declaration is the more specific: `linear` before `addmm`.
-                SPELLINGS.setdefault(overload, []).insert(0, (self, translate))
+                DECLARED_FORMS.setdefault(overload, []).insert(0, (self, translate))
             return translate
 
         return declare
@@ -285,7 +285,7 @@ def aten(kind: Kind, overloads: str, **facts: Any) -> Callable[[Any], Any]:
 
     def declare(formula: Callable[..., Any] | None) -> Any:
         for overload in overloads.split():
-            ADOPTED_FACTS[overload] = {"kind": kind, "formula": formula, **known}
+            FALLBACK_FACTS[overload] = {"kind": kind, "formula": formula, **known}
         return formula
 
     return declare
@@ -320,7 +320,7 @@ def map_leaves(function: Callable[[Any], Any], args: Args) -> Args:
     }
 
 
-def _spelled(annotation: Any) -> str:
+def _annotation_text(annotation: Any) -> str:
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     return text.replace("torch.", "").replace("collections.abc.", "")
 

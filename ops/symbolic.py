@@ -25,7 +25,7 @@ class Symbol:
         raise NotImplementedError
 
 
-class Recorder(Protocol):
+class OpObserver(Protocol):
     def enter(self) -> None:
         """The kernel of an op is about to run."""
 
@@ -35,13 +35,13 @@ class Recorder(Protocol):
         """The kernel has ended. `result` is None if it raised."""
 
 
-class _Slot(threading.local):
-    recorder: Recorder | None = None
+class _ThisThread(threading.local):
+    recorder: OpObserver | None = None
 
 
-slot = _Slot()
+slot = _ThisThread()
 
 
-def active_recorder() -> Recorder | None:
+def active_recorder() -> OpObserver | None:
     """The recorder of the call that this thread is capturing."""
     return slot.recorder

@@ -30,7 +30,7 @@ from eagertrace.tracing.record.recording import Recording, finish
 from eagertrace.tracing.watch.arguments import signature
 from eagertrace.tracing.watch.listener import Obstacle
 
-MAX_KINDS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
+MAX_BUCKETS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
 MAX_GRAPHS = 64
 MAX_VARIANTS = 8  # Graphs for one kind of call, which are tried in turn.
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
@@ -91,7 +91,7 @@ class Entry:
         self.story.give_up(obstacle, "is replayed as recorded")
 
 
-class Kind:
+class Bucket:
     """What is known of the calls with one signature."""
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ class Kind:
         self.wait = 0  # Calls to go before the next attempt.
 
 
-class Tracer:
+class GraphCache:
     def __init__(
         self, function: Callable[..., Any], name: str, strict: bool, passes: Passes
     ) -> None:
@@ -110,7 +110,7 @@ class Tracer:
         self.stats, self.story = Stats(), Story(name, strict)
         self.latest: Entry | None = None
         self._hot: Entry | None = None  # The latest, if there is nothing more to count for it.
-        self._kinds: dict[Hashable, Kind] = {}
+        self._buckets: dict[Hashable, Bucket] = {}
         self._lessons = Lessons()
         self._budget = Budget(self.stats)
         self._skip = 0  # Calls to run eagerly without a look.
@@ -142,36 +142,36 @@ class Tracer:
         return True
 
     def _miss(self, tried: Entry | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._kinds and os.environ.get("EAGERTRACE_DISABLE", "0") not in ("", "0"):
+        if not self._buckets and os.environ.get("EAGERTRACE_DISABLE", "0") not in ("", "0"):
             return self._eager(args, kwargs)
-        kind = self._kind(signature(args, kwargs))
-        for entry in kind.entries[::-1]:
+        bucket = self._bucket(signature(args, kwargs))
+        for entry in bucket.entries[::-1]:
             if entry is not tried:
                 entry.failure = None
                 run = entry.plan.run_by_name if PROFILER[IS_PROFILING] else entry.plan.run
                 result = entry.binding.replay(run, args, kwargs)
                 if result is not MISS:
-                    self._hit(kind, entry)
+                    self._hit(bucket, entry)
                     return result
-        kind.calls += 1
+        bucket.calls += 1
         self._budget.note_miss()
-        if self._may_capture(kind, args, kwargs):
-            return self._capture(kind, args, kwargs)
+        if self._may_capture(bucket, args, kwargs):
+            return self._capture(bucket, args, kwargs)
         self._skip = min(self._budget.streak // HOPELESS_CALLS, MAX_SKIP)
         return self._eager(args, kwargs)
 
-    def _kind(self, key: Hashable) -> Kind:
-        known = self._kinds.pop(key, None)
-        kind = self._kinds[key] = known or Kind()
-        if len(self._kinds) > MAX_KINDS:
-            self._kinds.pop(next(iter(self._kinds)), None)
-        return kind
+    def _bucket(self, key: Hashable) -> Bucket:
+        known = self._buckets.pop(key, None)
+        bucket = self._buckets[key] = known or Bucket()
+        if len(self._buckets) > MAX_BUCKETS:
+            self._buckets.pop(next(iter(self._buckets)), None)
+        return bucket
 
-    def _hit(self, kind: Kind, entry: Entry) -> None:
+    def _hit(self, bucket: Bucket, entry: Entry) -> None:
         self.stats.replays += 1
         entry.hits += 1
         if entry.hits == 1:
-            kind.wasted = kind.wait = 0
+            bucket.wasted = bucket.wait = 0
         if not entry.has_earned and entry.hits >= self._budget.price_of_compiling:
             entry.has_earned = True
             entry.plan.set_compiled(True)
@@ -182,26 +182,26 @@ class Tracer:
         self.stats.eager_calls += 1
         return self.function(*args, **kwargs)
 
-    def _may_capture(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if kind.wait and not self.story.strict:
-            kind.wait -= 1
+    def _may_capture(self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if bucket.wait and not self.story.strict:
+            bucket.wait -= 1
             return False
-        if kind.wasted >= SETTLING_CALLS and kind.entries and not kind.entries[-1].hits:
-            obstacle = _keeps_changing(self._differences(kind, args, kwargs), kind.entries[-1])
+        if bucket.wasted >= SETTLING_CALLS and bucket.entries and not bucket.entries[-1].hits:
+            obstacle = _keeps_changing(self._differences(bucket, args, kwargs), bucket.entries[-1])
             # Trying a graph can cost most of a call, so those that mostly fail are dropped.
-            kind.entries = [entry for entry in kind.entries if entry.hits > entry.failures]
+            bucket.entries = [entry for entry in bucket.entries if entry.hits > entry.failures]
             self._hot = None
-            self._give_up(kind, obstacle)
+            self._give_up(bucket, obstacle)
             return False
         if self._budget.has_credit:
             return True
         if self.story.strict and (self._budget.streak < HOPELESS_CALLS or not self.stats.captures):
             return True
-        if kind.calls >= kind.price:
-            kind.price = min(2 * kind.price, MAX_WAIT)
+        if bucket.calls >= bucket.price:
+            bucket.price = min(2 * bucket.price, MAX_WAIT)
             return True
         if self.stats.captures and not self.story.has_warned(_CHANGING_CALLS):
-            latest = "; ".join(self._differences(kind, args, kwargs)[:3]) or "another model"
+            latest = "; ".join(self._differences(bucket, args, kwargs)[:3]) or "another model"
             advice = (
                 f"Most recently: {latest}. A kind of call that keeps coming is still traced. "
                 "Pass numbers that change as tensors, and pad to a few shapes."
@@ -209,37 +209,39 @@ class Tracer:
             self.story.give_up(Obstacle(_CHANGING_CALLS, advice))
         return False
 
-    def _give_up(self, kind: Kind, obstacle: Obstacle) -> None:
-        kind.wait = min(3 ** min(kind.wasted, 10), MAX_WAIT)
+    def _give_up(self, bucket: Bucket, obstacle: Obstacle) -> None:
+        bucket.wait = min(3 ** min(bucket.wasted, 10), MAX_WAIT)
         self.story.give_up(obstacle)
 
-    def _differences(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    def _differences(
+        self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[str]:
         """How this call differs from the nearest graph's."""
-        entries = kind.entries or ([self.latest] if self.latest else [])
+        entries = bucket.entries or ([self.latest] if self.latest else [])
         found = [
             entry.binding.differences(args, kwargs) or entry.why_it_failed()
             for entry in entries[::-1]
         ]
         return min(found, key=len, default=[])
 
-    def _capture(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        differences, call = self._differences(kind, args, kwargs), (self.function, args, kwargs)
+    def _capture(self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        differences, call = self._differences(bucket, args, kwargs), (self.function, args, kwargs)
         recorder = Recorder(self.story.name, call, self._lessons, guards=True)
         with contextlib.closing(recorder):
             result = recorder.run()
             recording = finish(recorder, result, standalone=False)
             obstacle = recorder.watch.obstacle
             self._budget.charge_capture(len(recorder.tape.nodes))
-        kind.calls, kind.wasted = 0, kind.wasted + 1
+        bucket.calls, bucket.wasted = 0, bucket.wasted + 1
         if recording is None:
             self.stats.eager_calls += 1
             assert obstacle is not None
-            if obstacle.may_settle and kind.wasted < SETTLING_CALLS:
+            if obstacle.may_settle and bucket.wasted < SETTLING_CALLS:
                 self.story.tell(message(self.story.name, obstacle, "ran eagerly once"))
             else:
-                self._give_up(kind, obstacle)
+                self._give_up(bucket, obstacle)
             return result
-        self._keep(kind, entry := Entry(recording, self.story, self.passes), differences)
+        self._keep(bucket, entry := Entry(recording, self.story, self.passes), differences)
         if entry.plan.captured.unedited is None:
             return result
         edited = self._replay_edited(entry, args, kwargs)
@@ -254,33 +256,33 @@ class Tracer:
             self.story.warn(_UNEDITED, "ran once without your passes")
         return result
 
-    def _keep(self, kind: Kind, entry: Entry, differences: list[str]) -> None:
+    def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
         # A float that Python has read is seldom the same again, so such a graph must prove itself.
         reads_floats = any(type(each.args.get("expected")) is float for each in _checks(entry))
         entry.plan.set_compiled(self.latest is None and not reads_floats)
         if self.latest is not None and not self.latest.hits:
             self.latest.plan.set_compiled(False)  # The first call was not typical after all.
-        kind.entries = [*kind.entries[1 - MAX_VARIANTS :], entry]
-        kinds = list(self._kinds.values())
-        excess = sum(len(each.entries) for each in kinds) - MAX_GRAPHS
-        for oldest in kinds:
+        bucket.entries = [*bucket.entries[1 - MAX_VARIANTS :], entry]
+        buckets = list(self._buckets.values())
+        excess = sum(len(each.entries) for each in buckets) - MAX_GRAPHS
+        for oldest in buckets:
             while excess > 0 and oldest.entries:
                 oldest.entries, excess = oldest.entries[1:], excess - 1
         if self.latest is not None:
             self.story.traced_again(self.graph_count(), differences)
         self.stats.captures += 1
         self.latest, self._hot = entry, None
-        entry.binding.when_obsolete(functools.partial(self._forget, kind, entry))
+        entry.binding.when_obsolete(functools.partial(self._forget, bucket, entry))
 
     @ignored
-    def _forget(self, kind: Kind, entry: Entry, _: object) -> None:
+    def _forget(self, bucket: Bucket, entry: Entry, _: object) -> None:
         """The model that this graph served has died, and its weights should go with it."""
-        kind.entries = [each for each in kind.entries if each is not entry]
+        bucket.entries = [each for each in bucket.entries if each is not entry]
         if self.latest is entry:
             self.latest = self._hot = None
 
     def graph_count(self) -> int:
-        return sum(len(kind.entries) for kind in list(self._kinds.values()))
+        return sum(len(bucket.entries) for bucket in list(self._buckets.values()))
 
 
 _CHANGING_CALLS = "its calls differ too often for more graphs to pay"

@@ -17,10 +17,10 @@ from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.probing import probed, rehearsal, written_tensors
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.checks import CheckFailed
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import CREATION, leaves
-from eagertrace.tracing.cache import Tracer
+from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.decorator import Traced, trace
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.guards.plan import Lessons
@@ -85,9 +85,9 @@ def compare(
     """
     if not callable(target):
         raise TypeError(f"compare takes a function or a module, not {type(target).__name__}.")
-    tracer = (target if isinstance(target, Traced) else trace(target))._tracer
-    function, name = tracer.function, tracer.story.name
-    earlier = _earlier(tracer, args, kwargs)
+    cache = (target if isinstance(target, Traced) else trace(target))._cache
+    function, name = cache.function, cache.story.name
+    earlier = _earlier(cache, args, kwargs)
     recorder = Recorder(name, (function, args, kwargs), Lessons(), guards=False)
     with _Keeping(recorder.tape) as keeping:
         result = recorder.run()
@@ -108,15 +108,15 @@ def compare(
     eager = _copies(eager | written_tensors(graph, inputs))
     afterwards = keeping.go_back()
     try:
-        stages = _stages(_Stage(RECORDING, graph, inputs), earlier, tracer.passes)
+        stages = _stages(_Stage(RECORDING, graph, inputs), earlier, cache.passes)
         return _search(name, stages, eager, tolerance)
     finally:
         afterwards.undo()
 
 
-def _earlier(tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Stage | None:
+def _earlier(cache: GraphCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Stage | None:
     """The latest graph, if its guards would let it serve this call."""
-    entry, served = tracer.latest, list[Sequence[Any]]()
+    entry, served = cache.latest, list[Sequence[Any]]()
     if entry is None:
         return None
     entry.binding.replay(lambda *inputs: served.append(inputs), args, kwargs)  # None is a miss.
@@ -273,7 +273,7 @@ class _Keeping(torch_private.DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if torch_private.is_operator(overload) and overload.namespace != "profiler":
-            op = adopt(overload)
+            op = fallback_op(overload)
             self._keep(op.writes, op.random, op.bind(*args, **kwargs))
         return overload(*args, **kwargs)
 

@@ -19,7 +19,7 @@ from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import PASSES, Passes
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.tracing import flags
-from eagertrace.tracing.cache import Entry, Tracer
+from eagertrace.tracing.cache import Entry, GraphCache
 from eagertrace.tracing.explain import Stats, TraceError, message
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.recorder import Recorder
@@ -38,7 +38,7 @@ def trace(target: Any = None, *, strict: bool = False, passes: Iterable[Pass] = 
     if target is None:
         return functools.partial(trace, strict=strict, passes=passes)
     if isinstance(target, Traced):
-        target = target._tracer.function
+        target = target._cache.function
     if isinstance(target, nn.Module):
         return _traced_module(target, strict, passes)
     if isinstance(target, classmethod | staticmethod):
@@ -61,7 +61,7 @@ def capture(
     few more times, on tensors without data.
     """
     if isinstance(target, Traced):
-        target = target._tracer.function
+        target = target._cache.function
     if not callable(target):
         raise TypeError(f"capture takes a function or a module, not {type(target).__name__}.")
     if dynamic is not None and dynamic != {}:
@@ -82,26 +82,26 @@ class Traced:
     """What traced functions and traced modules have in common."""
 
     __slots__ = ()
-    _tracer: Tracer
+    _cache: GraphCache
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._tracer.call(args, kwargs)
+        return self._cache.call(args, kwargs)
 
     @property
     def stats(self) -> Stats:
         """Live counts of the calls that were captured, replayed and run eagerly."""
-        return self._tracer.stats
+        return self._cache.stats
 
     @property
     def graph(self) -> Graph | None:
         """The optimised graph of the latest call that had one."""
-        entry = self._tracer.latest
+        entry = self._cache.latest
         return None if entry is None else entry.plan.graph
 
     @property
     def captured(self) -> Graph | None:
         """That graph as it was recorded."""
-        entry = self._tracer.latest
+        entry = self._cache.latest
         return None if entry is None else entry.plan.captured.unedited or entry.plan.captured
 
     def _repr_html_(self) -> str | None:
@@ -113,13 +113,13 @@ class Traced:
 
     def explain(self) -> str:
         """Why it was traced again or ran eagerly, and what each pass did to the latest graph."""
-        tracer, stats = self._tracer, self.stats
-        code = getattr(inspect.unwrap(tracer.function), "__code__", None)
+        cache, stats = self._cache, self.stats
+        code = getattr(inspect.unwrap(cache.function), "__code__", None)
         place = f" ({printable(location((code.co_filename, code.co_firstlineno)))})" if code else ""
         counts = f"{stats.captures} captured, {stats.replays} replayed, {stats.eager_calls} eager"
-        parts = [f"{tracer.story.name}{place}: {counts}.", *tracer.story.events]
-        if tracer.latest is not None:
-            parts.append(_about(tracer.latest))
+        parts = [f"{cache.story.name}{place}: {counts}.", *cache.story.events]
+        if cache.latest is not None:
+            parts.append(_about(cache.latest))
         return Text("\n".join(parts))
 
 
@@ -139,12 +139,12 @@ def _about(entry: Entry) -> str:
 class TracedFunction(Traced):
     def __init__(self, function: Callable[..., Any], strict: bool, passes: Passes) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._tracer = Tracer(function, _name_of(function), strict, passes)
+        self._cache = GraphCache(function, _name_of(function), strict, passes)
         follow_autoreload(TracedFunction)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = instance is not None and hasattr(type(self._tracer.function), "__get__")
-        is_bound = isinstance(self._tracer.function, types.MethodType)
+        binds = instance is not None and hasattr(type(self._cache.function), "__get__")
+        is_bound = isinstance(self._cache.function, types.MethodType)
         return types.MethodType(self, instance) if binds and not is_bound else self
 
     def __reduce__(self) -> Any:
@@ -155,10 +155,10 @@ class TracedFunction(Traced):
                 return name
         except (AttributeError, KeyError):
             pass
-        return _retrace, (self._tracer.function, *_options(self))
+        return _retrace, (self._cache.function, *_options(self))
 
     def __repr__(self) -> str:
-        return f"<traced {self._tracer.story.name}>"
+        return f"<traced {self._cache.story.name}>"
 
 
 _module_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -170,28 +170,28 @@ def _traced_module(module: nn.Module, strict: bool, passes: Passes) -> nn.Module
     subclass = _module_classes.get(id(cls))
     if subclass is None:
         members = {
-            "__slots__": ("_tracer",),
+            "__slots__": ("_cache",),
             "__module__": cls.__module__,
             "__doc__": cls.__doc__,
             # `Sequential` makes its slices by calling its own class; those are plain modules.
             "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
             "__reduce_ex__": lambda self, _: (
                 _retrace,
-                (self._tracer.function, *_options(self)),
+                (self._cache.function, *_options(self)),
             ),
             "__deepcopy__": lambda self, memo: _retrace(
-                copy.deepcopy(self._tracer.function, memo), *_options(self)
+                copy.deepcopy(self._cache.function, memo), *_options(self)
             ),
         }
         subclass = _module_classes[id(cls)] = type(cls)(cls.__name__, (Traced, cls), members)  # type: ignore[misc]
     traced: Any = object.__new__(subclass)
     object.__setattr__(traced, "__dict__", module.__dict__)
-    object.__setattr__(traced, "_tracer", Tracer(module, cls.__name__, strict, passes))
+    object.__setattr__(traced, "_cache", GraphCache(module, cls.__name__, strict, passes))
     return traced
 
 
 def _options(traced: Traced) -> tuple[bool, Passes]:
-    return traced._tracer.story.strict, traced._tracer.passes
+    return traced._cache.story.strict, traced._cache.passes
 
 
 def _retrace(target: Any, strict: bool, passes: Passes) -> Any:

@@ -95,7 +95,7 @@ class _Histogram:
         return ends[0].item(), ends[1].item()
 
 
-class _Channels:
+class _ChannelStatistics:
     """What was seen of each channel of an activation, and the weights that it goes on to."""
 
     def __init__(self, x: Tensor) -> None:
@@ -149,11 +149,11 @@ class _Observer(Simulation):
 class _ChannelObserver(_Observer):
     def __init__(self) -> None:
         super().__init__()
-        self.channels: dict[str, _Channels] = {}
+        self.channels: dict[str, _ChannelStatistics] = {}
 
     def observe(self, x: Tensor, site: Site) -> None:
         if site.gains is not None:
-            self.channels.setdefault(site.gains, _Channels(x)).add(x, self.batches)
+            self.channels.setdefault(site.gains, _ChannelStatistics(x)).add(x, self.batches)
 
     def weight(self, weight: Tensor, site: Site) -> Tensor:
         if site.gains in self.channels:

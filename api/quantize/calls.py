@@ -11,7 +11,7 @@ from eagertrace.graph.ir.signature import Slot, build, describe
 from eagertrace.tracing.record.modules import tensors_in
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -25,9 +25,9 @@ class Call(NamedTuple):
         types = [(x.shape, x.dtype, x.device) for x in tensors]
         return repr(tree), *types, *map(type, others), *others
 
-    def copied(self) -> Call:
+    def copied(self) -> ModelCall:
         tree, tensors, others = self._parts()
-        return Call(*build(tree, [*(x.detach().clone() for x in tensors), *reversed(others)]))
+        return ModelCall(*build(tree, [*(x.detach().clone() for x in tensors), *reversed(others)]))
 
     def _parts(self) -> tuple[Any, list[Tensor], list[Any]]:
         positions: dict[Tensor, int] = {}
@@ -50,16 +50,16 @@ class Example(NamedTuple):
     options: dict[str, Any]  # The others.
 
     @staticmethod
-    def of(call: Call) -> Example:
+    def of(call: ModelCall) -> Example:
         keywords = [name for name, value in call.kwargs.items() if list(tensors_in(value))]
         options = {name: value for name, value in call.kwargs.items() if name not in keywords}
         starts_with_dict = bool(call.args) and isinstance(call.args[0], Mapping)
         return Example(len(call.args), starts_with_dict, keywords, options)
 
-    def call_for(self, batch: Any) -> Call:
+    def call_for(self, batch: Any) -> ModelCall:
         """The call of this form. Further items of a tuple, such as labels, are left out."""
         if isinstance(batch, Mapping) and not self.starts_with_dict:
-            call = Call((), self.options | dict(batch))
+            call = ModelCall((), self.options | dict(batch))
         else:
             items = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
             if self.keywords and self.positional + len(self.keywords) > 1:
@@ -70,7 +70,7 @@ class Example(NamedTuple):
                     f"A batch has {len(items)} of the example call's {self.positional} arguments."
                 )
             named = dict(zip(self.keywords, items))
-            call = Call(items[: self.positional], self.options | named)
+            call = ModelCall(items[: self.positional], self.options | named)
         if missing := [name for name in self.keywords if name not in call.kwargs]:
             raise ValueError(f"A batch lacks {missing[0]}, which the example call had.")
         return call

@@ -15,7 +15,7 @@ from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.ops.onnx import listed
 from eagertrace.ops.quantization import Grid, nudged
 from eagertrace.ops.registry import VIEW, Op
-from eagertrace.quantize.calls import Call
+from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.placement import Layer, Placement, Point
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.recording import record
@@ -39,7 +39,9 @@ def convert(
     """
     expect_prepared("convert", prepared)
     with prepared.evaluating():
-        graph = record(prepared.model, Call(args, kwargs), gradients=False, dynamic=dynamic).graph
+        graph = record(
+            prepared.model, ModelCall(args, kwargs), gradients=False, dynamic=dynamic
+        ).graph
         placement = prepared.place(graph)
     expect_seen(prepared, (point.ranges[0] for point in reversed(placement.points.values())))
     for value, point in placement.points.items():

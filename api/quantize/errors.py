@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.progress import counted, working
-from eagertrace.quantize.calls import Call
+from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.simulation import Quantizing, Simulation, Site
 from eagertrace.tracing.record.modules import tensors_in
@@ -35,7 +35,7 @@ class Report(dict[str, float]):
 def report(prepared: Prepared, /, *args: Any, **kwargs: Any) -> Report:
     """The error that each layer adds to this call, which is run once for each of them."""
     expect_prepared("report", prepared)
-    call = Call(args, kwargs)
+    call = ModelCall(args, kwargs)
 
     def results(simulation: Simulation) -> Tensor:
         found = tensors_in(prepared.simulate(simulation, call.copied()))

@@ -15,9 +15,9 @@ from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.ops.checks import CheckFailed
-from eagertrace.quantize.calls import Call, Example
+from eagertrace.quantize.calls import Example, ModelCall
 from eagertrace.quantize.placement import Placement, is_among
-from eagertrace.quantize.program import Program
+from eagertrace.quantize.program import GraphFunction
 from eagertrace.quantize.python_state import key_of, settings_of, state_of
 from eagertrace.quantize.recording import aside, copy_of, record
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
@@ -57,11 +57,11 @@ def prepare(
     patterns = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError("skip takes the names of layers, as in model.named_modules().")
-    scheme, example = Scheme(bits, bool(per_channel)), Example.of(Call(args, kwargs))
+    scheme, example = Scheme(bits, bool(per_channel)), Example.of(ModelCall(args, kwargs))
     with torch.inference_mode(False):
         prepared = Prepared(copy_of(model), example, scheme, quant_delay, freeze_bn_delay, patterns)
     with prepared.evaluating():
-        program = prepared.program(Call(args, kwargs))
+        program = prepared.program(ModelCall(args, kwargs))
     _check_names(model, patterns, [*program.layers, *program.skipped])
     return prepared
 
@@ -103,7 +103,9 @@ def _key(name: str) -> str:
     return name.replace(".", "/")  # A buffer's name may have no dot.
 
 
-class _Programs(collections.OrderedDict[tuple[Hashable, Hashable], tuple[Program, list[Any]]]):
+class _Programs(
+    collections.OrderedDict[tuple[Hashable, Hashable], tuple[GraphFunction, list[Any]]]
+):
     """Each is kept with the settings whose ids are in its key."""
 
     def __reduce__(self) -> Any:
@@ -141,13 +143,13 @@ class Prepared(nn.Module):
             simulation.is_on = step >= self.quant_delay
         if self.freeze_bn_delay is not None:
             simulation.is_frozen = step >= self.freeze_bn_delay
-        result = self.simulate(simulation, Call(args, kwargs))
+        result = self.simulate(simulation, ModelCall(args, kwargs))
         simulation.commit()
         if self.training:
             self.step.add_(1)
         return result
 
-    def simulate(self, simulation: Simulation, call: Call) -> Any:
+    def simulate(self, simulation: Simulation, call: ModelCall) -> Any:
         try:
             return self.program(call)(simulation, state_of(self.model), call)
         except CheckFailed:
@@ -155,15 +157,15 @@ class Prepared(nn.Module):
             simulation.updates.clear()
             return self.program(call, anew=True)(simulation, state_of(self.model), call)
 
-    def program(self, call: Call, *, anew: bool = False) -> Program:
+    def program(self, call: ModelCall, *, anew: bool = False) -> GraphFunction:
         """The rewritten graph for this call with the model as it is now."""
         return self._find(call, [self.training, *self.skip, *settings_of(self.model)], anew)
 
     @ignored
-    def _find(self, call: Call, settings: list[Any], anew: bool) -> Program:
+    def _find(self, call: ModelCall, settings: list[Any], anew: bool) -> GraphFunction:
         """A traced function need not guard this cache, since it guards all that keys depend on."""
 
-        def find() -> Program:
+        def find() -> GraphFunction:
             state = state_of(self.model)
             types = [(name, x.shape, x.dtype, x.device) for name, x in state.items()]
             model_key = key_of(settings, state.values()), *types
@@ -174,7 +176,7 @@ class Prepared(nn.Module):
                 recording = record(self.model, call, gradients=True, checks=is_new)
                 if recording.lost is not None:
                     self._story.warn(recording.lost, "loses an effect when prepared")
-                program = Program(recording, self.place(recording.graph))
+                program = GraphFunction(recording, self.place(recording.graph))
             self._programs[key] = program, settings
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)

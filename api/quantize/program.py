@@ -16,9 +16,9 @@ from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.runtime.python import generate
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.registry import Op
-from eagertrace.quantize.calls import Call
+from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.placement import Layer, Placement
-from eagertrace.quantize.recording import Recording
+from eagertrace.quantize.recording import ModelRecording
 from eagertrace.quantize.simulation import Norm, Simulation, Site
 from eagertrace.tracing.record.recorder import ignored
 
@@ -41,10 +41,10 @@ def _calling(name: str) -> Op:
 _ACTIVATION, _LAYER, _NORM, _COUNT = map(_calling, ("activation", "layer", "norm", "count"))
 
 
-class Program:
+class GraphFunction:
     """The model's tensors are among its inputs, so it outlasts any that are replaced."""
 
-    def __init__(self, recording: Recording, placement: Placement) -> None:
+    def __init__(self, recording: ModelRecording, placement: Placement) -> None:
         graph = recording.graph
         self.layers = [layer.name for layer in placement.layers.values()]
         self.skipped = placement.skipped
@@ -60,7 +60,7 @@ class Program:
         self._run = generate(graph, autograd=True, failed=reraise if has_checks else None)
         self._calling = graph.calling
 
-    def __call__(self, simulation: Simulation, state: Mapping[str, Tensor], call: Call) -> Any:
+    def __call__(self, simulation: Simulation, state: Mapping[str, Tensor], call: ModelCall) -> Any:
         def run(feed: Mapping[str, Any]) -> Any:
             inputs = [feed[name] for name in self._inputs]
             return self._run(*inputs, simulation, *[state[name] for name in self._state])

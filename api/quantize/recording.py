@@ -20,7 +20,7 @@ from eagertrace.graph.passes.in_place import make_pure
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
 from eagertrace.ops.symbolic import active_recorder
-from eagertrace.quantize.calls import Call
+from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.python_state import state_of, unrepeatable
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.watch.listener import Obstacle
@@ -33,7 +33,7 @@ _FAST_PATH = SharedSetting(
 )
 
 
-class Recording(NamedTuple):
+class ModelRecording(NamedTuple):
     graph: Graph
     state: dict[Value, str]  # The constants that are the model's tensors, with their names.
     lost: Obstacle | None  # What the model's Python does besides, if that was looked for.
@@ -57,8 +57,8 @@ def aside(work: Callable[[], _T]) -> _T:
 
 
 def record(
-    model: nn.Module, call: Call, *, gradients: bool, dynamic: Any = None, checks: bool = False
-) -> Recording:
+    model: nn.Module, call: ModelCall, *, gradients: bool, dynamic: Any = None, checks: bool = False
+) -> ModelRecording:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(gradients))
@@ -86,7 +86,7 @@ def record(
     remove_dead_code(graph)
     names = {id(tensor): name for name, tensor in state.items()}
     own = {value: names[id(value.data)] for value in graph.constants if id(value.data) in names}
-    return Recording(graph, own, lost)
+    return ModelRecording(graph, own, lost)
 
 
 def _pure_call(node: Node) -> tuple[Op, Args] | None:

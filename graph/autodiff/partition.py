@@ -44,7 +44,7 @@ class Joint(NamedTuple):
 Differentiate = Callable[[Graph, int, Sequence[Tensor]], Joint | str]
 
 
-def why_not_halves(graph: Graph, differentiable: Sequence[int]) -> str | None:
+def why_not_partition(graph: Graph, differentiable: Sequence[int]) -> str | None:
     if reason := why_not_one_function(graph, differentiable):
         return reason
     made = [value for node in graph if node.op.kind is not VIEW for value in node.outputs]
@@ -123,7 +123,7 @@ def _in_channels_last(source: Value, backward: Graph, position: int) -> Value:
     return source.graph.add(ops.clone, call, [type]).output
 
 
-class Halves:
+class NativeBackward:
     """Runs the first of two plans, and has autograd run the second."""
 
     def __init__(
@@ -147,7 +147,7 @@ class Halves:
         self.draws = any(node.is_random for node in graph)
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
-        call = _Call(self, inputs)
+        call = _ForwardCall(self, inputs)
         outputs = self.forward.run(*inputs)
         if outputs is None:
             return None
@@ -172,10 +172,10 @@ class Halves:
         ]
 
 
-class _Call:
+class _ForwardCall:
     """What it takes to run one call again, for a gradient that has to be differentiable."""
 
-    def __init__(self, plan: Halves, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, plan: NativeBackward, inputs: Sequence[Tensor]) -> None:
         self.plan, self.inputs = plan, inputs
         self.stream = torch.get_rng_state() if plan.draws else None
         self.before = {n: strided_copy(plan.constants[n]) for n in plan.written}
@@ -227,7 +227,7 @@ with torch.inference_mode(False):
 
 class _Joined(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, saved: list[Tensor], *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _ForwardCall, saved: list[Tensor], *weights: Tensor) -> Tensor:
         ctx.call = call
         ctx.save_for_backward(*saved[1:])
         ctx.set_materialize_grads(False)

@@ -140,7 +140,7 @@ class Recompute:
         outputs = self.fast(*inputs)
         if outputs is None:
             return None
-        call = _Call(self, inputs, kept, outputs[self.position].detach())
+        call = _DeferredCall(self, inputs, kept, outputs[self.position].detach())
         hub = self._hub
         if hub is None or len(kept) < len(self.constants):
             hub = self._hub = _Hub.apply(*self.weights)
@@ -161,7 +161,7 @@ class Recompute:
             return self._kept
 
 
-class _Call:
+class _DeferredCall:
     """What a backward needs to know of one call."""
 
     def __init__(
@@ -196,7 +196,7 @@ class _Call:
 class _Saved:
     """Eager's backward reads the tensors that it saved as they are now, and so does a late one."""
 
-    def __init__(self, call: _Call, copies: list[Tensor], originals: list[Tensor]) -> None:
+    def __init__(self, call: _DeferredCall, copies: list[Tensor], originals: list[Tensor]) -> None:
         self.kept, self.copies = call.kept, copies
         self.versions = call.versions | call.constant_versions
         self.originals = {storage_id(old): (old, new) for old, new in zip(copies, originals)}
@@ -250,7 +250,7 @@ class _Hub(torch.autograd.Function):
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, hub: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _DeferredCall, hub: Tensor) -> Tensor:
         ctx.call, ctx.hub = call, hub.grad_fn
         ctx.set_materialize_grads(False)
         # A second backward finds it freed, and raises as eager's does.

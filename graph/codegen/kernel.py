@@ -33,7 +33,7 @@ class Kernel(NamedTuple):
     spec: tuple[Hashable, ...]
 
 
-class Call(Protocol):
+class KernelCall(Protocol):
     """A kernel's view of its caller. Each method consumes the next arguments of the step."""
 
     thread: Any
@@ -74,7 +74,7 @@ class Epilogue(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def bind(self, builder: Builder, call: Call) -> Store:
+    def bind(self, builder: Builder, call: KernelCall) -> Store:
         """Consume the `Result.arguments`, once, at the top of the kernel."""
 
 
@@ -98,7 +98,7 @@ class Reach(NamedTuple):
     extent: int  # Lines for a part. Some of them lie on the image.
 
 
-class Flow(NamedTuple):
+class Banding(NamedTuple):
     """How to cut a step into bands, if it writes only through its epilogue.
 
     With `parts` threads, each would make one part of the result, in order.
@@ -109,7 +109,7 @@ class Flow(NamedTuple):
     reach: Reach | None
 
 
-class Plan(Protocol):
+class Planner(Protocol):
     """What a template may ask of the program being built.
 
     An `order` lists dimensions from outermost to innermost: (0, 2, 3, 1) is channels-last.
@@ -147,7 +147,7 @@ class Plan(Protocol):
         kernel: Kernel,
         arguments: Sequence[Operand | int],
         work: int,
-        flow: Flow | None = None,
+        banding: Banding | None = None,
     ) -> None:
         """Run `kernel` next. `work` counts vector instructions; a small step gets one thread."""
 
@@ -156,7 +156,7 @@ class Template(NamedTuple):
     declines: Callable[[Node], str | None]
     """Why the node is better left to torch, if it is."""
 
-    lower: Callable[[Node, Plan], None]
+    lower: Callable[[Node, Planner], None]
 
 
 TEMPLATES: dict[Any, Template] = {}
@@ -164,10 +164,10 @@ TEMPLATES: dict[Any, Template] = {}
 
 def template(
     *ops: Any, declines: Callable[[Node], str | None] = lambda node: None
-) -> Callable[[Callable[[Node, Plan], None]], Callable[[Node, Plan], None]]:
+) -> Callable[[Callable[[Node, Planner], None]], Callable[[Node, Planner], None]]:
     """Register the function that turns nodes of these ops into steps."""
 
-    def register(lower: Callable[[Node, Plan], None]) -> Callable[[Node, Plan], None]:
+    def register(lower: Callable[[Node, Planner], None]) -> Callable[[Node, Planner], None]:
         TEMPLATES.update(dict.fromkeys(ops, Template(declines, lower)))
         return lower
 

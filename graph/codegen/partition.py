@@ -11,20 +11,20 @@ import torch
 
 from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers them.
 from eagertrace.graph.codegen.cpu.bands import in_bands
-from eagertrace.graph.codegen.loops.fusion import checks_come_first, schedule
+from eagertrace.graph.codegen.loops.fusion import checks_come_first, fuse
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Unsupported
 from eagertrace.graph.codegen.loops.steps import steps_of
 from eagertrace.graph.codegen.program import Program
-from eagertrace.graph.codegen.region import Run, is_dense, is_needed, serves_a_draw
+from eagertrace.graph.codegen.region import Region, is_dense, is_needed, serves_a_draw
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.ir.printer import amount
-from eagertrace.graph.passes.decompositions.encoder import spell_encoders
-from eagertrace.graph.passes.decompositions.lstm import unroll_recurrences
+from eagertrace.graph.passes.decompositions.encoder import decompose_encoders
+from eagertrace.graph.passes.decompositions.lstm import decompose_lstms
 from eagertrace.graph.progress import counted
 from eagertrace.graph.runtime.dropout import take_over_draw
 from eagertrace.graph.runtime.executable import Parameter, entry
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import CREATION, VIEW, compiled_op
 
 Instrument = Callable[[list[Step]], list[Step]]
@@ -35,36 +35,36 @@ def lower(graph: Graph, instrument: Instrument = list) -> None:
 
     `instrument` may add to the steps of each program, as a profile does to read the clock.
     """
-    unroll_recurrences(graph)
-    spell_encoders(graph)
+    decompose_lstms(graph)
+    decompose_encoders(graph)
     _detach_draws(graph)
     owners, last_uses = _owners(graph)
     positions = {node: position for position, node in enumerate(graph)}
-    runs: list[tuple[Run, int]] = []
+    regions: list[tuple[Region, int]] = []
     reasons = collections.Counter[tuple[str, str]]()
-    run = Run(owners)
+    region = Region(owners)
     for position, node in enumerate(counted([*graph, None], "node")):
         if node is not None and node.outputs and node.outputs[0] in owners:
             continue
         try:
             if node is not None:
-                run.add(node)
+                region.add(node)
                 continue
         except Unsupported as reason:
             assert node is not None
             if not take_over_draw(node) and (node.is_random or not serves_a_draw(node)):
                 reasons[node.op.name, str(reason)] += 1
-            if run.nodes and run.is_independent_of(node):
-                _hoist(graph, node, run.nodes[0], positions)
+            if region.nodes and region.is_independent_of(node):
+                _hoist(graph, node, region.nodes[0], positions)
                 continue
-        if run.nodes:
-            runs.append((run, position))
-            run = Run(owners)
+        if region.nodes:
+            regions.append((region, position))
+            region = Region(owners)
 
     programs = []
-    for run, end in runs:
-        leaving = [value for value in run.made if last_uses.get(value, -1) >= end]
-        programs.append(_replace(graph, run, leaving, instrument))
+    for region, end in regions:
+        leaving = [value for value in region.made if last_uses.get(value, -1) >= end]
+        programs.append(_replace(graph, region, leaving, instrument))
     for node in reversed(graph.nodes):
         if node.op.kind is VIEW and not any(map(is_needed, node.outputs)):
             graph.remove(node)
@@ -84,7 +84,7 @@ def lower(graph: Graph, instrument: Instrument = list) -> None:
 
 def _detach_draws(graph: Graph) -> None:
     """`randn_like(x)` and its kind need not wait for `x`: any tensor of that type will do."""
-    empty = adopt(torch.ops.aten.empty_strided.default)
+    empty = fallback_op(torch.ops.aten.empty_strided.default)
     for node in graph:
         if node.op.kind is not CREATION or not node.inputs or not serves_a_draw(node):
             continue
@@ -119,14 +119,14 @@ def _owners(graph: Graph) -> tuple[dict[Value, Value], dict[Value, float]]:
 
 
 def _replace(
-    graph: Graph, run: Run, leaving: list[Value], instrument: Instrument
+    graph: Graph, region: Region, leaving: list[Value], instrument: Instrument
 ) -> tuple[Node, Program]:
-    outputs = [run.export(value) for value in leaving]
-    groups = schedule(run.writer.statements)
-    program = Program(instrument(in_bands(steps_of(groups))), run.inputs, outputs)
+    outputs = [region.export(value) for value in leaving]
+    groups = fuse(region.writer.statements)
+    program = Program(instrument(in_bands(steps_of(groups))), region.inputs, outputs)
 
     def argument(buffer: Buffer) -> Value:
-        source = run.inputs[buffer]
+        source = region.inputs[buffer]
         if isinstance(source, Value):
             return source
         return graph.add_constant(source, TensorType.of(source.current()), "packed")
@@ -135,16 +135,16 @@ def _replace(
     op = compiled_op(
         "native",
         args,
-        writes=tuple(name for name, value in args.items() if value in run.written),
+        writes=tuple(name for name, value in args.items() if value in region.written),
         may_raise=program.may_fail,
         raises_first=checks_come_first(groups),
     )
     op.obeys_modes = False
-    node = graph.add(op, args, [], before=run.nodes[0])
-    node.note = f"{amount(len(run.nodes), 'node')} in {program}"
-    checked = next((old for old in run.nodes if old.may_raise), node)
+    node = graph.add(op, args, [], before=region.nodes[0])
+    node.note = f"{amount(len(region.nodes), 'node')} in {program}"
+    checked = next((old for old in region.nodes if old.may_raise), node)
     node.module, node.source = checked.module, checked.source  # Where an error will point.
-    for old in run.nodes:
+    for old in region.nodes:
         graph.remove(old)
     node.outputs, node.unpacks = leaving, True
     for value in leaving:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Collection, Sequence
 
 from eagertrace.graph.codegen.kernel import Kernel, Operand
-from eagertrace.graph.codegen.loops.statements import Buffer, Place, Step
+from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.progress import counted
@@ -40,8 +40,8 @@ class Program:
         places = {FAILURE: (driver.ARENA, driver.FAILURE_OFFSET)}
         for slot, buffer in enumerate((*self.inputs, *outputs), driver.FIRST_FREE_SLOT):
             places[buffer] = slot, 0
-        shared, self.shared_bytes = _plan(touched, Place.ARENA, driver.ARENA_HEAD)
-        private, self.private_bytes = _plan(touched, Place.PRIVATE, 0)
+        shared, self.shared_bytes = _plan(touched, Storage.ARENA, driver.ARENA_HEAD)
+        private, self.private_bytes = _plan(touched, Storage.PRIVATE, 0)
         places |= {buffer: (driver.ARENA, offset) for buffer, offset in shared.items()}
         places |= {buffer: (driver.PRIVATE, offset) for buffer, offset in private.items()}
 
@@ -90,7 +90,7 @@ def _waits(
     def overlap(a: Buffer, b: Buffer) -> bool:
         if a in offsets and b in offsets:
             return -_size(a) < offsets[a] - offsets[b] < _size(b)
-        return a is b and a.place is not Place.PRIVATE
+        return a is b and a.place is not Storage.PRIVATE
 
     def clash(writes: Collection[Buffer], buffers: Collection[Buffer]) -> bool:
         return any(overlap(a, b) for a in writes for b in buffers)
@@ -116,7 +116,7 @@ def _waits(
 
 
 def _plan(
-    touched: Sequence[Collection[Buffer]], place: Place, start: int
+    touched: Sequence[Collection[Buffer]], place: Storage, start: int
 ) -> tuple[dict[Buffer, int], int]:
     """Give each buffer an offset for the steps from its first to its last, and tell the top."""
     last = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}

@@ -16,16 +16,16 @@ from typing import Any
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.kernel import TEMPLATES, Flow, Kernel, Operand, Result, Template
+from eagertrace.graph.codegen.kernel import TEMPLATES, Banding, Kernel, Operand, Result, Template
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.nests import Chain
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.loops.statements import (
     Access,
     Buffer,
-    Place,
+    KernelSteps,
     Step,
-    Tile,
+    Storage,
     Unsupported,
     access,
     dense_strides,
@@ -33,7 +33,7 @@ from eagertrace.graph.codegen.loops.statements import (
     merged,
 )
 from eagertrace.graph.codegen.loops.steps import Awaited
-from eagertrace.graph.codegen.loops.writer import Writer, kind
+from eagertrace.graph.codegen.loops.writer import StatementWriter, kind
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.weights.derived import Constants, Derived, derive, recipe
@@ -41,12 +41,12 @@ from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
 
 
-class Run:
+class Region:
     """Also the `Plan` that templates are given."""
 
     def __init__(self, owners: dict[Value, Value]) -> None:
         self.owners = owners
-        self.writer = Writer(self._matmul)
+        self.writer = StatementWriter(self._matmul)
         self.nodes: list[Node] = []
         self.inputs: dict[Buffer, Value | Derived] = {}
         self.made: list[Value] = []
@@ -58,7 +58,7 @@ class Run:
         self._before: dict[Value, Array] = {}  # What the current node has moved elsewhere.
         self._derived: dict[Derived, Operand] = {}
         self._fresh_from = 0  # The first statement of the current formula.
-        self._tile = Tile()
+        self._tile = KernelSteps()
         self._biases: list[tuple[Value, Array]] = []
 
     def add(self, node: Node) -> None:
@@ -77,7 +77,7 @@ class Run:
         self._read.update(value.root for value in node.inputs)
         self._filled.update(value.root for value in (*node.outputs, *node.written))
         for value in node.written:
-            if self._arrays[self._owner(value)].memory.place is Place.INPUT:
+            if self._arrays[self._owner(value)].memory.place is Storage.INPUT:
                 self.written[self._owner(value)] = None
 
     def is_independent_of(self, node: Node) -> bool:
@@ -104,7 +104,7 @@ class Run:
             raise Unsupported(reason)
 
     def _add_tile(self, template: Template, node: Node) -> None:
-        self._tile, self._biases = Tile(node=self.writer.node), []
+        self._tile, self._biases = KernelSteps(node=self.writer.node), []
         template.lower(node, self)
         self.writer.statements.append(self._tile)
         for value, bias in self._biases:
@@ -222,7 +222,7 @@ class Run:
     def array(self, value: Value) -> Array:
         owner = self._owner(value)
         if owner not in self._arrays:
-            place = Place.NUMBER if owner.is_number else Place.INPUT
+            place = Storage.NUMBER if owner.is_number else Storage.INPUT
             count = 0 if owner.is_number else _count(owner)
             buffer = Buffer(place, owner.dtype or torch.float64, count)
             self.inputs[buffer] = owner
@@ -252,10 +252,10 @@ class Run:
         x, strides = self._arrays[value], value.type.strides
         self.writer.node = value.node
         assert strides is not None
-        is_whole = x.memory.place is Place.ARENA and x.memory.count == x.count
+        is_whole = x.memory.place is Storage.ARENA and x.memory.count == x.count
         if not is_whole or not x.has_strides(strides):
             x = self.writer.copy(x, memory_order(strides))
-        x.memory.place = Place.OUTPUT
+        x.memory.place = Storage.OUTPUT
         return x.memory
 
     # What templates may ask
@@ -282,14 +282,14 @@ class Run:
         derived = derive(_call_with, fn, list(options.items()), *recipes)
         if derived not in self._derived:
             (tensor,) = Constants([derived], lambda: None).current()
-            buffer = Buffer(Place.INPUT, tensor.dtype, tensor.numel())
+            buffer = Buffer(Storage.INPUT, tensor.dtype, tensor.numel())
             self.inputs[buffer] = derived
             shape = tuple(tensor.shape)
             self._derived[derived] = Operand(buffer, tensor.dtype, shape, tensor.stride())
         return self._derived[derived]
 
     def scratch(self, dtype: torch.dtype, count: int, per_thread: bool = False) -> Operand:
-        buffer = Buffer(Place.PRIVATE if per_thread else Place.ARENA, dtype, count)
+        buffer = Buffer(Storage.PRIVATE if per_thread else Storage.ARENA, dtype, count)
         self._tile.writes.add(buffer)
         return Operand(buffer, dtype, (count,), (1,))
 
@@ -319,9 +319,9 @@ class Run:
         kernel: Kernel,
         arguments: Sequence[Operand | int],
         work: int,
-        flow: Flow | None = None,
+        banding: Banding | None = None,
     ) -> None:
-        self._tile.steps.append(Step(kernel, arguments, work, flow=flow))
+        self._tile.steps.append(Step(kernel, arguments, work, banding=banding))
 
 
 def _call_with(function: Callable[..., torch.Tensor], options: Any, *args: Any) -> torch.Tensor:

@@ -52,7 +52,7 @@ def load(path: FilePath, device: torch.device | str | None = None) -> Graph:
         with safetensors.safe_open(path, "pt") as file, torch.inference_mode(False):
             document = _parse((file.metadata() or {}).get(schema.KEY))
             reader = tensors.Reader(set(file.keys()), file.get_tensor, target)
-            return _Builder(document, reader, target).finish()
+            return _GraphReader(document, reader, target).finish()
     except FormatError as error:
         cause = str(error)
     except (safetensors.SafetensorError, RuntimeError) as error:
@@ -98,7 +98,7 @@ def _parse(text: str | None) -> Any:
     return document
 
 
-class _Builder:
+class _GraphReader:
     def __init__(self, document: Any, reader: tensors.Reader, device: torch.device) -> None:
         self.document, self.reader, self.device = document, reader, device
         self.graph = Graph(field(document, "name", str))

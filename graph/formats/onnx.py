@@ -26,7 +26,7 @@ from eagertrace.graph.formats.files import (
     replacing,
     standing_alone,
 )
-from eagertrace.graph.formats.onnx_nodes import DTYPES, Builder, Wire
+from eagertrace.graph.formats.onnx_nodes import DTYPES, OnnxBuilder, Wire
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import SIZE, Node, Value
 from eagertrace.graph.ir.printer import printable
@@ -74,7 +74,7 @@ def export(source: Graph, path: FilePath, keep_checks: bool) -> None:
 class _Exporter:
     def __init__(self, graph: Graph, keep_checks: bool) -> None:
         self.graph, self.keep_checks = graph, keep_checks
-        self.builder = Builder()
+        self.builder = OnnxBuilder()
         self.wires: dict[Value, Wire] = {}
         self._views = collections.defaultdict[Value, list[Value]](list)  # By root.
         self._fixed = {value for value in graph.constants if not value.is_written}

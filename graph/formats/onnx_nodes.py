@@ -50,7 +50,7 @@ def _logic(on_bools: str) -> Callable[..., Wire]:
 class Wire:
     """A value of the ONNX graph."""
 
-    def __init__(self, builder: Builder, name: str, dtype: Any, shape: Any = None) -> None:
+    def __init__(self, builder: OnnxBuilder, name: str, dtype: Any, shape: Any = None) -> None:
         self.builder, self.name, self.dtype, self.shape = builder, name, dtype, shape
 
     @property
@@ -90,7 +90,7 @@ def _rounding(operator: str) -> Callable[..., Wire]:
     return lambda self, x: self(operator, x) if x.dtype.is_floating_point else x
 
 
-class Builder:
+class OnnxBuilder:
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.tensors: dict[str, Tensor] = {}

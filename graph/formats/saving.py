@@ -22,7 +22,7 @@ def save(source: Graph, path: FilePath) -> None:
     import safetensors.torch
 
     try:
-        document, stored = _Writer(standing_alone(source), source.origin is not None).document()
+        document, stored = _FileWriter(standing_alone(source), source.origin is not None).document()
     except FormatError as error:
         raise FormatError(f"{source.name} cannot be saved: {error}") from None
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
@@ -37,7 +37,7 @@ def save(source: Graph, path: FilePath) -> None:
             raise OSError(f"{path} could not be written: {error}") from None
 
 
-class _Writer:
+class _FileWriter:
     def __init__(self, graph: Graph, is_optimized: bool) -> None:
         self.graph, self.is_optimized = graph, is_optimized
         results = (value for node in graph for value in node.outputs)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from eagertrace.graph.ir.graph import Graph
 
 
-class Target(NamedTuple):
+class Location(NamedTuple):
     """A value as it was made, or as it is just after a node has written to its memory."""
 
     value: Value
@@ -42,7 +42,7 @@ def expand(graph: Graph, wanted: str) -> str | dict[str, str]:
     raise KeyError(f"{graph.name} has no value or module named {wanted!r}.{hint}")
 
 
-def resolve(graph: Graph, name: str) -> Target:
+def resolve(graph: Graph, name: str) -> Location:
     """Takes a value's name, "node:1", the name of a node that only writes, or "value@writer"."""
     found = _find(graph, name)
     if found is None:
@@ -51,7 +51,7 @@ def resolve(graph: Graph, name: str) -> Target:
     return found
 
 
-def _find(graph: Graph, name: str) -> Target | None:
+def _find(graph: Graph, name: str) -> Location | None:
     if (item := _named(graph, name)) is not None:
         return _result(item, 0)
     owner, _, index = name.rpartition(":")
@@ -59,7 +59,7 @@ def _find(graph: Graph, name: str) -> Target | None:
         return _result(item, int(index))
     value, _, writer = name.rpartition("@")
     if value and isinstance(node := _named(graph, writer), Node) and (made := _find(graph, value)):
-        return Target(made.value, node)
+        return Location(made.value, node)
     return None
 
 
@@ -74,11 +74,13 @@ def _named(graph: Graph, name: str) -> Node | Value | None:
     return graph.named.get(name)
 
 
-def _result(item: Node | Value, index: int) -> Target:
+def _result(item: Node | Value, index: int) -> Location:
     if isinstance(item, Value):
-        results = [Target(item)]
+        results = [Location(item)]
     else:
-        results = [*map(Target, item.outputs)] or [Target(value, item) for value in item.written]
+        results = [*map(Location, item.outputs)] or [
+            Location(value, item) for value in item.written
+        ]
     if index >= len(results):
         name = f"{item.name}:{index}"
         raise KeyError(f"{item.name} has {len(results)} outputs, so there is no {name!r}.")

@@ -12,7 +12,7 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Declined, Graph
 from eagertrace.graph.ir.nodes import Node, TensorType, Value
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import REGISTRY, Op
 
 Pass = Callable[[Graph], bool]  # Reports whether it changed the graph.
@@ -149,7 +149,7 @@ def _in_the_place_of(graph: Graph, old: Value, new: Value, fresh: set[Node]) -> 
     if not old.type.is_static:
         return graph.add(ops.clone, ops.clone.bind(new), [new.type], before=old.node).output
     type = dataclasses.replace(old.type, offset=0)
-    empty = adopt(torch.ops.aten.empty_strided.default)
+    empty = fallback_op(torch.ops.aten.empty_strided.default)
     layout = empty.bind(type.shape, type.strides, dtype=type.dtype, device=type.device)
     room = graph.add(empty, layout, [type], before=old.node).output
     _store(graph, room, new, old.node)
@@ -194,5 +194,5 @@ def _fresh_type(type: Any) -> TensorType:
 
 
 def _store(graph: Graph, target: Value, value: Value, before: Node | None) -> Node:
-    copy = adopt(torch.ops.aten.copy_.default)
+    copy = fallback_op(torch.ops.aten.copy_.default)
     return graph.add(copy, copy.bind(target, value), [], before=before)

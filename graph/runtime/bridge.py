@@ -13,7 +13,7 @@ from typing import Any
 
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
-from eagertrace.graph.codegen.llvm.values import F64, I8, I32, I64, Value, pointer
+from eagertrace.graph.codegen.llvm.values import F64, I8, I32, I64, Register, pointer
 from eagertrace.graph.runtime import driver
 from eagertrace.ops.private import cpython_private, torch_private
 
@@ -59,11 +59,11 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _python(b: Builder, name: str, *arguments: Any, returns: Any = I64) -> Value:
+def _python(b: Builder, name: str, *arguments: Any, returns: Any = I64) -> Register:
     return b.call(_address(ctypes.pythonapi[name]), arguments, returns)
 
 
-def _emit_stamp(b: Builder, table: Value) -> None:
+def _emit_stamp(b: Builder, table: Register) -> None:
     with b.loop(table[0]) as i, b.when(table[2 + 2 * i].to(_WORDS)[0] != table[3 + 2 * i]):
         b.ret(_python(b, "PyBool_FromLong", 0))
     spans = table + (2 + 2 * table[0])
@@ -76,7 +76,7 @@ def _emit_stamp(b: Builder, table: Value) -> None:
     b.ret(_python(b, "PyBool_FromLong", 1))
 
 
-def _emit_enter(b: Builder, table: Value) -> None:
+def _emit_enter(b: Builder, table: Register) -> None:
     _, arguments, count = b.arguments
     frame = _python(b, "PyLong_AsVoidPtr", arguments[0], returns=_WORDS)
     slots, library = frame + driver.FIRST_FREE_SLOT, torch_private.native_library()

@@ -19,7 +19,7 @@ import torch
 from eagertrace.graph.codegen.kernel import Kernel
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
-from eagertrace.graph.codegen.llvm.values import I8, I32, I64, Value, pointer
+from eagertrace.graph.codegen.llvm.values import I8, I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.private import torch_private
@@ -46,19 +46,19 @@ class Arguments:
         self._words, self.thread, self.threads, self._shares = builder.arguments
         self._count = 0
 
-    def integer(self) -> Value:
+    def integer(self) -> Register:
         self._count += 1
         return self._words[self._count - 1]
 
-    def pointer(self, dtype: torch.dtype) -> Value:
+    def pointer(self, dtype: torch.dtype) -> Register:
         self._count += 1
         return self._words.to(pointer(pointer(TYPES[dtype])))[self._count - 1]
 
-    def remaining(self) -> Value:
+    def remaining(self) -> Register:
         """The address of the other arguments. They are this thread's own copy."""
         return self._words + self._count
 
-    def share(self, count: Any) -> tuple[Value, Value]:
+    def share(self, count: Any) -> tuple[Register, Register]:
         following = self.thread + self._shares
         return self.thread * count // self.threads, following * count // self.threads
 
@@ -139,7 +139,7 @@ def _emit_walk(b: Builder) -> None:
         cursor.value = step + (4 + 2 * count)
 
 
-def _emit_barrier(b: Builder, counter: Value, everyone: Value) -> None:
+def _emit_barrier(b: Builder, counter: Register, everyone: Register) -> None:
     """The counter only grows, so a thread that runs ahead cannot confuse one that lags."""
     b.atomic("add", counter, 1)
     spins = b.variable(0)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
-from eagertrace.graph.codegen.llvm.values import I32, I64, Value, pointer
+from eagertrace.graph.codegen.llvm.values import I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.region import is_dense
 from eagertrace.graph.ir.nodes import Node
@@ -102,7 +102,7 @@ def _define(dtype: torch.dtype, module: Module) -> None:
     following[0] = position.value
 
 
-def _twist(b: Builder, words: Value) -> None:
+def _twist(b: Builder, words: Register) -> None:
     """The next words follow the old ones in memory, and then take their place."""
     with b.loop(0, _WORDS, _LANES) as i:
         first, second, far = (b.load(words + i + ahead, _LANES) for ahead in (0, 1, _LAG))
@@ -113,7 +113,7 @@ def _twist(b: Builder, words: Value) -> None:
         b.store(words + i, b.load(words + i + _WORDS, _LANES))
 
 
-def _tempered(word: Value) -> Value:
+def _tempered(word: Register) -> Register:
     word ^= word.shift_right_unsigned(11)
     word ^= word << 7 & _signed(0x9D2C5680)
     word ^= word << 15 & _signed(0xEFC60000)

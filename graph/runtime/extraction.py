@@ -9,9 +9,9 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.lookup import Target, resolve
+from eagertrace.graph.ir.lookup import Location, resolve
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 
 
 def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Graph:
@@ -45,7 +45,7 @@ def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Gra
     return part
 
 
-def _as_input(graph: Graph, target: Target) -> Value:
+def _as_input(graph: Graph, target: Location) -> Value:
     old, after = target
     if after is None and old in graph.inputs:
         return old
@@ -60,7 +60,7 @@ def _as_input(graph: Graph, target: Target) -> Value:
         read = {value for node in later for value in node.inputs if value.root is old.root}
         if not read <= {old, *views} or old.is_outside:
             # Something sees this memory through another view, so the feed has to be written there.
-            copy = adopt(torch.ops.aten.copy_.default)
+            copy = fallback_op(torch.ops.aten.copy_.default)
             graph.add(copy, copy.bind(old, new), [], before=after.next)
             return new
         users = [node for node in later if node in old.uses]

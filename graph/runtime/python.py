@@ -28,7 +28,7 @@ def generate(
     Without `failed`, or where it cannot be undone, the error passes. No text of the user's enters
     the code: every argument that is not a value is bound to a made-up name.
     """
-    writer = _Writer(graph)
+    writer = _PythonWriter(graph)
     constants = [value.data for value in graph.constants if value.data is not None]
     if any(isinstance(data, Derived) for data in constants):
         current = writer.bound(Constants(constants, on_restless).current)
@@ -74,7 +74,7 @@ def _indent(lines: list[str]) -> list[str]:
     return ["    " + line for line in lines]
 
 
-class _Writer:
+class _PythonWriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.lines: list[str] = []

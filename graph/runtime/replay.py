@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.autodiff.partition import Differentiate, Halves, split, why_not_halves
+from eagertrace.graph.autodiff.partition import (
+    Differentiate,
+    NativeBackward,
+    split,
+    why_not_partition,
+)
 from eagertrace.graph.autodiff.recompute import Recompute, reraise, why_not_recompute
 from eagertrace.graph.codegen.cuda import planning as cuda
 from eagertrace.graph.ir.graph import Graph
@@ -126,7 +131,7 @@ class Replay:
         if self._differentiate is None:
             return None
         graph, position = self.captured, self.differentiable[0]
-        joint = why_not_halves(graph, self.differentiable) or self._differentiate(
+        joint = why_not_partition(graph, self.differentiable) or self._differentiate(
             graph, position, inputs
         )
         if isinstance(joint, str):
@@ -139,7 +144,7 @@ class Replay:
             half(forward, self.failed, unversioned=self.unversioned),
             half(backward, reraise),
         ]
-        run = Halves(graph, position, joint.weights, self._halves, self._use_torch_ops)
+        run = NativeBackward(graph, position, joint.weights, self._halves, self._use_torch_ops)
         return self._unless_hooked(run, joint.weights)
 
     def _fast_plan(self, graph: Graph) -> Run:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from eagertrace.graph.codegen.kernel import Call, Kernel
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I32
 from eagertrace.graph.codegen.loops.statements import Step
@@ -50,7 +50,7 @@ class _Clocks:
         return (np.diff(self.readings[:, 0] * 10**9 + self.readings[:, 1]) / 1e9).tolist()
 
 
-def _emit_clock(builder: Builder, call: Call) -> None:
+def _emit_clock(builder: Builder, call: KernelCall) -> None:
     address = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
     builder.call(address, [builder.constant(time.CLOCK_MONOTONIC, I32), call.integer()], I32)
 

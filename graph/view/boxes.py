@@ -21,7 +21,7 @@ SHORTEST_LOOP = 12  # Boxes. Fewer are easier to read as they are.
 LOOSE_OPS = 4  # So many ops in a row between modules get a box of their own.
 
 
-class Kind(enum.Enum):
+class BoxKind(enum.Enum):
     OP = "op"
     MODULE = "module"
     REPEAT = "repeat"
@@ -30,7 +30,7 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Box:
-    kind: Kind
+    kind: BoxKind
     nodes: list[Node]  # In a repeat, those of every turn; `children` has only the first turn's.
     name: str = ""  # Of its module, within the box around it.
     path: str = ""
@@ -61,11 +61,11 @@ class Boxes:
         nodes = [node for node in self.flows.nodes if inside[node.module]]
         path = paths[0] if len(paths) == 1 else ""
         children = self._contents(nodes, path)
-        self.root = Box(Kind.MODULE, nodes, module or graph.name, path, children, is_open=True)
+        self.root = Box(BoxKind.MODULE, nodes, module or graph.name, path, children, is_open=True)
 
     def _contents(self, nodes: list[Node], path: str) -> list[Box]:
         boxes = self._modules(nodes, path, "")
-        if len(boxes) == 1 and boxes[0].kind is Kind.MODULE:
+        if len(boxes) == 1 and boxes[0].kind is BoxKind.MODULE:
             return [_renamed(child, boxes[0].name) for child in boxes[0].children]
         return self._runs(self._repeats(boxes))
 
@@ -76,16 +76,16 @@ class Boxes:
         for part, group in itertools.groupby(nodes, lambda n: n.module[start:].partition(".")[0]):
             inner, members = f"{path}.{part}" if path else part, list(group)
             if not part:
-                boxes += [Box(Kind.OP, [node], path=path) for node in members]
+                boxes += [Box(BoxKind.OP, [node], path=path) for node in members]
             elif len(members) == 1:
                 own = members[0].module
-                boxes.append(Box(Kind.OP, members, prefix + own[start:], own))
+                boxes.append(Box(BoxKind.OP, members, prefix + own[start:], own))
             elif self.graph.modules and inner not in self.graph.modules:
                 # A container, such as a `ModuleList`, is never called: it only lends its name.
                 boxes += self._modules(members, inner, f"{prefix}{part}.")
             else:
                 children = self._contents(members, inner)
-                boxes.append(Box(Kind.MODULE, members, prefix + part, inner, children))
+                boxes.append(Box(BoxKind.MODULE, members, prefix + part, inner, children))
         return boxes
 
     def _repeats(self, boxes: list[Box]) -> list[Box]:
@@ -101,7 +101,7 @@ class Boxes:
         """Modules such as h.0, h.1 and h.2 that do the same."""
         first, end = boxes[start], start + 1
         stem = _stem(first.name)
-        if first.kind is not Kind.MODULE or stem == first.name:
+        if first.kind is not BoxKind.MODULE or stem == first.name:
             return None
         while end < len(boxes) and looks[end] == looks[start] and _stem(boxes[end].name) == stem:
             end += 1
@@ -110,7 +110,9 @@ class Boxes:
         last = boxes[end - 1].name
         name = first.name if last == first.name else f"{first.name}–{last[len(stem) :]}"
         nodes = _nodes(boxes[start:end])
-        return Box(Kind.REPEAT, nodes, name, first.path, first.children, end - start), end - start
+        return Box(
+            BoxKind.REPEAT, nodes, name, first.path, first.children, end - start
+        ), end - start
 
     def _loop(self, boxes: list[Box], looks: list[int], start: int) -> tuple[Box, int]:
         """The unrolled loop that starts here, or else just the box."""
@@ -125,12 +127,12 @@ class Boxes:
             count = (end - start) // period
             if count >= 3 and end - start >= SHORTEST_LOOP:
                 nodes = _nodes(boxes[start:end])
-                return Box(Kind.REPEAT, nodes, "", "", self._runs(body), count), end - start
+                return Box(BoxKind.REPEAT, nodes, "", "", self._runs(body), count), end - start
         return boxes[start], 1
 
     def _runs(self, boxes: list[Box]) -> list[Box]:
         if any(box.path in self.graph.modules and box.children for box in boxes):
-            groups = itertools.groupby(boxes, lambda box: box.kind is Kind.OP and not box.name)
+            groups = itertools.groupby(boxes, lambda box: box.kind is BoxKind.OP and not box.name)
             stretches = [(is_loose, list(group)) for is_loose, group in groups]
             boxes = [
                 box
@@ -177,7 +179,7 @@ def open_what_fits(boxes: Boxes, fits: Callable[[], bool]) -> None:
     def offer(box: Box, depth: int) -> None:
         has_modules = any(child.name and child.children for child in box.children)
         for child in box.children:
-            is_aside = child.kind is Kind.RUN and has_modules
+            is_aside = child.kind is BoxKind.RUN and has_modules
             if child.children and not is_aside and sum(not is_view(n) for n in child.nodes) > 1:
                 calls = boxes.graph.modules.get(child.path)
                 family = calls.kind if calls else _stem(child.name.partition("–")[0])
@@ -217,7 +219,7 @@ def _few(boxes: list[Box]) -> list[Box]:
 
 
 def _run(boxes: list[Box]) -> Box:
-    return Box(Kind.RUN, _nodes(boxes), children=_few(boxes))
+    return Box(BoxKind.RUN, _nodes(boxes), children=_few(boxes))
 
 
 def _nodes(boxes: Sequence[Box]) -> list[Node]:
@@ -225,7 +227,7 @@ def _nodes(boxes: Sequence[Box]) -> list[Node]:
 
 
 def _renamed(box: Box, outer: str) -> Box:
-    if box.kind is Kind.RUN or not box.name:
+    if box.kind is BoxKind.RUN or not box.name:
         for child in box.children:
             _renamed(child, outer)
     else:

@@ -12,7 +12,7 @@ from eagertrace.graph.ir.printer import amount, location, printable
 from eagertrace.graph.passes.pipeline import history, listed, pass_name, run_pass
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.view.faces import Mark, escaped
-from eagertrace.graph.view.page import Report, folded, html_table, side_by_side, text_table
+from eagertrace.graph.view.page import Page, folded, html_table, side_by_side, text_table
 from eagertrace.graph.view.picture import Marks, Picture
 
 _MOST_LISTED = 200  # Nodes of one change, in a notebook.
@@ -31,7 +31,7 @@ class Change(NamedTuple):
         return ": ".join(filter(None, [ops, self.why]))
 
 
-class Changes(Report):
+class Changes(Page):
     """The passes are run again on a copy, so that a graph need not carry its past around."""
 
     def __init__(self, graph: Graph) -> None:
@@ -112,7 +112,7 @@ class Changes(Report):
         return printable(f"Nothing to do for {', '.join(self._idle)}.") if self._idle else ""
 
 
-class BeforeAndAfter(Report):
+class BeforeAndAfter(Page):
     def __init__(self, changes: Changes, pictures: Sequence[Picture]) -> None:
         self.name, self._changes = changes.name, changes
         self.before, self.after = pictures

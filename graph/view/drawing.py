@@ -21,7 +21,7 @@ class Drawing(NamedTuple):
     xs: list[int]  # Of each item's column.
 
 
-class _Shape(NamedTuple):
+class _Figure(NamedTuple):
     """An item as it is shown."""
 
     svg: str
@@ -81,12 +81,12 @@ def draw(level: Level) -> Drawing:
     return Drawing("".join(parts), width, tops[-1] - gaps[-1], xs)
 
 
-def _shape(item: Item) -> _Shape:
+def _shape(item: Item) -> _Figure:
     svg, width, height = item.face
     if item.level is None or item.head is None:
-        return _Shape(svg, width // 2, width, height)
+        return _Figure(svg, width // 2, width, height)
     if not item.is_open:
-        return _Shape(f'<g class="toggle">{svg}</g>', width // 2, width, height)
+        return _Figure(f'<g class="toggle">{svg}</g>', width // 2, width, height)
     inner, (head, head_width, head_height) = draw(item.level), item.head
     width = max(inner.width + 2 * PADDING, head_width)
     x = (width - inner.width) // 2
@@ -100,10 +100,10 @@ def _shape(item: Item) -> _Shape:
     )
     ports = [x + column for column in inner.xs]
     left = width // 2 if item.level.spine < 0 else ports[item.level.spine]
-    return _Shape(svg, left, width, height, ports)
+    return _Figure(svg, left, width, height, ports)
 
 
-def _spread(items: list[Item], shapes: list[_Shape]) -> list[int]:
+def _spread(items: list[Item], shapes: list[_Figure]) -> list[int]:
     """Push whole columns to the right until nothing overlaps, so that what lined up still does."""
     columns: dict[int, list[int]] = {}
     for n, item in enumerate(items):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import Names, amount, call_text, location, printable, type_text
-from eagertrace.graph.view.boxes import Box, Kind
+from eagertrace.graph.view.boxes import Box, BoxKind
 from eagertrace.graph.view.flow import Flow, Flows, is_view, results
 from eagertrace.ops.costs import per_element
 from eagertrace.ops.registry import POINTWISE, REDUCTION
@@ -42,7 +42,7 @@ class Caption(NamedTuple):
 
 
 def caption(graph: Graph, flows: Flows, box: Box) -> Caption:
-    if box.kind is Kind.OP:
+    if box.kind is BoxKind.OP:
         (node,) = box.nodes
         notes = [_operands(node, flows.weights[node]), location(node.source) if node.source else ""]
         return Caption(node.op.name, box.name, _joined([*notes, node.kernel or ""]))
@@ -55,7 +55,7 @@ def caption(graph: Graph, flows: Flows, box: Box) -> Caption:
     shown = 1 + (len("".join(ops[:2])) < 20)
     listed = ", ".join(ops[:shown]) + ", …" * (len(ops) > shown)
     where = [location(main[0].source)] if main[0].source else []
-    if box.kind is Kind.REPEAT:
+    if box.kind is BoxKind.REPEAT:
         return Caption("loop", listed, _joined([f"{amount(len(nodes), 'op')} each", *where]))
     return Caption(amount(len(nodes), "op"), listed, _joined(where))
 
@@ -81,10 +81,10 @@ def _operands(node: Node, weights: Sequence[Value]) -> str:
 
 def style(box: Box) -> str:
     """A box that has one op at work, as a linear layer has, takes that op's colour."""
-    if box.kind is Kind.REPEAT:
+    if box.kind is BoxKind.REPEAT:
         return "repeat"
     working = [node for node in box.nodes if not is_view(node)]
-    if box.kind is Kind.OP or (box.kind is Kind.MODULE and len(working) == 1):
+    if box.kind is BoxKind.OP or (box.kind is BoxKind.MODULE and len(working) == 1):
         return _op_style((working or box.nodes)[0])
     return box.kind.value
 
@@ -102,7 +102,7 @@ def _op_style(node: Node) -> str:
 
 def details(graph: Graph, box: Box) -> list[str]:
     """The lines of a tooltip."""
-    if box.kind is not Kind.OP:
+    if box.kind is not BoxKind.OP:
         ops = collections.Counter(node.op.name for node in box.first_turn).most_common(8)
         return [box.path, ", ".join(f"{count} {name}" for name, count in ops)]
     (node,) = box.nodes

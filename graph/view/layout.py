@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eagertrace.graph.view.faces import Face
-from eagertrace.graph.view.wiring import Wire
+from eagertrace.graph.view.wiring import Edge
 
 GAP = 16  # Between neighbours in a row.
 MOST_FOR_GRAPHVIZ = 700  # Items. Its time grows faster than their number.
@@ -43,7 +43,7 @@ class Level:
     links: list[tuple[int, int, int, int]] = field(default_factory=list)
 
 
-def lay_out(level: Level, wires: Sequence[Wire], labels: Sequence[Face], is_root: bool) -> None:
+def lay_out(level: Level, wires: Sequence[Edge], labels: Sequence[Face], is_root: bool) -> None:
     """Add the items on the wires, and give each item its place.
 
     A link's outlet and inlet are, for now, the position of its wire in `wires`.
@@ -91,7 +91,7 @@ def _use_lanes(level: Level) -> None:
             taken[item.row] += 1
 
 
-def _rank(level: Level, wires: Sequence[Wire]) -> None:
+def _rank(level: Level, wires: Sequence[Edge]) -> None:
     """Boxes go in the even rows, as late as they can, so that each is near what it feeds."""
     items = level.items
     followers: list[list[int]] = [[] for _ in items]

@@ -16,7 +16,7 @@ _PAGE = """<!doctype html>
 """
 
 
-class Report:
+class Page:
     """Something that shows itself in a notebook, prints as text, and can be saved."""
 
     name: str

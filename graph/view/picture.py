@@ -20,8 +20,8 @@ from eagertrace.graph.view.drawing import PADDING, draw
 from eagertrace.graph.view.faces import Face, Mark
 from eagertrace.graph.view.layout import Item, Level, lay_out
 from eagertrace.graph.view.outline import outline_of
-from eagertrace.graph.view.page import Report, folded, side_by_side
-from eagertrace.graph.view.wiring import Bundle, Wire, boundary, wires
+from eagertrace.graph.view.page import Page, folded, side_by_side
+from eagertrace.graph.view.wiring import Bundle, Edge, boundary, wires
 
 WIDTH, HEIGHT = 900, 1300  # What a picture may fill unasked.
 MOST_ITEMS = 12_000  # Laid out ahead for boxes that are folded. The rest cannot be clicked open.
@@ -46,7 +46,7 @@ class _Folded(NamedTuple):
     stands_for: dict[Node, list[Node]]
 
 
-class Picture(Report):
+class Picture(Page):
     def __init__(
         self,
         graph: Graph,
@@ -161,7 +161,7 @@ class Picture(Report):
         return level
 
     def _plug(
-        self, level: Level, box: Box, found: list[Wire], twins: dict[Node, list[Node]]
+        self, level: Level, box: Box, found: list[Edge], twins: dict[Node, list[Node]]
     ) -> None:
         """Give each child a port for each link that meets it, in order from left to right."""
         items, first = level.items, len(level.inlets)

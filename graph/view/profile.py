@@ -20,7 +20,7 @@ from eagertrace.graph.runtime.specialising import specialise
 from eagertrace.graph.runtime.timing import Timing, measure
 from eagertrace.graph.view.faces import Mark, elements, escaped, rounded
 from eagertrace.graph.view.flow import results
-from eagertrace.graph.view.page import Report, folded, html_table, side_by_side, text_table
+from eagertrace.graph.view.page import Page, folded, html_table, side_by_side, text_table
 from eagertrace.graph.view.picture import Marks, Picture
 from eagertrace.ops.registry import CREATION, POINTWISE, REDUCTION, VIEW
 
@@ -38,7 +38,7 @@ class Row:
     nodes: list[str] = field(default_factory=list)
 
 
-class Profile(Report):
+class Profile(Page):
     """`kernels` are in the order in which they run. Each of `modules` includes those inside it."""
 
     def __init__(self, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

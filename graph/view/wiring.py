@@ -13,7 +13,7 @@ MOST_WIRES = 48  # Beyond it, all that leaves one child shares a wire, wherever 
 
 
 @dataclass(eq=False)
-class Wire:
+class Edge:
     """Its ends count the box's inlets first, then its children, then its outlets."""
 
     source: int
@@ -23,7 +23,7 @@ class Wire:
 
 def wires(
     flows: Flows, box: Box, inlets: Sequence[Bundle], outlets: Sequence[Bundle]
-) -> list[Wire]:
+) -> list[Edge]:
     """A repeat shows its first turn, so what any turn takes or gives is wired to that one."""
     shown = box.first_turn
     twins: dict[Maker, Maker] = {
@@ -59,13 +59,13 @@ def wires(
     for flow, source in sources.items():
         found.setdefault((source, tuple(sorted(targets[flow]))), []).append(flow)
     if len(found) > MOST_WIRES:
-        merged: dict[int, Wire] = {}
+        merged: dict[int, Edge] = {}
         for (source, ends), bundle in found.items():
-            wire = merged.setdefault(source, Wire(source, (), []))
+            wire = merged.setdefault(source, Edge(source, (), []))
             wire.targets = tuple(sorted({*wire.targets, *ends}))
             wire.flows += bundle
         return list(merged.values())
-    return [Wire(source, ends, bundle) for (source, ends), bundle in found.items()]
+    return [Edge(source, ends, bundle) for (source, ends), bundle in found.items()]
 
 
 def boundary(flows: Flows, root: Box, most: int) -> tuple[list[Bundle], list[Bundle]]:

@@ -10,7 +10,7 @@ from torch import randn
 from eagertrace import ops
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.runtime import bridge
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 
 NEON = jit.Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon")
 IMAGES, LARGE = randn(1, 10, 5, 5), randn(1, 32, 17, 17)
@@ -21,7 +21,7 @@ CALLS = {
     "groups": (ops.conv2d, IMAGES, randn(10, 2, 3, 3), None, 1, 1, 1, 5),
     "winograd": (ops.conv2d, LARGE, randn(33, 32, 3, 3)),
     "pooling": (ops.avg_pool2d, IMAGES, 2),
-    "resizing": (adopt(torch.ops.aten.upsample_bilinear2d.default), IMAGES, [7, 9], False),
+    "resizing": (fallback_op(torch.ops.aten.upsample_bilinear2d.default), IMAGES, [7, 9], False),
     "attention": (ops.scaled_dot_product_attention, IMAGES, IMAGES, IMAGES, randn(5, 5) > 0),
     "gelu": (ops.gelu, IMAGES),
 }

@@ -6,7 +6,7 @@ from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -60,4 +60,4 @@ def test_what_is_left_to_torch_and_why():
 def test_bilinear_resizing(size, aligns, scales, dtype):
     images = randn(2, 5, 7, 19, dtype=dtype).movedim(-1, 1)
     images[0, 0, 2, 3], images[1, 5, -1, -1], images[1, 6, 0, 1] = math.nan, math.inf, -math.inf
-    check(adopt(torch.ops.aten.upsample_bilinear2d.default), images, size, aligns, *scales)
+    check(fallback_op(torch.ops.aten.upsample_bilinear2d.default), images, size, aligns, *scales)

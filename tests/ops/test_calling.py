@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import REGISTRY
 
 
@@ -57,7 +57,7 @@ def test_undeclared_op_is_adopted():
 
 
 def test_adopted_op_knows_writes_that_its_schema_hides():
-    norm = adopt(torch.ops.aten.native_batch_norm.default)
+    norm = fallback_op(torch.ops.aten.native_batch_norm.default)
     assert norm.writes({"training": True}) == ("running_mean", "running_var")
     assert norm.writes({"training": False}) == ()
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eagertrace.ops.private import torch_private
 from eagertrace.tracing.guards import differences, fast_checks
-from eagertrace.tracing.guards.plan import Lessons, Number, Plan
+from eagertrace.tracing.guards.plan import GuardPlan, Lessons, Number
 from eagertrace.tracing.guards.source import Source
 from eagertrace.tracing.watch import effects
 
@@ -74,7 +74,7 @@ class Binding:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: GuardPlan,
         source: Source,
         modes: dict[str, Any],
         lessons: Lessons,
@@ -125,7 +125,7 @@ class Binding:
             mode_count=torch_private.torch_function_mode_count,
             metadata=fast_checks.Metadata(loose),
             pinned=fast_checks.PinnedMetadata(pinned),
-            steady=fast_checks.Steady(plan.steady),
+            pinned_places=fast_checks.PinnedPlaces(plan.pinned_places),
             warn_again=effects.warn_again,
         )
         lines = source.loads(guarded=True)
@@ -135,7 +135,9 @@ class Binding:
             tests.append(f"metadata.fast({tensors}) or metadata.slow({tensors})")
         if pinned:
             tests.append("pinned.fast() or pinned.slow()")
-        tests.append("steady.fast() or steady.slow()")  # Last, as it may have to fill a cache.
+        tests.append(
+            "pinned_places.fast() or pinned_places.slow()"
+        )  # Last, as it may have to fill a cache.
         lines += [f"if not ({test}): return MISS" for test in tests]
         lines += [f"outputs = run({source.names(plan.inputs)})", "if outputs is None: return MISS"]
         return source.function("run, args, kwargs", lines + self._ending)

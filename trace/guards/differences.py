@@ -4,14 +4,14 @@ from typing import Any
 
 from eagertrace.ops.private import torch_private
 from eagertrace.tracing.guards import fast_checks
-from eagertrace.tracing.guards.plan import Alias, Bind, Expected, Lessons, Number, Plan, Same
+from eagertrace.tracing.guards.plan import Alias, Bind, Expected, GuardPlan, Lessons, Number, Same
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.places import Known, Place, describe
 from eagertrace.tracing.watch.values import DICT, contents, is_model, is_plain, same
 
 
 def differences(
-    plan: Plan, modes: dict[str, Any], lessons: Lessons, args: Any, kwargs: Any
+    plan: GuardPlan, modes: dict[str, Any], lessons: Lessons, args: Any, kwargs: Any
 ) -> list[str]:
     loaded: dict[Known, Any] = dict(zip(plan.roots, (args, kwargs)))
     lines: list[str] = []
@@ -38,7 +38,7 @@ def differences(
     for name, now in fast_checks.modes().items():
         if now != modes[name]:
             lines.append(f"{name}  {modes[name]} -> {now}")
-    for place in plan.steady:
+    for place in plan.pinned_places:
         now = place.reader(place.owner.value, place.key)
         if now is not place.value:
             lines += _compare(place, 0, Same(place.value), now, loaded, lessons)

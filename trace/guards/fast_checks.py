@@ -154,14 +154,14 @@ def _all_hold(some: list[Place]) -> Callable[[], bool]:
     return all_hold
 
 
-class Steady:
+class PinnedPlaces:
     """The places of pinned objects.
 
     The fast test compares a few words of memory, such as the versions of dicts and classes, in
     native code. Only the places behind a word that has changed are read again.
     """
 
-    def __init__(self, steady: list[Place]) -> None:
+    def __init__(self, pinned_places: list[Place]) -> None:
         self.fast: Callable[[], bool] = _never
         self.lock = threading.RLock()
         self.behind: dict[int, list[Place]] = collections.defaultdict(list)
@@ -171,7 +171,7 @@ class Steady:
         self.changes: collections.Counter[int] = collections.Counter()
         self.each_time: list[Place] = []
         class_words: dict[Known, int | None] = {}
-        for place in steady:
+        for place in pinned_places:
             if place.reader not in _CLASS_READERS:
                 words = _words(place)
             elif cpython_private.is_immutable(place.owner.value):

@@ -91,11 +91,11 @@ class Check:
 
 
 @dataclass
-class Plan:
+class GuardPlan:
     roots: tuple[Known, Known]  # The positional arguments, and those by keyword.
     loose: dict[Known, int] = field(default_factory=dict)  # Numbered in the order of loading.
     checks: list[Check] = field(default_factory=list)  # Places that involve something loose.
-    steady: list[Place] = field(default_factory=list)  # All others.
+    pinned_places: list[Place] = field(default_factory=list)  # All others.
     distinct: list[tuple[list[Known], set[int]]] = field(default_factory=list)
     inspected: list[Known] = field(default_factory=list)  # Tensors whose metadata are guarded.
     inputs: list[Known | Number] = field(default_factory=list)
@@ -126,7 +126,7 @@ def find_changes(notes: Notes, roots: tuple[Known, Known]) -> dict[Place, Any]:
     return changes
 
 
-def choose_stores(notes: Notes, changes: dict[Place, Any], plan: Plan) -> dict[Place, Any]:
+def choose_stores(notes: Notes, changes: dict[Place, Any], plan: GuardPlan) -> dict[Place, Any]:
     refilled = {place.owner for place in changes if place.reader is contents}
     added_to = {place.owner for place in changes if place.reader is places.item}
     stores = {}
@@ -230,10 +230,10 @@ def make_plan(
     arguments: list[Known],
     used: set[Known],
     numbers: dict[Place, str],
-) -> Plan:
+) -> GuardPlan:
     given = set(arguments)
     pinned = _pinned(notes, changes, lessons, given)
-    plan = Plan(roots, loose={root: index for index, root in enumerate(roots)})
+    plan = GuardPlan(roots, loose={root: index for index, root in enumerate(roots)})
 
     def expect(value: Any) -> Expected:
         known = notes.outside.get(id(value))
@@ -261,7 +261,7 @@ def make_plan(
         if not is_pinned or type(expected) is not Same:
             plan.checks.append(Check(reader, owner, place.key, expected))
         elif owner.kind is not FROZEN or reader is not contents:
-            plan.steady.append(place)
+            plan.pinned_places.append(place)
 
     plan.inputs += arguments
     plan.inputs += [each for each in plan.loose if each in used and each not in given]
@@ -273,7 +273,7 @@ def make_plan(
     return plan
 
 
-def _add_tensors(plan: Plan, notes: Notes, used: set[Known], arguments: set[Known]) -> None:
+def _add_tensors(plan: GuardPlan, notes: Notes, used: set[Known], arguments: set[Known]) -> None:
     for known in notes.outside.values():
         if known.kind is not TENSOR or not (known.inspected or known in used):
             continue
@@ -292,7 +292,7 @@ def _add_tensors(plan: Plan, notes: Notes, used: set[Known], arguments: set[Know
         plan.inspected.append(known)
 
 
-def _add_distinctness(plan: Plan, pinned: set[Known]) -> None:
+def _add_distinctness(plan: GuardPlan, pinned: set[Known]) -> None:
     """Objects that were not the same must not be. Only those of one class could be."""
     groups: dict[type, tuple[list[Known], set[int]]] = {}
     for known in plan.loose:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from eagertrace.ops.private import torch_private
-from eagertrace.tracing.guards.plan import Alias, Bind, Check, Expected, Number, Plan, Same
+from eagertrace.tracing.guards.plan import Alias, Bind, Check, Expected, GuardPlan, Number, Same
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, namespace_place
 from eagertrace.tracing.watch.places import Known, Place
@@ -34,7 +34,7 @@ MAX_DEPTH = 60
 class Source:
     """The names that generated code can use."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: GuardPlan) -> None:
         self.plan = plan
         self.scope: dict[str, Any] = {"same": same, "ABSENT": ABSENT}
         self.numbers = {
@@ -131,7 +131,7 @@ def _unless(test: str) -> str:
     return f"if not ({test}): return MISS"
 
 
-class Builder:
+class ResultWriter:
     """Writes lines that build anew what the call returned or stored."""
 
     def __init__(self, source: Source, notes: Notes) -> None:

@@ -47,7 +47,7 @@ def _before_call(
         )
     if name in torch_private.BYPASSING or name.startswith(torch_private.RAW_WRITERS):
         raise _unseen(f"calls {name}()")
-    recorder.blanks.is_asked_for = "empty" in name
+    recorder.uninitialised.is_asked_for = "empty" in name
     recorder.copies_data = name in ("tensor", "new_tensor")
     if name == "one_hot" and _is_count([*args[1:], kwargs.get("num_classes")][0]):
         recorder.only_validates = True  # Its scatter raises for a class out of range, too.

@@ -22,7 +22,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device,
 
 
 @dataclass
-class Region:
+class Compound:
     op: Op
     args: Args
     nodes: list[Node]
@@ -34,11 +34,11 @@ class Region:
     problem: str | None = None  # Why a replay could not run its Python again.
 
 
-class Regions:
+class Compounds:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self._open: list[tuple[int, int]] = []
-        self._closed: list[tuple[int, Region]] = []
+        self._closed: list[tuple[int, Compound]] = []
 
     def enter(self, changed_reads: int) -> None:
         self._open.append((len(self.tape.nodes), changed_reads))
@@ -90,69 +90,75 @@ class Regions:
             whole=True,
         )
         op.needs_autograd = True
-        region = self._close(changed_reads, op, op.bind(*args, *kwargs.values()), None, result)
-        op.random = any(node.is_random for node in region.nodes)
-        for tensor, value in zip(result if region.unpacks else [result], region.outputs):
+        compound = self._close(changed_reads, op, op.bind(*args, *kwargs.values()), None, result)
+        op.random = any(node.is_random for node in compound.nodes)
+        for tensor, value in zip(result if compound.unpacks else [result], compound.outputs):
             value.requires_grad = isinstance(tensor, Tensor) and tensor.requires_grad
 
     def _close(
         self, changed_reads: int, op: Op, args: Args, name: str | None, result: Any
-    ) -> Region:
+    ) -> Compound:
         start, changed_before = self._open.pop()
         unpacks = isinstance(result, list | tuple)
         results = result if unpacks else [result]
         values = map_leaves(lambda x: self.tape.value(x) if isinstance(x, Tensor) else x, args)
         outputs = [self.tape.value(item) for item in results if isinstance(item, Tensor)]
-        region = Region(op, values, self.tape.nodes[start:], outputs, unpacks, name, user_line())
-        region.grad_enabled = self.tape.grad_mode()
+        compound = Compound(
+            op, values, self.tape.nodes[start:], outputs, unpacks, name, user_line()
+        )
+        compound.grad_enabled = self.tape.grad_mode()
         if len(outputs) < len(results) or not all(isinstance(x, _PLAIN) for x in leaves(values)):
-            region.problem = "takes or returns something other than tensors and plain values"
+            compound.problem = "takes or returns something other than tensors and plain values"
         elif changed_reads > changed_before or torch_private.autocast_is_on():
-            region.problem = "depends on a setting that the call changes, such as autocast"
-        self._closed.append((start, region))
-        return region
+            compound.problem = "depends on a setting that the call changes, such as autocast"
+        self._closed.append((start, compound))
+        return compound
 
     def collapse(self, *, functions: bool) -> None:
         """Replace the regions by single nodes. An op that cannot be one stays as it ran."""
         gone: set[Node] = set()
-        for _, region in sorted(
+        for _, compound in sorted(
             reversed(self._closed), key=lambda each: (each[0], -len(each[1].nodes))
         ):
-            if not gone.isdisjoint(region.nodes) or (region.op.needs_autograd and not functions):
+            if not gone.isdisjoint(compound.nodes) or (
+                compound.op.needs_autograd and not functions
+            ):
                 continue
-            problem = region.problem or _problem(region, self.tape.outside)
+            problem = compound.problem or _problem(compound, self.tape.outside)
             if problem is None:
-                self._replace(region)
-                gone.update(region.nodes)
-            elif region.op.needs_autograd and any(value.requires_grad for value in region.outputs):
-                where = region.nodes[0].source if region.nodes else None
+                self._replace(compound)
+                gone.update(compound.nodes)
+            elif compound.op.needs_autograd and any(
+                value.requires_grad for value in compound.outputs
+            ):
+                where = compound.nodes[0].source if compound.nodes else None
                 advice = "A replay could not give it its own backward."
                 raise Unrecordable(
-                    f"the autograd function {region.op.name} {problem}", advice, where
+                    f"the autograd function {compound.op.name} {problem}", advice, where
                 )
             else:
                 self.tape.graph.log.append(
-                    f"{region.op.name} is not one node, because it {problem}"
+                    f"{compound.op.name} is not one node, because it {problem}"
                 )
 
-    def _replace(self, region: Region) -> None:
-        graph, inner = self.tape.graph, set(region.nodes)
-        node = graph.add(region.op, region.args, [], before=region.nodes[0])
-        node.unpacks, node.grad_enabled = region.unpacks, region.grad_enabled
-        node.source = region.source
+    def _replace(self, compound: Compound) -> None:
+        graph, inner = self.tape.graph, set(compound.nodes)
+        node = graph.add(compound.op, compound.args, [], before=compound.nodes[0])
+        node.unpacks, node.grad_enabled = compound.unpacks, compound.grad_enabled
+        node.source = compound.source
         owners: dict[Value, Value] = {}
-        for value in region.outputs:
+        for value in compound.outputs:
             if value.root.node in inner:
                 owners.setdefault(value.root, value)
-        for old in reversed(region.nodes):
+        for old in reversed(compound.nodes):
             graph.remove(old)
         for root, owner in owners.items():
             if owner is not root:  # The result is a view of a tensor that only the op has seen.
                 owner.base, owner.writers, root.base, root.writers = None, root.writers, owner, 0
-        for value in region.outputs:
+        for value in compound.outputs:
             value.node = node
-        node.outputs = region.outputs
-        graph.rename(node, region.name or region.op.name)
+        node.outputs = compound.outputs
+        graph.rename(node, compound.name or compound.op.name)
 
 
 def _is_shaped_by_data(node: Node) -> bool:
@@ -160,17 +166,17 @@ def _is_shaped_by_data(node: Node) -> bool:
     return bool(node.outputs) and holds(op.data_shaped, args)
 
 
-def _problem(region: Region, outside: Container[Value]) -> str | None:
-    inner, outputs = set(region.nodes), set(region.outputs)
-    given = {leaf for leaf in leaves(region.args) if isinstance(leaf, Value)}
-    if len(outputs) < len(region.outputs) or any(value.node not in inner for value in outputs):
+def _problem(compound: Compound, outside: Container[Value]) -> str | None:
+    inner, outputs = set(compound.nodes), set(compound.outputs)
+    given = {leaf for leaf in leaves(compound.args) if isinstance(leaf, Value)}
+    if len(outputs) < len(compound.outputs) or any(value.node not in inner for value in outputs):
         return "returns a tensor that it was given, or one tensor twice"
     if any(value.type.offset and value.root.node in inner for value in outputs):
         return "returns a part of a larger tensor"
-    for node in region.nodes:
+    for node in compound.nodes:
         if node.op.guards or node.op.foreign or _is_shaped_by_data(node):
             return "depends on values that Python reads"
-        if node.is_random and not region.op.random:
+        if node.is_random and not compound.op.random:
             return "draws random numbers without declaring it"
         if any(value.root.node not in inner for value in node.written):
             return "writes to an argument"

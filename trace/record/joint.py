@@ -52,7 +52,7 @@ def differentiate(graph: Graph, position: int, inputs: Sequence[Tensor]) -> Join
         return f"in its backward, {recorder.watch.obstacle.reason}"
 
     tape, joint = recorder.tape, recorder.tape.graph
-    recorder.blanks.settle_all()
+    recorder.uninitialised.settle_all()
     for original, stand_in in zip(originals, stand_ins):
         value = tape.first_value(stand_in)
         value.data, value.volatile = original.data, True

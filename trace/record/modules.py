@@ -14,10 +14,10 @@ from eagertrace.tracing.record.tape import Tape
 _NESTING = 3  # How deep in a module's result its tensors are looked for.
 
 
-class _Call:
+class _ModuleCall:
     """One call of a module."""
 
-    def __init__(self, module: nn.Module, caller: _Call | None) -> None:
+    def __init__(self, module: nn.Module, caller: _ModuleCall | None) -> None:
         self.module, self.caller = module, caller
         self.path = ""
         self.is_named = True  # False for a module that is nobody's child: it has its caller's path.
@@ -28,13 +28,13 @@ class _Call:
 class Modules:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self._started: list[_Call] = []
-        self._ended: list[_Call] = []
+        self._started: list[_ModuleCall] = []
+        self._ended: list[_ModuleCall] = []
         self._paths: dict[int, dict[int, str]] = {}  # By a module's id: those of all inside it.
 
     def enter(self, module: nn.Module) -> None:
         outermost, caller = self.tape.module or (module, None)
-        self._started.append(call := _Call(module, caller))
+        self._started.append(call := _ModuleCall(module, caller))
         self.tape.module = outermost, call
 
     def leave(self, result: Any) -> None:
@@ -62,7 +62,7 @@ class Modules:
             if running is not None:
                 node.module = running[1].path
 
-    def _path(self, call: _Call) -> str | None:
+    def _path(self, call: _ModuleCall) -> str | None:
         """By way of the nearest caller that holds it, as a shared module has several paths."""
         holder = call.caller
         while holder is not None:

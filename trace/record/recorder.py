@@ -15,17 +15,17 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.ops import symbolic
 from eagertrace.ops.collectives import collectives
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record import bypass, optimizers
 from eagertrace.tracing.record.arrays import Arrays
-from eagertrace.tracing.record.compounds import Regions
+from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.modules import Modules
 from eagertrace.tracing.record.tape import Tape, Unrecordable
-from eagertrace.tracing.record.uninitialised import Blanks
+from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
 from eagertrace.tracing.watch.settings import SharedSetting, recover
@@ -56,9 +56,9 @@ class Recorder(torch_private.DispatchMode):
         self.tape = Tape(name)
         self.arguments = call[1:]
         self.history = History(self.tape)
-        self.regions = Regions(self.tape)
+        self.compounds = Compounds(self.tape)
         self.modules = Modules(self.tape)
-        self.blanks = Blanks(self.tape)
+        self.uninitialised = UninitialisedTensors(self.tape)
         self.arrays = Arrays(self.tape)
         self.paused = 0
         self.only_validates = False  # Torch reads values just to raise, as a later op would.
@@ -154,7 +154,7 @@ class Recorder(torch_private.DispatchMode):
             return overload(*args, **kwargs)
         if torch_private.is_composite(overload):
             return torch_private.run_composite(self, overload, args, kwargs)
-        op = adopt(overload)
+        op = fallback_op(overload)
         noted = self.attempt(self._before, op, args, kwargs)
         try:
             if op.writes and not torch_private.schema_of(overload).returns:
@@ -184,7 +184,7 @@ class Recorder(torch_private.DispatchMode):
             if isinstance(leaf, Tensor):
                 self.consumed.add(id(leaf))
                 self.history.before_use(leaf)
-                self.blanks.before_use(op, value := self.tape.value(leaf))
+                self.uninitialised.before_use(op, value := self.tape.value(leaf))
                 self.arrays.before_use(value)
         return given, self.tape.values(given)
 
@@ -201,7 +201,7 @@ class Recorder(torch_private.DispatchMode):
                 node.become(ops.data, node.args)
             self._reads_data = False
             self.history.after_op(node)
-            self.blanks.after_op(node, result)
+            self.uninitialised.after_op(node, result)
 
     # What the watcher tells
 
@@ -236,15 +236,15 @@ class Recorder(torch_private.DispatchMode):
         return self.modules.leave
 
     def _function_starts(self, cls: type, args: tuple[Any, ...], kwargs: Args) -> After:
-        self.regions.enter(self.watch.changed_reads)
+        self.compounds.enter(self.watch.changed_reads)
         return lambda result: self.attempt(
-            self.regions.leave_function, self.watch.changed_reads, cls, args, kwargs, result
+            self.compounds.leave_function, self.watch.changed_reads, cls, args, kwargs, result
         )
 
     def _library_op_starts(self, frame: FrameType) -> After | None:
         """Record such an op above its Python autograd kernel, which each replay runs again."""
         overload, args, kwargs = (frame.f_locals[n] for n in ("op", "args", "keyword_only_args"))
-        op = adopt(overload)
+        op = fallback_op(overload)
         noted = self.attempt(self._before, op, args, kwargs)
         if noted is None:
             return None
@@ -311,14 +311,14 @@ class Recorder(torch_private.DispatchMode):
 
     @ignored
     def enter(self) -> None:
-        self.regions.enter(self.watch.changed_reads)
+        self.compounds.enter(self.watch.changed_reads)
 
     @ignored
     def leave(
         self, op: Op, args: tuple[Any, ...], kwargs: Args, name: str | None, result: Any
     ) -> None:
         self.attempt(
-            self.regions.leave_op, self.watch.changed_reads, op, args, kwargs, name, result
+            self.compounds.leave_op, self.watch.changed_reads, op, args, kwargs, name, result
         )
 
 

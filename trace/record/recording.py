@@ -74,7 +74,7 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
 
 def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: bool) -> Recording:
     tape, history, graph = recorder.tape, recorder.history, recorder.tape.graph
-    recorder.blanks.settle_all()
+    recorder.uninitialised.settle_all()
     inputs, fixed, outputs = binding.take_examples()
     recording = Recording(graph, binding)
     _declare_outside(recorder, binding.names, inputs, fixed)
@@ -98,7 +98,7 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     }
     recorder.modules.name_nodes()
     keeps_functions = bool(recording.differentiable) or (standalone and not history.has_backward)
-    recorder.regions.collapse(functions=keeps_functions)
+    recorder.compounds.collapse(functions=keeps_functions)
     naming.use_declared_ops(graph)
     recorder.modules.name_results()
     graph.drop_unused_constants()

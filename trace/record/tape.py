@@ -11,7 +11,7 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import NUMBER, Node, TensorType, Value
-from eagertrace.ops.fallback import adopt, pure_twin
+from eagertrace.ops.fallback import fallback_op, pure_twin
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.private.torch_private import storage_id
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
@@ -179,7 +179,7 @@ class Tape:
                 raise Unrecordable(
                     f"{op.name} resizes a tensor in place", "Make a new tensor instead."
                 )
-            empty = adopt(torch.ops.aten.empty_strided.default)
+            empty = fallback_op(torch.ops.aten.empty_strided.default)
             layout = empty.bind(type.shape, type.strides, dtype=type.dtype, device=type.device)
             new = self.add(empty, layout, [type]).output
             self.bind(tensor, new)

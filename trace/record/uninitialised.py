@@ -19,7 +19,7 @@ from eagertrace.tracing.record.tape import Tape
 _MARK = bytes.fromhex("a5c3e1978bd2b4f6")
 
 
-class Blanks:
+class UninitialisedTensors:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.is_asked_for = False  # The next op comes from a call such as `torch.empty`.

@@ -19,11 +19,11 @@ from eagertrace import ops
 from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.runtime.probing import rehearsal
 from eagertrace.ops import symbolic
-from eagertrace.ops.fallback import adopt, pure_twin
+from eagertrace.ops.fallback import fallback_op, pure_twin
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing import flags
-from eagertrace.tracing.record.compounds import Regions
+from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.modules import Modules
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sizes import terms
@@ -158,7 +158,7 @@ class Follower(torch_private.DispatchMode):
     def __init__(self, name: str, forced: Mapping[Term, bool]) -> None:
         super().__init__()
         self.tape, self.decisions = SymbolicTape(name), Decisions(forced)
-        self.modules, self.regions = Modules(self.tape), Regions(self.tape)
+        self.modules, self.compounds = Modules(self.tape), Compounds(self.tape)
         self.fake_mode = torch_private.fake_mode(self.decisions)
         self.examples: dict[Value, Tensor] = {}  # The real tensor behind each input.
         self.roots: dict[int, nn.Module] = {}  # The outermost modules that ran.
@@ -236,12 +236,12 @@ class Follower(torch_private.DispatchMode):
         if overload is torch.ops.aten.mkldnn_rnn_layer.default and args[5].ndim == 3:
             with self:
                 return lstm_layer(*args)
-        op, tape = adopt(overload), self.tape
+        op, tape = fallback_op(overload), self.tape
         tape.source = user_line()
         given = op.bind(*args, **kwargs)
         if overload is torch.ops.aten.lift_fresh.default and not torch_private.is_fake(args[0]):
             literal = tape.graph.add_constant(args[0], TensorType.of(args[0]), "literal")
-            op = adopt(torch.ops.aten.clone.default)
+            op = fallback_op(torch.ops.aten.clone.default)
             tape.bind(args[0], literal)
             given = op.bind(args[0])
         values = map_leaves(lambda x: tape.value(x) if isinstance(x, Tensor) else term_of(x), given)
@@ -317,12 +317,12 @@ class Follower(torch_private.DispatchMode):
     # What ops tell
 
     def enter(self) -> None:
-        self.regions.enter(0)
+        self.compounds.enter(0)
 
     def leave(
         self, op: Op, args: tuple[Any, ...], kwargs: Args, name: str | None, result: Any
     ) -> None:
-        self.regions.leave_op(0, op, args, kwargs, name, result)
+        self.compounds.leave_op(0, op, args, kwargs, name, result)
 
 
 def _actual(leaf: Any, known: Mapping[Value, Any], sizes: Sizes) -> Any:

@@ -13,16 +13,16 @@ from eagertrace.tracing.watch.listener import RAISED
 from eagertrace.tracing.watch.values import Refused
 
 if TYPE_CHECKING:
-    from eagertrace.tracing.watch.frames import Activation, Tracer
+    from eagertrace.tracing.watch.frames import Activation, FrameWatcher
 
-TRACERS: dict[int, "Tracer"] = {}  # By thread.
+WATCHERS: dict[int, "FrameWatcher"] = {}  # By thread.
 
 
 class TraceFunction:
     """A thread has one trace function. One that was there first goes on getting its events."""
 
-    def __init__(self, tracer: "Tracer") -> None:
-        self.tracer: Any = tracer
+    def __init__(self, watcher: "FrameWatcher") -> None:
+        self.watcher: Any = watcher
         self.previous = sys.gettrace()
         self.theirs: dict[FrameType, Any] = {}  # Their local function, for each frame that we have.
 
@@ -40,13 +40,13 @@ class TraceFunction:
             sys.settrace(None)
             return function(*args)
         finally:
-            if self.tracer is not None and sys.gettrace() is None:
+            if self.watcher is not None and sys.gettrace() is None:
                 self.install()
 
     def remove(self) -> None:
         if sys.gettrace() in (self._on_call, None):
             sys.settrace(self.previous)
-        self.tracer = None
+        self.watcher = None
         for frame in list(self.theirs):
             self._release(frame)
 
@@ -60,19 +60,19 @@ class TraceFunction:
     def _forward(self, theirs: Any, frame: FrameType, event: str, argument: Any) -> Any:
         mine = frame.f_trace
         result = theirs(frame, event, argument)
-        if self.tracer is not None and sys.gettrace() is self.previous:
+        if self.watcher is not None and sys.gettrace() is self.previous:
             self.install()  # Coverage puts itself back whenever it is called.
         frame.f_trace = mine
         return result
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         theirs = self.previous and self._forward(self.previous, frame, event, argument)
-        activation = self.tracer and self.tracer.enter(frame)
+        activation = self.watcher and self.watcher.enter(frame)
         if activation is None:
             return theirs
         self.theirs[frame] = theirs
         frame.f_trace_lines = theirs is not None
-        frame.f_trace_opcodes = not self.tracer.paused
+        frame.f_trace_opcodes = not self.watcher.paused
         return self._local_function(activation)
 
     def _local_function(self, activation: "Activation") -> Any:
@@ -106,7 +106,7 @@ class Monitor:
     codes: dict[int, CodeType] = {}  # noqa: RUF012  # Those that report their instructions.
     tool: int | None = None
 
-    def __init__(self, tracer: "Tracer") -> None:
+    def __init__(self, watcher: "FrameWatcher") -> None:
         pass
 
     def install(self) -> None:
@@ -147,16 +147,20 @@ class Monitor:
 
 
 def _on_start(code: CodeType, *_: Any) -> None:
-    tracer = TRACERS.get(threading.get_ident())
-    if tracer and tracer.enter(cpython_private.current_frame(1)) and id(code) not in Monitor.codes:
+    watcher = WATCHERS.get(threading.get_ident())
+    if (
+        watcher
+        and watcher.enter(cpython_private.current_frame(1))
+        and id(code) not in Monitor.codes
+    ):
         monitoring.set_local_events(Monitor.tool, code, _LOCAL_EVENTS)
         Monitor.codes[id(code)] = code
 
 
 def _running() -> Any:
     """The activation of the frame that an event is about, if that is watched."""
-    tracer = TRACERS.get(threading.get_ident())
-    top = tracer and tracer.top
+    watcher = WATCHERS.get(threading.get_ident())
+    top = watcher and watcher.top
     return top if top and top.frame is cpython_private.current_frame(2) else None
 
 
@@ -180,8 +184,8 @@ def _on_unwind(code: CodeType, offset: int, error: BaseException) -> None:
 def _on_raise(code: CodeType, offset: int, error: BaseException) -> None:
     if activation := _running():
         activation.raised(error)
-    elif tracer := TRACERS.get(threading.get_ident()):
-        tracer.notice(error)
+    elif watcher := WATCHERS.get(threading.get_ident()):
+        watcher.notice(error)
 
 
 _CALLBACKS = {

@@ -68,15 +68,15 @@ class Activation:
     calls_python = False  # The present instruction gets just what the frame that it starts returns.
     holds_reading = False  # A value that was read from a tensor is on its way out through here.
 
-    def __init__(self, tracer: "Tracer", frame: FrameType) -> None:
-        self.tracer, self.frame, self.parent = tracer, frame, tracer.top
+    def __init__(self, watcher: "FrameWatcher", frame: FrameType) -> None:
+        self.watcher, self.frame, self.parent = watcher, frame, watcher.top
         decoded = steps.DECODED.get(id(frame.f_code)) or steps.Decoded(frame.f_code)
         self.steps, self.tops = decoded.steps, decoded.tops
         self.word = cpython_private.frame_word(frame)
 
     def step(self, offset: int) -> None:
         """The instruction at this offset is about to run."""
-        tracer = self.tracer
+        watcher = self.watcher
         try:
             count = (
                 self.tops[offset]
@@ -87,12 +87,12 @@ class Activation:
             if self.after is not None:
                 self._finish(OBJECTS[top - 1] if self.has_result else None)
             step, self.consuming, self.calls_python = self.steps[offset], False, False
-            if step is None or tracer.paused or tracer.obstacle is not None:
+            if step is None or watcher.paused or watcher.obstacle is not None:
                 return
-            tracer.steps_left -= 1
-            if not tracer.steps_left:
-                tracer.check_progress()
-            call = step[0](tracer.notes, self.frame, top, step[1])
+            watcher.steps_left -= 1
+            if not watcher.steps_left:
+                watcher.check_progress()
+            call = step[0](watcher.notes, self.frame, top, step[1])
             if call is None:
                 self.calls_python = steps.is_call(step[0])
             else:
@@ -101,7 +101,7 @@ class Activation:
                     self.after, self.unwatched = call.after or _ignore, call.unwatched
                     self.has_result = step[0] is not steps.store_subscript
         except Exception as error:
-            tracer.fail(error)
+            watcher.fail(error)
 
     def _finish(self, result: Any) -> None:
         after, self.after, self.unwatched = self.after, None, False
@@ -109,35 +109,35 @@ class Activation:
         after(result)
 
     def raised(self, error: BaseException) -> None:
-        self.tracer.notice(error)
+        self.watcher.notice(error)
         try:
             if self.after is not None:
                 self._finish(RAISED)
             if self.holds_reading:
                 raise readings.dropped()
         except Exception as failure:
-            self.tracer.fail(failure)
+            self.watcher.fail(failure)
 
     def leave(self, result: Any) -> None:
         """The frame returns, yields, or is left by an exception."""
-        tracer, parent = self.tracer, self.parent
-        if tracer.top is not self:
+        watcher, parent = self.watcher, self.parent
+        if watcher.top is not self:
             return
-        tracer.top = parent
+        watcher.top = parent
         try:
             if self.on_return is not None:
                 self.on_return(result)
             if type(result) not in PLAIN_CLASSES and parent.consuming:
-                tracer.notes.hand(result)
+                watcher.notes.hand(result)
         except Exception as error:
-            tracer.fail(error)
+            watcher.fail(error)
 
 
 def _ignore(result: Any) -> None:
     pass
 
 
-class Tracer:
+class FrameWatcher:
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
         self.obstacle: Obstacle | None = None
@@ -169,11 +169,11 @@ class Tracer:
 
     def _start(self) -> None:
         try:
-            if self.thread in events.TRACERS:
+            if self.thread in events.WATCHERS:
                 raise Refused("another call is being watched", "", may_settle=True)
             self.events = events.Events(self)
             self.notes.route = self._route
-            events.TRACERS[self.thread] = self
+            events.WATCHERS[self.thread] = self
             _COLLECTOR.hold(self, False)
             self.events.install()
         except Exception as error:
@@ -209,7 +209,7 @@ class Tracer:
         if self.events is not None and threading.get_ident() == self.thread:
             self.top = self.notes.route = None
             self.events.remove()
-            events.TRACERS.pop(self.thread, None)
+            events.WATCHERS.pop(self.thread, None)
             _COLLECTOR.release(self)
             self.events = None
 

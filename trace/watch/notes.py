@@ -48,7 +48,7 @@ _INERT = (types.FunctionType, types.GeneratorType, types.FrameType, types.Traceb
 
 def watched_line(start: types.FrameType | None = None) -> sources.Line | None:
     """The user's innermost line inside the call that is watched."""
-    return sources.user_line(start, until="Tracer.run")
+    return sources.user_line(start, until="FrameWatcher.run")
 
 
 class Notes:

@@ -12,7 +12,7 @@ from torch import Tensor
 from eagertrace.ops.private import cpython_private
 from eagertrace.tracing.guards import fast_checks, plan
 from eagertrace.tracing.guards.binding import Binding, Layout
-from eagertrace.tracing.guards.source import Builder, Source
+from eagertrace.tracing.guards.source import ResultWriter, Source
 from eagertrace.tracing.watch import access, arguments, frames, places, readings
 from eagertrace.tracing.watch.listener import After, Listener, Obstacle
 from eagertrace.tracing.watch.notes import Notes
@@ -37,7 +37,7 @@ class Watch:
         self._call = function, args, kwargs
         self._lessons = lessons
         self._notes = Notes(listener, guards=guards)
-        self._tracer = frames.Tracer(self._notes)
+        self._watcher = frames.FrameWatcher(self._notes)
         self._numbers: dict[Place, str] = {}
         self._modes = fast_checks.modes()
         self._attempt(self._start)
@@ -45,7 +45,7 @@ class Watch:
     @property
     def obstacle(self) -> Obstacle | None:
         """The first reason why the call cannot be replayed."""
-        return self._tracer.obstacle
+        return self._watcher.obstacle
 
     @property
     def changed_reads(self) -> int:
@@ -58,7 +58,7 @@ class Watch:
             try:
                 return work(*args)
             except Exception as error:
-                self._tracer.fail(error)
+                self._watcher.fail(error)
         return None
 
     def _start(self) -> None:
@@ -77,17 +77,17 @@ class Watch:
         function, args, kwargs = self._call
         if self.obstacle is not None:
             return function(*args, **kwargs)
-        return self._tracer.run(function, args, kwargs)
+        return self._watcher.run(function, args, kwargs)
 
     def refuse(self, obstacle: Obstacle) -> None:
-        self._tracer.refuse(obstacle)
+        self._watcher.refuse(obstacle)
 
     def pause(self) -> None:
         """Watch nothing until `resume`."""
-        self._tracer.paused += 1
+        self._watcher.paused += 1
 
     def resume(self) -> None:
-        self._tracer.paused -= 1
+        self._watcher.paused -= 1
 
     def may_fill_cache(self) -> After:
         """Until the frame that is starting ends, an obstacle may be one that comes only once."""
@@ -96,11 +96,11 @@ class Watch:
 
     def watched(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a helper from an intercept, as if the traced function had called it."""
-        return self._tracer.run_nested(function, args)
+        return self._watcher.run_nested(function, args)
 
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a helper at full speed, from a frame that is ignored."""
-        source = self._tracer.events
+        source = self._watcher.events
         return function(*args) if source is None else source.without(function, args)
 
     def touch(self, owner: Any, name: str) -> None:
@@ -175,7 +175,7 @@ class Watch:
         stores = plan.choose_stores(notes, changes, made)
 
         source = Source(made)
-        builder = Builder(source, notes)
+        builder = ResultWriter(source, notes)
         result = functools.reduce(readings.put_in, notes.readings, result)
         returned = f"return {builder.build(result)}"
         writes = {place: builder.store(place, value) for place, value in stores.items()}

@@ -19,10 +19,10 @@ from eagertrace.graph.codegen.cpu.microkernel import (
 )
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import pack_block, part
-from eagertrace.graph.codegen.kernel import Call, Kernel, Operand, Plan, template
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner, template
 from eagertrace.graph.codegen.llvm import elementary, jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, I32, Index, Value
+from eagertrace.graph.codegen.llvm.values import BOOL, I32, Index, Register
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.ops.attention import hides_nan
 
@@ -63,7 +63,7 @@ def _declines(node: Node) -> str | None:
 
 
 @template(ops.scaled_dot_product_attention, declines=_declines)
-def attention(node: Node, plan: Plan) -> None:
+def attention(node: Node, plan: Planner) -> None:
     query, key, value = (plan.read(node.args[name]) for name in ("query", "key", "value"))
     mask, scale, dtype = node.args["attn_mask"], node.args["scale"], query.dtype
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
@@ -115,33 +115,33 @@ def _with_strides(operand: Operand) -> list[Operand | int]:
 
 
 class _Matrix(NamedTuple):
-    start: Value
+    start: Register
     stride: Index  # From one token to the next.
 
-    def row(self, token: Index) -> Value:
+    def row(self, token: Index) -> Register:
         return self.start + token * self.stride
 
 
-class _Block(NamedTuple):
+class _QueryBlock(NamedTuple):
     """Consecutive queries of one head, in tiles, and a row of scores for each."""
 
-    first: Value
-    size: Value
-    tiles: Value
-    keys: Value
-    sight: Value  # How many keys past its own position a query takes part in products with.
+    first: Register
+    size: Register
+    tiles: Register
+    keys: Register
+    sight: Register  # How many keys past its own position a query takes part in products with.
     scores: _Matrix
 
-    def seen(self, tile: Value, height: int) -> Value:
+    def seen(self, tile: Register, height: int) -> Register:
         reach = self.first + (tile + 1) * height + self.sight
         return self.first.builder.minimum(reach, self.keys)
 
-    def rows(self, tile: Value, height: int) -> list[Value]:
+    def rows(self, tile: Register, height: int) -> list[Register]:
         """A tile that reaches past the last query repeats it, and the repeats are dropped."""
         return [tile.builder.minimum(tile * height + i, self.size - 1) for i in range(height)]
 
 
-def _emit(b: Builder, call: Call, spec: _Attention) -> None:
+def _emit(b: Builder, call: KernelCall, spec: _Attention) -> None:
     operands = [[call.pointer(spec.dtype), *(call.integer() for _ in range(3))] for _ in range(3)]
     output, key_panels, value_panels, scores = (call.pointer(spec.dtype) for _ in range(4))
     batch, heads, group, queries, keys, score_stride = (call.integer() for _ in range(6))
@@ -175,7 +175,7 @@ def _emit(b: Builder, call: Call, spec: _Attention) -> None:
 
         first = tile * height
         length = b.minimum(queries - first, count * height)
-        block = _Block(first, length, count, keys, sight.value, _Matrix(scores, score_stride))
+        block = _QueryBlock(first, length, count, keys, sight.value, _Matrix(scores, score_stride))
         mask = None
         if spec.mask_dtype is not None:
             mask = _Matrix(masks + item * mask_strides[0] + head * mask_strides[1], mask_strides[2])
@@ -186,7 +186,9 @@ def _emit(b: Builder, call: Call, spec: _Attention) -> None:
         _average(b, spec, block, values, factors, results)
 
 
-def _pack(b: Builder, source: Value, depth: Axis, columns: Axis, panels: Value, width: int) -> None:
+def _pack(
+    b: Builder, source: Register, depth: Axis, columns: Axis, panels: Register, width: int
+) -> None:
     assert source.type.pointee is not None
     lanes = b.target.lanes(source.type.pointee)
     with b.loop(0, columns.size, width) as column, b.loop(0, depth.size, lanes) as first:
@@ -200,7 +202,7 @@ def _pack(b: Builder, source: Value, depth: Axis, columns: Axis, panels: Value, 
         )
 
 
-def _is_finite(b: Builder, start: Value, count: Value) -> Value:
+def _is_finite(b: Builder, start: Register, count: Register) -> Register:
     assert start.type.pointee is not None
     lanes = b.target.lanes(start.type.pointee)
     found = b.variable(True, BOOL.vector(lanes))
@@ -209,7 +211,9 @@ def _is_finite(b: Builder, start: Value, count: Value) -> Value:
     return b.reduce("and", found.value)
 
 
-def _score(b: Builder, spec: _Attention, block: _Block, query: _Matrix, panels: Value) -> None:
+def _score(
+    b: Builder, spec: _Attention, block: _QueryBlock, query: _Matrix, panels: Register
+) -> None:
     width, height, features = spec.key_width, spec.height, spec.features
     pace = prefetch_pace(b, width, block.tiles, element_type(spec.dtype.itemsize))
     with (
@@ -224,7 +228,9 @@ def _score(b: Builder, spec: _Attention, block: _Block, query: _Matrix, panels: 
         multiply(b, rows, panel, width, [Axis(features, spec.strides[0], width)], scores, ahead)
 
 
-def _exponentiate(b: Builder, spec: _Attention, block: _Block, mask: _Matrix | None) -> Value:
+def _exponentiate(
+    b: Builder, spec: _Attention, block: _QueryBlock, mask: _Matrix | None
+) -> Register:
     """Turn products into a softmax's numerators, and give what to multiply each row by."""
     element = element_type(spec.dtype.itemsize)
     lanes = b.target.lanes(element)
@@ -261,13 +267,18 @@ def _exponentiate(b: Builder, spec: _Attention, block: _Block, mask: _Matrix | N
     return factors
 
 
-def _larger(new: Value, old: Value) -> Value:
+def _larger(new: Register, old: Register) -> Register:
     """One instruction, which passes over a new NaN."""
     return new.builder.select(new > old, new, old)
 
 
 def _average(
-    b: Builder, spec: _Attention, block: _Block, values: _Matrix, factors: Value, results: _Matrix
+    b: Builder,
+    spec: _Attention,
+    block: _QueryBlock,
+    values: _Matrix,
+    factors: Register,
+    results: _Matrix,
 ) -> None:
     width, height, features = spec.value_width, spec.height, spec.features
     element = element_type(spec.dtype.itemsize)

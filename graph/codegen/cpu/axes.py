@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from eagertrace.graph.codegen.kernel import Call
+from eagertrace.graph.codegen.kernel import KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 
 
@@ -81,7 +81,7 @@ def loosened(axes: Axes, numbers: list[int], kept: int) -> Axes:
     return (Axis(*(number if is_kept else None for number, is_kept in zip(axes[0], stays))),)
 
 
-def filled_in(axes: Axes, call: Call) -> Axes:
+def filled_in(axes: Axes, call: KernelCall) -> Axes:
     """Take the arguments that `loosened` made."""
     return tuple(Axis(*(call.integer() if n is None else n for n in axis)) for axis in axes)
 

@@ -18,8 +18,8 @@ from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
 from eagertrace.graph.codegen.kernel import Kernel, Operand, Reach
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I8, I64, Value, pointer
-from eagertrace.graph.codegen.loops.statements import Buffer, Place, Step
+from eagertrace.graph.codegen.llvm.values import I8, I64, Register, pointer
+from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
 from eagertrace.graph.runtime.driver import Arguments
 
@@ -59,14 +59,14 @@ def _written(step: Step) -> set[Buffer]:
 
 def _continues(chain: list[Step], step: Step, uses: collections.Counter[Buffer]) -> bool:
     """Whether the step alone reads the chain's result, and nothing else comes between them."""
-    maker, reader, threads = chain[-1].flow, step.flow, torch.get_num_threads()
+    maker, reader, threads = chain[-1].banding, step.banding, torch.get_num_threads()
     if not (maker and maker.part and reader and reader.reach) or len(chain) == _MOST_STAGES:
         return False
     source = step.arguments[0]
     handed: Any = _buffer(source)
     return (
         _written(chain[-1]) == {handed}
-        and handed.place is Place.ARENA
+        and handed.place is Storage.ARENA
         and uses[handed] == 2
         and source.offset == 0
         and ceil_div(handed.count, maker.part) == maker.parts
@@ -76,7 +76,7 @@ def _continues(chain: list[Step], step: Step, uses: collections.Counter[Buffer])
     )
 
 
-class _Stage(NamedTuple):
+class _Link(NamedTuple):
     """The words by which the kernel of a chain knows one of its steps. Sizes are in bytes."""
 
     kernel: Any
@@ -88,16 +88,16 @@ class _Stage(NamedTuple):
     buffer: Any = 0
 
 
-_WORDS_PER_STAGE = len(_Stage._fields) + len(Reach._fields)
+_WORDS_PER_STAGE = len(_Link._fields) + len(Reach._fields)
 
 
 def _joined(chain: list[Step]) -> Step:
-    flows: list[Any] = [step.flow for step in chain]
+    bandings: list[Any] = [step.banding for step in chain]
     handed: list[Any] = [_buffer(step.arguments[0]) for step in chain[1:]]
-    sizes = [flow.part * buffer.dtype.itemsize for flow, buffer in zip(flows, handed)]
+    sizes = [banding.part * buffer.dtype.itemsize for banding, buffer in zip(bandings, handed)]
     reaches = [
-        flow.reach._replace(line=flow.reach.line * step.arguments[0].dtype.itemsize)
-        for step, flow in zip(chain[1:], flows[1:])
+        banding.reach._replace(line=banding.reach.line * step.arguments[0].dtype.itemsize)
+        for step, banding in zip(chain[1:], bandings[1:])
     ]
 
     def rooms(band: int) -> list[int]:
@@ -111,17 +111,17 @@ def _joined(chain: list[Step]) -> Step:
             found.append(band * size)
         return found[::-1]
 
-    bands, room = range(1, flows[-1].parts), _ROOM * jit.target().cache_bytes
+    bands, room = range(1, bandings[-1].parts), _ROOM * jit.target().cache_bytes
     band = max(bisect.bisect(bands, room, key=lambda band: sum(rooms(band))), 1)
     table: list[Any] = []
     words: list[Any] = []
-    for number, (step, flow) in enumerate(zip(chain, flows)):
+    for number, (step, banding) in enumerate(zip(chain, bandings)):
         first = len(chain) * _WORDS_PER_STAGE + len(words)
-        stage, reach = _Stage(step.kernel, first, flow.parts), Reach(0, 0, 0, 0, 0, 0)
+        stage, reach = _Link(step.kernel, first, banding.parts), Reach(0, 0, 0, 0, 0, 0)
         if number < len(handed):
             position = [*map(_buffer, step.arguments)].index(handed[number])
             own = Operand(
-                Buffer(Place.PRIVATE, torch.uint8, rooms(band)[number]), torch.uint8, (), ()
+                Buffer(Storage.PRIVATE, torch.uint8, rooms(band)[number]), torch.uint8, (), ()
             )
             stage = stage._replace(result_word=first + position, part=sizes[number], buffer=own)
             reach = reaches[number]
@@ -137,11 +137,11 @@ def _emit(b: Builder, call: Arguments) -> None:
     # In parts of each stage: where its buffer begins, and what it makes for the present band.
     bases, starts, stops = (b.stack(I64, _MOST_STAGES) for _ in range(3))
 
-    def read(number: Value) -> tuple[_Stage, Reach]:
+    def read(number: Register) -> tuple[_Link, Reach]:
         """A stage, and how the next one reads its result."""
         start = words + number * _WORDS_PER_STAGE
         fields: list[Any] = [start[i] for i in range(_WORDS_PER_STAGE)]
-        return _Stage(*fields[: len(_Stage._fields)]), Reach(*fields[len(_Stage._fields) :])
+        return _Link(*fields[: len(_Link._fields)]), Reach(*fields[len(_Link._fields) :])
 
     with b.loop(last) as number:
         bases[number] = stops[number] = b.value(0)
@@ -168,7 +168,7 @@ def _emit(b: Builder, call: Arguments) -> None:
             b.call(stage.kernel.to(pointer(I8)), [own, starts[number], stage.parts, count])
 
 
-def _line(b: Builder, reach: Reach, part: Value, offset: Value | int) -> Value:
+def _line(b: Builder, reach: Reach, part: Register, offset: Register | int) -> Register:
     """The line at some offset into what a part reads, or the nearest end of its image."""
     image, place = unravel(part, [reach.parts])
     line = place * reach.stride - reach.padding + offset

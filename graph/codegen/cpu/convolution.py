@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axes, Axis, ceil_div, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Product, add_product, right_operand, shifted
+from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, right_operand, shifted
 from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
 from eagertrace.graph.codegen.cpu.padding import read_padded
 from eagertrace.graph.codegen.cpu.window import Span, add_narrow_groups, unsupported_window
 from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
-from eagertrace.graph.codegen.kernel import Operand, Plan, Result, template
+from eagertrace.graph.codegen.kernel import Operand, Planner, Result, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.ir.nodes import Node, Value
 
@@ -80,7 +80,7 @@ def _declines(node: Node) -> str | None:
 
 
 @template(ops.conv1d, ops.conv2d, ops.conv3d, declines=_declines)
-def convolution(node: Node, plan: Plan) -> None:
+def convolution(node: Node, plan: Planner) -> None:
     input, weight, groups = node.args["input"], node.args["weight"], node.args["groups"]
     spans = spans_of(node, input, node.output)
     order, right = channels_last(input, len(spans)), right_operand(plan, weight)
@@ -97,23 +97,25 @@ def convolution(node: Node, plan: Plan) -> None:
 
 
 def add_convolution(
-    plan: Plan, input: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
+    plan: Planner, input: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
 ) -> None:
     right = right_operand(plan, weight)
     images, pixels, taps = read_windows(plan, input, spans)
     inputs, outputs = weight.shape[1], weight.shape[0] // groups
     channels = Axis(inputs, images.strides[1], right.strides[1])
     taps = tuple(tap._replace(right=stride) for tap, stride in zip(taps, right.strides[2:]))
-    product = Product(
+    gemm = Gemm(
         batch=(Axis(groups, inputs * channels.left, outputs * right.strides[0], column=outputs),),
         rows=pixels,
         depth=_nearest_innermost(taps, channels),
         columns=Axis(outputs, right=right.strides[0]),
     )
-    add_product(plan, images, right, product, result)
+    add_gemm(plan, images, right, gemm, result)
 
 
-def read_windows(plan: Plan, input: Value, spans: tuple[Span, ...]) -> tuple[Operand, Axes, Axes]:
+def read_windows(
+    plan: Planner, input: Value, spans: tuple[Span, ...]
+) -> tuple[Operand, Axes, Axes]:
     """The padded images from the first window on, and the axes of windows and of taps."""
     after = [span.position(span.outputs - 1, span.kernel - 1) + 1 - span.inputs for span in spans]
     images = read_padded(plan, input, [span.padding for span in spans], after)
@@ -143,7 +145,7 @@ def _declines_transposed(node: Node) -> str | None:
 @template(
     ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d, declines=_declines_transposed
 )
-def transposed_convolution(node: Node, plan: Plan) -> None:
+def transposed_convolution(node: Node, plan: Planner) -> None:
     input = node.args["input"]
     spans = spans_of(node, node.output, input)
     result = plan.result(node.output, channels_last(input, len(spans)), node.args["bias"])
@@ -173,7 +175,7 @@ def _phases(span: Span) -> list[_Phase]:
 
 
 def add_transposed(
-    plan: Plan, small: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
+    plan: Planner, small: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
 ) -> None:
     """Each phase of the stride is a plain convolution, with some of the taps in reverse."""
     phases = [_phases(span) for span in spans]
@@ -196,7 +198,5 @@ def add_transposed(
             first_tap += p.taps.start * tap
             first_row += p.first * row
         depth = _nearest_innermost(tuple(taps), channels)
-        product = Product((batch,), tuple(pixels), depth, Axis(outputs, right=right.strides[1]))
-        add_product(
-            plan, shifted(images, source), shifted(right, first_tap), product, result, first_row
-        )
+        gemm = Gemm((batch,), tuple(pixels), depth, Axis(outputs, right=right.strides[1]))
+        add_gemm(plan, shifted(images, source), shifted(right, first_tap), gemm, result, first_row)

@@ -17,7 +17,7 @@ from eagertrace.graph.codegen.cpu.convolution import (
     unsupported_convolution,
     wasteful_groups,
 )
-from eagertrace.graph.codegen.cpu.gemm import Product, add_product
+from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm
 from eagertrace.graph.codegen.cpu.nodes import channels_last
 from eagertrace.graph.codegen.cpu.window import Span
 from eagertrace.graph.codegen.cpu.window_gradients import (
@@ -25,7 +25,7 @@ from eagertrace.graph.codegen.cpu.window_gradients import (
     add_depthwise_weight_gradient,
     overlaps_little,
 )
-from eagertrace.graph.codegen.kernel import Plan, template
+from eagertrace.graph.codegen.kernel import Planner, template
 from eagertrace.graph.ir import nodes
 
 
@@ -52,7 +52,7 @@ def _declines(node: nodes.Node) -> str | None:
 
 
 @template(ops.convolution_backward, declines=_declines)
-def convolution_backward(node: nodes.Node, plan: Plan) -> None:
+def convolution_backward(node: nodes.Node, plan: Planner) -> None:
     gradient, weight, groups = (node.args[key] for key in ("grad_output", "weight", "groups"))
     large, small = _sides(node)
     spans, is_depthwise = spans_of(node, large, small), _is_depthwise(node)
@@ -71,8 +71,8 @@ def convolution_backward(node: nodes.Node, plan: Plan) -> None:
         channels = gradient.shape[1]
         pixels = Axis(math.prod(gradient.shape) // channels, right=channels)
         one = plan.derive(_one, double=gradient.dtype == torch.float64)
-        product = Product((), (), (pixels,), Axis(channels, right=1))
-        add_product(plan, one, plan.read_dense(gradient, order), product, plan.result(wanted[2]))
+        product = Gemm((), (), (pixels,), Axis(channels, right=1))
+        add_gemm(plan, one, plan.read_dense(gradient, order), product, plan.result(wanted[2]))
 
 
 def _one(double: bool) -> torch.Tensor:
@@ -80,7 +80,7 @@ def _one(double: bool) -> torch.Tensor:
 
 
 def _add_weight_gradient(
-    plan: Plan,
+    plan: Planner,
     gradient: nodes.Value,
     input: nodes.Value,
     spans: tuple[Span, ...],
@@ -92,7 +92,7 @@ def _add_weight_gradient(
     images, pixels, taps = read_windows(plan, input, spans)
     outputs, inputs = result.shape[0] // groups, result.shape[1]
     rows = (*taps, Axis(inputs, images.strides[1]))
-    product = Product(
+    product = Gemm(
         batch=(Axis(groups, inputs * images.strides[1], outputs, column=outputs),),
         rows=tuple(
             a._replace(row=row) for a, row in zip(rows, dense_strides([a.size for a in rows]))
@@ -101,4 +101,4 @@ def _add_weight_gradient(
         columns=Axis(outputs, right=1),
     )
     order = (*range(2, 2 + len(spans)), 1, 0)
-    add_product(plan, images, right, product, plan.result(result, order))
+    add_gemm(plan, images, right, product, plan.result(result, order))

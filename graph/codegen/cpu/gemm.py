@@ -41,19 +41,19 @@ from eagertrace.graph.codegen.cpu.microkernel import (
 )
 from eagertrace.graph.codegen.cpu.packing import emit_packing, pack_block, packed_weight, part
 from eagertrace.graph.codegen.kernel import (
-    Call,
+    Banding,
     Epilogue,
-    Flow,
     Kernel,
+    KernelCall,
     Operand,
-    Plan,
+    Planner,
     Reach,
     Result,
     Store,
 )
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import Index, Value
+from eagertrace.graph.codegen.llvm.values import Index, Register
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.ir import nodes
 
@@ -79,7 +79,7 @@ class Weight:
     pack: Callable[..., torch.Tensor] = packed_weight
 
 
-def right_operand(plan: Plan, value: nodes.Value) -> Weight | Operand:
+def right_operand(plan: Planner, value: nodes.Value) -> Weight | Operand:
     return Weight(value, dense_strides(value.shape)) if plan.is_weight(value) else plan.read(value)
 
 
@@ -90,7 +90,7 @@ def shifted(operand: _Strided, offset: int) -> _Strided:
     return dataclasses.replace(operand, offset=operand.offset + offset)
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     batch: Axes
     rows: Axes
     depth: Axes
@@ -115,34 +115,34 @@ class Tiling(NamedTuple):
     depth: Axes  # Within a slab.
 
 
-def add_product(
-    plan: Plan,
+def add_gemm(
+    plan: Planner,
     left: Operand,
     right: Weight | Operand,
-    product: Product,
+    gemm: Gemm,
     result: Result,
     first_row: int = 0,
 ) -> None:
     """Add the steps that compute `product`."""
-    target, dtype, columns = jit.target(), left.dtype, product.columns.size
+    target, dtype, columns = jit.target(), left.dtype, gemm.columns.size
     element = TYPES[dtype]
     width = tile_width(target, element, columns)
-    rows, depth, batches = volume(product.rows), volume(product.depth), volume(product.batch)
+    rows, depth, batches = volume(gemm.rows), volume(gemm.depth), volume(gemm.batch)
     tiles, tall_tiles, heights = _tiles(rows, tile_height(target, element, width))
     panels, panel_bytes = ceil_div(columns, width), depth * width * dtype.itemsize
 
-    packs, panel_stride = None, width * product.columns.right
+    packs, panel_stride = None, width * gemm.columns.right
     if not depth:
-        right, product, panel_stride = left, product._replace(depth=(Axis(0),)), 0
-    elif isinstance(right, Weight) or not _reads_well_in_place(product, width, dtype, tiles):
-        if isinstance(right, Operand) and tiles <= _MOST_TILES and len(merged(product.depth)) == 1:
+        right, gemm, panel_stride = left, gemm._replace(depth=(Axis(0),)), 0
+    elif isinstance(right, Weight) or not _reads_well_in_place(gemm, width, dtype, tiles):
+        if isinstance(right, Operand) and tiles <= _MOST_TILES and len(merged(gemm.depth)) == 1:
             # One block of tiles uses each slab, so it need be in no memory but their cache.
-            packs = Axis(1, right=merged(product.depth)[0].right, column=product.columns.right)
+            packs = Axis(1, right=merged(gemm.depth)[0].right, column=gemm.columns.right)
         else:
-            right, product = in_panels(plan, right, product, width)
+            right, gemm = in_panels(plan, right, gemm, width)
             panel_stride = depth * width
     is_streamed = not packs and panel_stride > width and panels * panel_bytes > 2 * _SLAB_BYTES
-    along_depth = merged(product.depth)
+    along_depth = merged(gemm.depth)
     is_large = panels * panel_bytes > target.cache_bytes
     if not packs and tiles == 1 and (is_large or (rows <= 2 and depth >= _STREAMS**2)):
         along_depth = _in_streams(along_depth)
@@ -163,7 +163,7 @@ def add_product(
         packs,
         *(
             loosened(axes, numbers, kept=width)
-            for axes in (open_ended(merged(product.batch)), open_ended(merged(product.rows)))
+            for axes in (open_ended(merged(gemm.batch)), open_ended(merged(gemm.rows)))
         ),
         *(loosened(axes, numbers, kept=width) for axes in (slabs, within)),
     )
@@ -180,19 +180,21 @@ def add_product(
         Kernel(_emit, (tiling, result.epilogue)),
         [left, right, *numbers, *sizes, first_row, panel_stride, group, sharers, *result.arguments],
         batches * rows * panels * width // target.lanes(element) * (depth + 4),
-        _flow(product, tiles, heights[0]) if has_bands else None,
+        _banding(gemm, tiles, heights[0]) if has_bands else None,
     )
 
 
-def _flow(product: Product, tiles: int, height: int) -> Flow:
+def _banding(gemm: Gemm, tiles: int, height: int) -> Banding:
     """A part is the tiles that cover the same rows."""
-    (rows, *other_rows), (depth, *other_depth) = merged(product.rows), merged(product.depth)
-    in_result = merged(Axis(axis.size, row=axis.row) for axis in product.rows)
-    part = height * product.columns.size if in_result[0].row == len(in_result) == 1 else None
+    (rows, *other_rows), (depth, *other_depth) = merged(gemm.rows), merged(gemm.depth)
+    in_result = merged(Axis(axis.size, row=axis.row) for axis in gemm.rows)
+    part = height * gemm.columns.size if in_result[0].row == len(in_result) == 1 else None
     if other_rows or other_depth or not 0 <= (depth.size - 1) * depth.left < rows.left:
-        return Flow(tiles, part, None)
+        return Banding(tiles, part, None)
     overlap = tiles * height - rows.size  # The last tile starts so much earlier.
-    return Flow(tiles, part, Reach(rows.left, rows.size, tiles, height, overlap, overlap + height))
+    return Banding(
+        tiles, part, Reach(rows.left, rows.size, tiles, height, overlap, overlap + height)
+    )
 
 
 def _tiles(rows: int, tallest: int) -> tuple[int, int, tuple[int, ...]]:
@@ -221,24 +223,24 @@ def _in_streams(depth: Axes) -> Axes:
     return whole._replace(size=length), Axis(_STREAMS, whole.left * length, whole.right * length)
 
 
-def _reads_well_in_place(product: Product, width: int, dtype: torch.dtype, tiles: int) -> bool:
+def _reads_well_in_place(gemm: Gemm, width: int, dtype: torch.dtype, tiles: int) -> bool:
     """Rows that lie far apart share few cache sets, which matters if many tiles read them."""
-    is_close = product.depth[-1].right * dtype.itemsize <= 1024
-    is_whole = product.columns.right == 1 and product.columns.size % width == 0
+    is_close = gemm.depth[-1].right * dtype.itemsize <= 1024
+    is_whole = gemm.columns.right == 1 and gemm.columns.size % width == 0
     return is_whole and (is_close or tiles <= 2)
 
 
 def in_panels(
-    plan: Plan, right: Weight | Operand, product: Product, width: int, reorders: bool = True
-) -> tuple[Operand, Product]:
+    plan: Planner, right: Weight | Operand, gemm: Gemm, width: int, reorders: bool = True
+) -> tuple[Operand, Gemm]:
     """The right operand in panels, and the product with its strides there."""
-    batch = tuple(Axis(axis.size if axis.right else 1, right=axis.right) for axis in product.batch)
-    order = list(range(len(product.depth)))
+    batch = tuple(Axis(axis.size if axis.right else 1, right=axis.right) for axis in gemm.batch)
+    order = list(range(len(gemm.depth)))
     if reorders and isinstance(right, Operand):
         # Packing on each call is quickest if it keeps the order that the source has.
-        order.sort(key=lambda i: -product.depth[i].right)
-    depth = tuple(Axis(product.depth[i].size, right=product.depth[i].right) for i in order)
-    columns, panels = product.columns, ceil_div(product.columns.size, width)
+        order.sort(key=lambda i: -gemm.depth[i].right)
+    depth = tuple(Axis(gemm.depth[i].size, right=gemm.depth[i].right) for i in order)
+    columns, panels = gemm.columns, ceil_div(gemm.columns.size, width)
     if isinstance(right, Weight):
         outer = merged(batch)
         axes = tuple((axis.size, axis.right) for axis in (*outer, *merged(depth), columns))
@@ -257,14 +259,14 @@ def in_panels(
         plan.step(Kernel(emit_packing, spec), [right, packed, volume(batch)], count // 2)
     strides = dense_strides([*(a.size for a in batch), panels, *(a.size for a in depth), width])
     along_depth = dict(zip(order, strides[len(batch) + 1 :]))
-    return packed, product._replace(
-        batch=tuple(a._replace(right=s if a.right else 0) for a, s in zip(product.batch, strides)),
-        depth=tuple(a._replace(right=along_depth[i]) for i, a in enumerate(product.depth)),
+    return packed, gemm._replace(
+        batch=tuple(a._replace(right=s if a.right else 0) for a, s in zip(gemm.batch, strides)),
+        depth=tuple(a._replace(right=along_depth[i]) for i, a in enumerate(gemm.depth)),
         columns=Axis(columns.size, right=1),
     )
 
 
-def _emit(b: Builder, call: Call, tiling: Tiling, epilogue: Epilogue) -> None:
+def _emit(b: Builder, call: KernelCall, tiling: Tiling, epilogue: Epilogue) -> None:
     left, right = call.pointer(tiling.dtype), call.pointer(tiling.dtype)
     has_slabs = tiling.slabs != (Axis(1),)
     batch, row_axes, slabs, (cut, *inner) = (filled_in(axes, call) for axes in tiling[-4:])
@@ -342,8 +344,8 @@ def _emit(b: Builder, call: Call, tiling: Tiling, epilogue: Epilogue) -> None:
 
 
 def _packed_slab(
-    b: Builder, source: Value, depth: Value, columns: Index, steps: Axis, width: int
-) -> Value:
+    b: Builder, source: Register, depth: Register, columns: Index, steps: Axis, width: int
+) -> Register:
     element = source.type.pointee
     assert element is not None
     slab, lanes = b.stack(element, _SLAB_BYTES // element.size), b.target.lanes(element)
@@ -368,7 +370,7 @@ def _slabs(depth: Axes, most: int) -> tuple[Axes, Axes]:
     return (*depth[:cut], across), (axis._replace(size=length), *depth[cut + 1 :])
 
 
-def _rows(left: Value, axes: Axes, first: Value, count: int) -> list[Value]:
+def _rows(left: Register, axes: Axes, first: Register, count: int) -> list[Register]:
     *outer, inner = axes
     if outer and inner.size < count:
         return [left + locate(first + i, axes).left for i in range(count)]
@@ -383,7 +385,7 @@ def _rows(left: Value, axes: Axes, first: Value, count: int) -> list[Value]:
 
 
 def _tile_shapes(
-    b: Builder, tiling: Tiling, is_tall: Value, is_whole: Value
+    b: Builder, tiling: Tiling, is_tall: Register, is_whole: Register
 ) -> Iterator[tuple[int, int]]:
     """Emit a branch for each height and width that a tile may have."""
     for tall in b.branches(is_tall) if len(tiling.heights) > 1 else [True]:
@@ -391,7 +393,7 @@ def _tile_shapes(
             yield tiling.heights[0 if tall else 1], tiling.width if whole else tiling.last_tile
 
 
-def _filled_widths(b: Builder, tiling: Tiling, is_whole: Value) -> Iterator[int]:
+def _filled_widths(b: Builder, tiling: Tiling, is_whole: Register) -> Iterator[int]:
     """The whole panels and the partial one, if there are both, each get code that suits them."""
     has_both = tiling.has_whole_panels and tiling.last_width
     for whole in b.branches(is_whole) if has_both else [tiling.has_whole_panels]:
@@ -399,7 +401,13 @@ def _filled_widths(b: Builder, tiling: Tiling, is_whole: Value) -> Iterator[int]
 
 
 def _finish(
-    b: Builder, store: Store, epilogue: Epilogue, sums: Value, count: int, row: Value, column: Value
+    b: Builder,
+    store: Store,
+    epilogue: Epilogue,
+    sums: Register,
+    count: int,
+    row: Register,
+    column: Register,
 ) -> None:
     """Pass one row of a tile through the epilogue."""
     assert sums.type.pointee is not None
@@ -411,7 +419,7 @@ def _finish(
 
 
 def _finish_vectors(
-    store: Store, vectors: list[Value], count: int, row: Value, column: Value
+    store: Store, vectors: list[Register], count: int, row: Register, column: Register
 ) -> None:
     """The same for a row that is still in registers."""
     b, lanes = row.builder, vectors[0].lanes

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from eagertrace.graph.codegen.cpu.packing import packed_weight
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.jit import Target
-from eagertrace.graph.codegen.llvm.values import I8, I16, I32, Value
+from eagertrace.graph.codegen.llvm.values import I8, I16, I32, Register
 
 _PAIRWISE = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
 
@@ -32,12 +32,12 @@ def code_offset(target: Target) -> int:
     return 128 if per_word(target) == 4 and not target.is_x86 else 0
 
 
-def as_operands(b: Builder, codes: Value) -> Value:
+def as_operands(b: Builder, codes: Register) -> Register:
     """Codes as words hold them."""
     return codes.to(I8 if per_word(b.target) == 4 else I16) - code_offset(b.target)
 
 
-def add_products(b: Builder, codes: Value, weights: Value, sums: Value) -> Value:
+def add_products(b: Builder, codes: Register, weights: Register, sums: Register) -> Register:
     """Add to each lane the products within its words. Nothing saturates."""
     size = b.target.vector_bytes
     if per_word(b.target) == 4 and b.target.is_x86:

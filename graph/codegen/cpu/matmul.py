@@ -8,9 +8,9 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Product, add_product, in_panels, right_operand
+from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, in_panels, right_operand
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
-from eagertrace.graph.codegen.kernel import Operand, Plan, template
+from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.weights.derived import recipe
@@ -59,7 +59,7 @@ def _has_tuned_blas() -> bool:
 
 
 @template(ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul, declines=_declines)
-def matrix_product(node: Node, plan: Plan) -> None:
+def matrix_product(node: Node, plan: Planner) -> None:
     left_value, right_value, bias = _operands(node)
     left, right = plan.read(left_value), right_operand(plan, right_value)
     *outer, columns = node.output.shape
@@ -69,15 +69,15 @@ def matrix_product(node: Node, plan: Plan) -> None:
     left_strides = _broadcast(left.shape[:-1], left.strides, len(outer))
     right_strides = _broadcast((*right_value.shape[:-2], 1), right.strides, len(outer))
     axes = list(map(Axis, outer, left_strides, right_strides, dense_strides(outer)))
-    product = Product(
+    gemm = Gemm(
         batch=tuple(axis for axis in axes if axis.right),
         rows=tuple(axis for axis in axes if not axis.right),
         depth=(Axis(left.shape[-1], left.strides[-1], along_depth),),
         columns=Axis(columns, right=along_columns),
     )
     if len(outer) == 1 and _thrashes(left, columns):
-        left, product = _in_strips(plan, left, product)
-    add_product(plan, left, right, product, plan.result(node.output, bias=bias))
+        left, gemm = _in_strips(plan, left, gemm)
+    add_gemm(plan, left, right, gemm, plan.result(node.output, bias=bias))
 
 
 def _thrashes(left: Operand, columns: int) -> bool:
@@ -87,12 +87,12 @@ def _thrashes(left: Operand, columns: int) -> bool:
     return is_transposed and is_far and left.shape[-1] >= 32 and columns >= 128
 
 
-def _in_strips(plan: Plan, left: Operand, product: Product) -> tuple[Operand, Product]:
-    (rows, depth), (along,) = left.shape, product.depth
-    layout = Product((), (), (Axis(depth, right=along.left),), Axis(rows, right=1))
+def _in_strips(plan: Planner, left: Operand, gemm: Gemm) -> tuple[Operand, Gemm]:
+    (rows, depth), (along,) = left.shape, gemm.depth
+    layout = Gemm((), (), (Axis(depth, right=along.left),), Axis(rows, right=1))
     strips = Axis(rows // _STRIP, depth * _STRIP, row=_STRIP), Axis(_STRIP, 1, row=1)
     packed, _ = in_panels(plan, left, layout, _STRIP)
-    return packed, product._replace(rows=strips, depth=(along._replace(left=_STRIP),))
+    return packed, gemm._replace(rows=strips, depth=(along._replace(left=_STRIP),))
 
 
 def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], rank: int) -> list[int]:

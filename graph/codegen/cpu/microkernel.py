@@ -10,7 +10,7 @@ from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, walk
 from eagertrace.graph.codegen.cpu.int8_dot import add_products
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I64, Index, Type, Value
+from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I64, Index, Register, Type
 
 # Above this cost, an epilogue is emitted once in a loop, to keep compilation short.
 CHEAP_EPILOGUE = 12
@@ -44,7 +44,7 @@ def tile_height(target: jit.Target, element: Type, width: int) -> int:
     return min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
 
 
-def prefetch_pace(b: Builder, width: int, tiles: Value, element: Type) -> Value:
+def prefetch_pace(b: Builder, width: int, tiles: Register, element: Type) -> Register:
     """Between them, the tiles that read one slab of a panel prefetch the next."""
     return b.minimum(ceil_div(width, tiles), _CACHE_LINE // element.size)
 
@@ -52,12 +52,12 @@ def prefetch_pace(b: Builder, width: int, tiles: Value, element: Type) -> Value:
 class Sums(NamedTuple):
     """Where a tile goes in memory."""
 
-    start: Value
+    start: Register
     stride: Index  # From one row to the next.
-    are_partial: Value | bool = False  # Then the tile is added to what is there.
+    are_partial: Register | bool = False  # Then the tile is added to what is there.
 
 
-class _Shape(NamedTuple):
+class _Microkernel(NamedTuple):
     element: Type
     height: int
     width: int
@@ -67,12 +67,12 @@ class _Shape(NamedTuple):
 
 def multiply(
     b: Builder,
-    rows: Sequence[Value],
-    panel: Value,
+    rows: Sequence[Register],
+    panel: Register,
     width: int,
     depth: Sequence[Axis],
     sums: Sums,
-    ahead: tuple[Value, Index] | None = None,
+    ahead: tuple[Register, Index] | None = None,
 ) -> None:
     """For each row and each column of the panel, store the sum of their products over `depth`.
 
@@ -82,7 +82,7 @@ def multiply(
     assert panel.type.pointee is not None
     depth = [depth[0]._replace(size=b.value(depth[0].size)), *depth[1:]]
     fixed = tuple(Axis(*(n if isinstance(n, int) else None for n in axis[:3])) for axis in depth)
-    shape = _Shape(panel.type.pointee, len(rows), width, fixed, ahead is not None)
+    shape = _Microkernel(panel.type.pointee, len(rows), width, fixed, ahead is not None)
     numbers = [n for axis in depth for n in axis[:3] if not isinstance(n, int)]
     adds = b.value(sums.are_partial, BOOL).to(I64)
     arguments = [*rows, panel, sums.start, sums.stride, adds, *numbers, *(ahead or ())]
@@ -92,7 +92,7 @@ def multiply(
     b.call(code.address("tile"), arguments)
 
 
-def _emit(b: Builder, shape: _Shape) -> None:
+def _emit(b: Builder, shape: _Microkernel) -> None:
     arguments = iter(b.arguments)
     *rows, panel, sums, stride, adds = itertools.islice(arguments, shape.height + 4)
     depth = [Axis(*(next(arguments) if n is None else n for n in axis)) for axis in shape.depth]
@@ -108,12 +108,12 @@ def _emit(b: Builder, shape: _Shape) -> None:
 
 def multiply_in_registers(
     b: Builder,
-    rows: Sequence[Value],
-    panel: Value,
+    rows: Sequence[Register],
+    panel: Register,
     width: int,
     depth: Sequence[Axis],
-    ahead: tuple[Value, Index] | None,
-) -> list[list[Value]]:
+    ahead: tuple[Register, Index] | None,
+) -> list[list[Register]]:
     """Emit the loops of `multiply` here, and give the vectors of each row."""
     element = panel.type.pointee
     assert element is not None

@@ -9,9 +9,9 @@ import torch
 
 from eagertrace.graph import pages
 from eagertrace.graph.codegen.cpu.axes import Axes, Axis, ceil_div, locate, unravel, volume
-from eagertrace.graph.codegen.kernel import Call
+from eagertrace.graph.codegen.kernel import KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I32, I64, Index, Value
+from eagertrace.graph.codegen.llvm.values import I32, I64, Index, Register
 
 
 def packed_weight(
@@ -36,7 +36,13 @@ def packed_weight(
 
 
 def emit_packing(
-    b: Builder, call: Call, dtype: torch.dtype, batch: Axes, depth: Axes, columns: Axis, width: int
+    b: Builder,
+    call: KernelCall,
+    dtype: torch.dtype,
+    batch: Axes,
+    depth: Axes,
+    columns: Axis,
+    width: int,
 ) -> None:
     source, packed, batches = call.pointer(dtype), call.pointer(dtype), call.integer()
     *outer, inner = depth
@@ -56,13 +62,13 @@ def emit_packing(
         )
 
 
-def part(b: Builder, total: Index, start: Value, size: int) -> Index:
+def part(b: Builder, total: Index, start: Register, size: int) -> Index:
     """How much of `total` lies in the piece of `size` at `start`."""
     return size if isinstance(total, int) and total % size == 0 else b.minimum(total - start, size)
 
 
 def pack_block(
-    b: Builder, source: Value, depth: Axis, columns: Axis, packed: Value, width: int
+    b: Builder, source: Register, depth: Axis, columns: Axis, packed: Register, width: int
 ) -> None:
     """Copy up to a vector's length of `depth` into a panel. Spare columns get harmless values."""
     assert source.type.pointee is not None
@@ -93,7 +99,7 @@ def _is_one(stride: Index) -> bool:
     return isinstance(stride, int) and stride == 1
 
 
-def transposed(b: Builder, vectors: list[Value]) -> list[Value]:
+def transposed(b: Builder, vectors: list[Register]) -> list[Register]:
     """Transpose a square by swapping its off-diagonal blocks, at each size of block."""
     lanes, vectors = len(vectors), list(vectors)
     for size in (1 << power for power in range(lanes.bit_length() - 1)):

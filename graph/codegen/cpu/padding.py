@@ -9,7 +9,7 @@ import torch
 
 from eagertrace.graph.codegen.cpu.axes import dense_strides, unravel
 from eagertrace.graph.codegen.cpu.nodes import channels_last
-from eagertrace.graph.codegen.kernel import Call, Kernel, Operand, Plan
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import values
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.ir.nodes import Value
@@ -18,7 +18,9 @@ from eagertrace.graph.ir.nodes import Value
 _FEW_CHANNELS = 4
 
 
-def read_padded(plan: Plan, images: Value, before: Sequence[int], after: Sequence[int]) -> Operand:
+def read_padded(
+    plan: Planner, images: Value, before: Sequence[int], after: Sequence[int]
+) -> Operand:
     """The images, [batch, channels, ...], whose margins may be read at indices out of range."""
     sizes, channels = images.shape[2:], images.shape[1]
     is_planar = channels <= _FEW_CHANNELS
@@ -40,7 +42,7 @@ def read_padded(plan: Plan, images: Value, before: Sequence[int], after: Sequenc
 
 def _emit(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     sizes: tuple[int, ...],
     before: tuple[int, ...],
@@ -65,7 +67,7 @@ def _emit(
                 _copy(b, to, None, padded_length)
 
 
-def _copy(b: Builder, to: values.Value, source: values.Value | None, count: int) -> None:
+def _copy(b: Builder, to: values.Register, source: values.Register | None, count: int) -> None:
     """With no source, write zeros."""
     assert to.type.pointee is not None
     lanes = b.target.lanes(to.type.pointee)

@@ -19,9 +19,9 @@ from eagertrace.graph.codegen.cpu.window import (
     window_flow,
     window_work,
 )
-from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Plan, template
+from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planner, template
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I32, I64, Value
+from eagertrace.graph.codegen.llvm.values import I32, I64, Register
 from eagertrace.graph.ir.nodes import Node
 
 _MAXIMA = {ops.max_pool1d: 1, ops.max_pool2d: 2, ops.max_pool3d: 3, ops.max_pool2d_with_indices: 2}
@@ -53,7 +53,7 @@ def _declines(node: Node) -> str | None:
 
 
 @template(*_MAXIMA, *_AVERAGES, declines=_declines)
-def pool(node: Node, plan: Plan) -> None:
+def pool(node: Node, plan: Planner) -> None:
     spans, args = _spans(node), node.args
     order = channels_last(args["input"], len(spans))
     images = plan.read_dense(args["input"], order)
@@ -66,13 +66,13 @@ def pool(node: Node, plan: Plan) -> None:
     else:
         divisor = (args.get("count_include_pad", True), args.get("divisor_override"))
         kernel = Kernel(_emit_average, (*spec, *divisor))
-    flow = None if indices else window_flow(count, channels, spans)
-    plan.step(kernel, [images, count, *result.arguments, *indices], 3 * work, flow)
+    banding = None if indices else window_flow(count, channels, spans)
+    plan.step(kernel, [images, count, *result.arguments, *indices], 3 * work, banding)
 
 
 def _emit_maximum(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     spans: tuple[Span, ...],
     channels: int,
@@ -87,7 +87,7 @@ def _emit_maximum(
         indices = call.pointer(torch.int64)
         start.append(b.constant(-1, I32.vector(lanes)))
 
-    def step(state: list[Value], tap: Tap) -> list[Value]:
+    def step(state: list[Register], tap: Tap) -> list[Register]:
         # As in torch, the first of equal values wins, and the last NaN.
         wins = (tap.vector > state[0]) | (tap.vector != tap.vector)
         best = [b.select(wins, tap.vector, state[0])]
@@ -95,7 +95,9 @@ def _emit_maximum(
             best.append(b.select(wins | (state[1] < 0), b.value(tap.pixel).to(I32), state[1]))
         return best
 
-    def finish(state: list[Value], row: Value, channel: Value, mask: Value | None) -> None:
+    def finish(
+        state: list[Register], row: Register, channel: Register, mask: Register | None
+    ) -> None:
         store(state[0], row, channel, mask)
         if with_indices:
             b.store(indices + row * channels + channel, state[1].to(I64), mask)
@@ -105,7 +107,7 @@ def _emit_maximum(
 
 def _emit_average(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     spans: tuple[Span, ...],
     channels: int,
@@ -116,14 +118,16 @@ def _emit_average(
     source, images, store = call.pointer(dtype), call.integer(), epilogue.bind(b, call)
     element = element_type(dtype.itemsize)
 
-    def size_of_window(row: Value) -> Value:
+    def size_of_window(row: Register) -> Register:
         size = b.value(1)
         for span, output in zip(spans, unravel(row, [span.outputs for span in spans])[1:]):
             margin, first = span.padding if counts_padding else 0, span.position(output, 0)
             size *= b.minimum(first + span.kernel, span.inputs + margin) - b.maximum(first, -margin)
         return size
 
-    def finish(state: list[Value], row: Value, channel: Value, mask: Value | None) -> None:
+    def finish(
+        state: list[Register], row: Register, channel: Register, mask: Register | None
+    ) -> None:
         store(state[0] / (divisor or size_of_window(row).to(element)), row, channel, mask)
 
     zero = b.constant(0, element.vector(b.target.lanes(element)))

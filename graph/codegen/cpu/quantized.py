@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Product, Weight, add_product
+from eagertrace.graph.codegen.cpu.gemm import Gemm, Weight, add_gemm
 from eagertrace.graph.codegen.cpu.int8_dot import PACKERS, code_offset, per_word
 from eagertrace.graph.codegen.cpu.nodes import channels_last
 from eagertrace.graph.codegen.cpu.staging import Frame, read_words
@@ -22,10 +22,18 @@ from eagertrace.graph.codegen.cpu.window import (
     unsupported_window,
     window_work,
 )
-from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Plan, Result, Store, template
+from eagertrace.graph.codegen.kernel import (
+    Epilogue,
+    Kernel,
+    KernelCall,
+    Planner,
+    Result,
+    Store,
+    template,
+)
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import F32, I32, U8, Index, Value
+from eagertrace.graph.codegen.llvm.values import F32, I32, U8, Index, Register
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.weights.derived import recipe
 from eagertrace.ops.quantization import Grid, rescaling
@@ -47,13 +55,15 @@ class Rescaling(NamedTuple):
     def cost(self) -> int:
         return self.following.cost + 4
 
-    def bind(self, b: Builder, call: Call) -> Store:
+    def bind(self, b: Builder, call: KernelCall) -> Store:
         offsets = call.pointer(torch.int32)
         shifts, factors = call.pointer(torch.float32), call.pointer(torch.float32)
         low, high = call.integer().to(F32), call.integer().to(F32)
         zero_point, following = call.integer().to(I32), self.following.bind(b, call)
 
-        def store(vector: Value, row: Index, column: Index, mask: Value | None = None) -> None:
+        def store(
+            vector: Register, row: Index, column: Index, mask: Register | None = None
+        ) -> None:
             lanes = vector.lanes
             if vector.type.kind == "int":
                 vector = (vector + b.load(offsets + column, lanes)).to(F32)
@@ -68,7 +78,7 @@ class Rescaling(NamedTuple):
         return store
 
 
-def _result(node: Node, plan: Plan, order: tuple[int, ...] | None) -> Result:
+def _result(node: Node, plan: Planner, order: tuple[int, ...] | None) -> Result:
     args = node.args
     given, wanted = Grid(*args["input_grid"]), Grid(*(args["grid"] or (1.0, 0)))
     taken = code_offset(jit.target()) - given.zero_point
@@ -114,13 +124,13 @@ def _spans(node: Node) -> tuple[Span, ...]:
 
 
 @template(ops.quantized_linear, declines=_declines)
-def quantized_linear(node: Node, plan: Plan) -> None:
+def quantized_linear(node: Node, plan: Planner) -> None:
     *rows, inputs = node.args["input"].shape
     _add_product(node, plan, math.prod(rows), Frame(1, inputs), (), None)
 
 
 @template(ops.quantized_conv, declines=_declines)
-def quantized_convolution(node: Node, plan: Plan) -> None:
+def quantized_convolution(node: Node, plan: Planner) -> None:
     input, weight, spans = node.args["input"], node.args["weight"], _spans(node)
     order, groups = channels_last(input, len(spans)), node.args["groups"]
     is_depthwise = input.shape[1] == weight.shape[0] == groups > 1
@@ -137,7 +147,7 @@ def quantized_convolution(node: Node, plan: Plan) -> None:
 
 def _add_product(
     node: Node,
-    plan: Plan,
+    plan: Planner,
     count: int,
     frame: Frame,
     spans: tuple[Span, ...],
@@ -153,17 +163,19 @@ def _add_product(
         Axis(s.kernel, s.dilation * step, tap) for s, step, tap in zip(spans, steps, strides[1:])
     ]
     outputs = weight.shape[0] // frame.groups
-    product = Product(
+    product = Gemm(
         batch=(Axis(frame.groups, frame.words, outputs * strides[0], column=outputs),),
         rows=tuple(Axis(n, m, row=row) for n, m, row in zip(counts, moves, dense_strides(counts))),
         depth=(*taps, Axis(frame.words, 1, 1)),
         columns=Axis(outputs, right=strides[0]),
     )
     right = Weight(weight, strides, pack=PACKERS[per_word(jit.target())])
-    add_product(plan, words, right, product, _result(node, plan, order))
+    add_gemm(plan, words, right, product, _result(node, plan, order))
 
 
-def _add_depthwise(node: Node, plan: Plan, spans: tuple[Span, ...], order: tuple[int, ...]) -> None:
+def _add_depthwise(
+    node: Node, plan: Planner, spans: tuple[Span, ...], order: tuple[int, ...]
+) -> None:
     """Its sums are short enough to be exact in float32, which multiplies lanes the quickest."""
     images, result = plan.read_dense(node.args["input"], order), _result(node, plan, order)
     weights = plan.derive(_by_tap, node.args["weight"])
@@ -178,13 +190,13 @@ def _by_tap(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _emit_depthwise(
-    b: Builder, call: Call, spans: tuple[Span, ...], channels: int, epilogue: Epilogue
+    b: Builder, call: KernelCall, spans: tuple[Span, ...], channels: int, epilogue: Epilogue
 ) -> None:
     source, weights = call.pointer(torch.uint8), call.pointer(torch.float32)
     images, zero_point = call.integer(), call.integer().to(F32)
     store, lanes = epilogue.bind(b, call), b.target.lanes(F32)
 
-    def step(state: list[Value], tap: Tap) -> list[Value]:
+    def step(state: list[Register], tap: Tap) -> list[Register]:
         weight = b.load(weights + tap.number * channels + tap.channel, lanes)
         return [b.fma(tap.vector.to(F32) - zero_point, weight, state[0])]
 
@@ -194,7 +206,7 @@ def _emit_depthwise(
 
 
 @template(ops.quantized_max_pool, declines=lambda node: unsupported_window(_spans(node)))
-def quantized_max_pool(node: Node, plan: Plan) -> None:
+def quantized_max_pool(node: Node, plan: Planner) -> None:
     input, spans = node.args["input"], _spans(node)
     order = channels_last(input, len(spans))
     images, result = plan.read_dense(input, order), plan.result(node.output, order)
@@ -204,7 +216,7 @@ def quantized_max_pool(node: Node, plan: Plan) -> None:
 
 
 def _emit_maximum(
-    b: Builder, call: Call, spans: tuple[Span, ...], channels: int, epilogue: Epilogue
+    b: Builder, call: KernelCall, spans: tuple[Span, ...], channels: int, epilogue: Epilogue
 ) -> None:
     source, images, store = call.pointer(torch.uint8), call.integer(), epilogue.bind(b, call)
     lanes = min(b.target.lanes(U8), max(channels & -channels, b.target.lanes(F32)))

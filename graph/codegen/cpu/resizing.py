@@ -9,10 +9,10 @@ import torch
 from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
 from eagertrace.graph.codegen.cpu.microkernel import element_type
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
-from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Plan, template
+from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planner, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I64, Type, Value
+from eagertrace.graph.codegen.llvm.values import I64, Register, Type
 from eagertrace.graph.ir.nodes import Node
 
 _FEWEST_CHANNELS = 8
@@ -26,7 +26,7 @@ class _Scale(NamedTuple):
     given: float | None
     aligns_corners: bool
 
-    def neighbours(self, output: Value, element: Type) -> list[tuple[Value, Value]]:
+    def neighbours(self, output: Register, element: Type) -> list[tuple[Register, Register]]:
         """The two inputs that make an output, with their weights, rounded as torch rounds them."""
         b = output.builder
         if self.inputs == self.outputs:
@@ -54,7 +54,7 @@ def _declines(node: Node) -> str | None:
 
 
 @template("upsample_bilinear2d", declines=_declines)
-def bilinear(node: Node, plan: Plan) -> None:
+def bilinear(node: Node, plan: Planner) -> None:
     images, result = plan.read_dense(node.inputs[0], (0, 2, 3, 1)), node.output
     given = (node.args["scales_h"], node.args["scales_w"])
     aligned = [node.args["align_corners"]] * 2
@@ -67,7 +67,7 @@ def bilinear(node: Node, plan: Plan) -> None:
 
 def _emit(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     scales: tuple[_Scale, _Scale],
     channels: int,

@@ -9,10 +9,10 @@ import torch
 
 from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
 from eagertrace.graph.codegen.cpu.int8_dot import as_operands, code_offset, per_word
-from eagertrace.graph.codegen.kernel import Call, Kernel, Operand, Plan
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, U8, Value, pointer
+from eagertrace.graph.codegen.llvm.values import BOOL, U8, Register, pointer
 
 
 class Frame(NamedTuple):
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
         return ceil_div(self.members, per_word(jit.target()))
 
 
-def read_words(plan: Plan, codes: Operand, count: int, frame: Frame, zero_point: int) -> Operand:
+def read_words(plan: Planner, codes: Operand, count: int, frame: Frame, zero_point: int) -> Operand:
     """`count` images as dense words: [image, *padded_sizes, group, word]."""
     target = jit.target()
     are_words = per_word(target) == 4 and not code_offset(target)
@@ -47,7 +47,7 @@ def read_words(plan: Plan, codes: Operand, count: int, frame: Frame, zero_point:
     return words
 
 
-def _emit(b: Builder, call: Call, frame: Frame) -> None:
+def _emit(b: Builder, call: KernelCall, frame: Frame) -> None:
     codes, words = call.pointer(torch.uint8), call.pointer(torch.int32)
     lines, zero = call.integer(), as_operands(b, call.integer().to(U8))
     margin = frame.before[-1] if frame.sizes else 0
@@ -78,7 +78,7 @@ def _emit(b: Builder, call: Call, frame: Frame) -> None:
                 _copy(b, to + margin * pixel + i * group, source + i * frame.members, frame.members)
 
 
-def _copy(b: Builder, to: Value, source: Value, count: int) -> None:
+def _copy(b: Builder, to: Register, source: Register, count: int) -> None:
     """From a pointer to codes, or else fill with one operand. Pieces overlap, and need no masks."""
     if not count:
         return

@@ -9,7 +9,7 @@ import torch
 
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, locate, unravel, volume
 from eagertrace.graph.codegen.cpu.packing import transposed
-from eagertrace.graph.codegen.kernel import Call, Kernel, Operand
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.loops.statements import Access, Step
@@ -45,7 +45,7 @@ def transposition(source: Access, target: Access, cuts: Sequence[int]) -> Step |
     return Step(kernel, arguments, 8 * volume(axes) // lanes, writes=[target.buffer])
 
 
-def _emit(b: Builder, call: Call, dtype: torch.dtype, rank: int) -> None:
+def _emit(b: Builder, call: KernelCall, dtype: torch.dtype, rank: int) -> None:
     source, target = call.pointer(dtype), call.pointer(dtype)
     read, written, *outer = (Axis(*(call.integer() for _ in range(3))) for _ in range(2 + rank))
     lanes = b.target.vector_bytes // dtype.itemsize

@@ -15,21 +15,21 @@ from typing import Any, NamedTuple
 import torch
 
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
-from eagertrace.graph.codegen.cpu.gemm import Product, Weight, in_panels
+from eagertrace.graph.codegen.cpu.gemm import Gemm, Weight, in_panels
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
 from eagertrace.graph.codegen.kernel import (
-    Call,
+    Banding,
     Epilogue,
-    Flow,
     Kernel,
+    KernelCall,
     Operand,
-    Plan,
+    Planner,
     Reach,
     Result,
 )
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, Index, Value
+from eagertrace.graph.codegen.llvm.values import BOOL, Index, Register
 
 _MOST_PIXELS = 8
 _WIDEST = 64
@@ -52,8 +52,8 @@ class Span(NamedTuple):
 class Tap(NamedTuple):
     """One vector of channels under a window."""
 
-    vector: Value
-    channel: Value
+    vector: Register
+    channel: Register
     number: Index  # Among the taps of the window.
     pixel: Index  # Among the pixels of the image.
 
@@ -61,9 +61,11 @@ class Tap(NamedTuple):
 class Fold(NamedTuple):
     """What to make of each window. Its state is a few vectors."""
 
-    start: Sequence[Value]
-    steps: Sequence[Callable[[list[Value], Tap], list[Value]]]  # Each of them sees every tap.
-    finish: Callable[[list[Value], Value, Value, Value | None], None]  # state, row, channel, mask
+    start: Sequence[Register]
+    steps: Sequence[Callable[[list[Register], Tap], list[Register]]]  # Each of them sees every tap.
+    finish: Callable[
+        [list[Register], Register, Register, Register | None], None
+    ]  # state, row, channel, mask
     finish_cost: int
 
 
@@ -83,7 +85,7 @@ def window_work(images: Operand, spans: Sequence[Span]) -> tuple[int, int, int]:
     return math.prod(batch), channels, vectors * math.prod(s.outputs * s.kernel for s in spans)
 
 
-def window_flow(images: int, channels: int, spans: Sequence[Span]) -> Flow | None:
+def window_flow(images: int, channels: int, spans: Sequence[Span]) -> Banding | None:
     """A part is one line of the result."""
     first, *others = spans
     extent = first.dilation * (first.kernel - 1) + 1
@@ -91,14 +93,14 @@ def window_flow(images: int, channels: int, spans: Sequence[Span]) -> Flow | Non
         return None
     line = channels * math.prod(span.inputs for span in others)
     reach = Reach(line, first.inputs, first.outputs, first.stride, first.padding, extent)
-    return Flow(images * first.outputs, channels * math.prod(s.outputs for s in others), reach)
+    return Banding(images * first.outputs, channels * math.prod(s.outputs for s in others), reach)
 
 
 def slide(
     b: Builder,
-    call: Call,
-    source: Value,
-    images: Value,
+    call: KernelCall,
+    source: Register,
+    images: Register,
     spans: Sequence[Span],
     channels: int,
     fold: Fold,
@@ -150,8 +152,8 @@ def _taps_inside(span: Span, tile: int, length: int) -> list[list[tuple[int, int
 
 
 def _line_under(
-    b: Builder, spans: Sequence[Span], outputs: Sequence[Value], run: Value
-) -> tuple[Value, Value]:
+    b: Builder, spans: Sequence[Span], outputs: Sequence[Register], run: Register
+) -> tuple[Register, Register]:
     """Whether a run of taps lies on the image, and the number of its line there."""
     is_inside, line = b.constant(True, BOOL), b.value(0)
     for span, output, tap in zip(spans, outputs, unravel(run, [s.kernel for s in spans[1:]])):
@@ -164,10 +166,10 @@ def _line_under(
 def _finish(
     b: Builder,
     fold: Fold,
-    states: list[list[Value]],
-    row: Value,
-    channel: Value,
-    mask: Value | None,
+    states: list[list[Register]],
+    row: Register,
+    channel: Register,
+    mask: Register | None,
 ) -> None:
     if fold.finish_cost <= CHEAP_EPILOGUE:
         for i, state in enumerate(states):
@@ -184,7 +186,7 @@ def _finish(
 
 
 def add_narrow_groups(
-    plan: Plan,
+    plan: Planner,
     images: Operand,
     weight: Weight | Operand,
     spans: tuple[Span, ...],
@@ -194,7 +196,7 @@ def add_narrow_groups(
     """A convolution with `members` inputs and as many outputs to a group: 1 if depthwise."""
     count, channels, work = window_work(images, spans)
     taps = tuple(Axis(s.kernel, right=stride) for s, stride in zip(spans, weight.strides[2:]))
-    layout = Product(
+    layout = Gemm(
         (),
         (),
         (*taps, Axis(members, right=weight.strides[1])),
@@ -203,13 +205,13 @@ def add_narrow_groups(
     lanes = jit.target().vector_bytes // images.dtype.itemsize
     packed, _ = in_panels(plan, weight, layout, lanes, reorders=False)
     kernel = Kernel(_emit_groups, (images.dtype, spans, channels, members, result.epilogue))
-    flow = window_flow(count, channels, spans)
-    plan.step(kernel, [images, packed, count, *result.arguments], (members + 1) * work, flow)
+    banding = window_flow(count, channels, spans)
+    plan.step(kernel, [images, packed, count, *result.arguments], (members + 1) * work, banding)
 
 
 def _emit_groups(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     spans: tuple[Span, ...],
     channels: int,
@@ -220,7 +222,7 @@ def _emit_groups(
     store, element = epilogue.bind(b, call), element_type(dtype.itemsize)
     lanes, taps = b.target.lanes(element), math.prod(span.kernel for span in spans)
 
-    def step(member: int, state: list[Value], tap: Tap) -> list[Value]:
+    def step(member: int, state: list[Register], tap: Tap) -> list[Register]:
         """Spread one input of each group over the lanes of that group's outputs."""
         spread = b.shuffle(tap.vector, [lane - lane % members + member for lane in range(lanes)])
         address = weights + tap.channel * (taps * members) + (tap.number * members + member) * lanes

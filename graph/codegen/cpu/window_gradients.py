@@ -15,9 +15,9 @@ from eagertrace.graph.codegen.cpu.microkernel import element_type
 from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import part
 from eagertrace.graph.codegen.cpu.window import Span
-from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Operand, Plan, template
+from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, template
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import Value
+from eagertrace.graph.codegen.llvm.values import Register
 from eagertrace.graph.ir import nodes
 
 _MOST_OVERLAP = 49
@@ -31,12 +31,12 @@ _POOLS = (
 class _Meeting(NamedTuple):
     """A pixel under a window, for one vector of channels."""
 
-    gradient: Value
-    offset: Value  # Of that gradient.
-    pixel: tuple[Value, Value]
-    window: tuple[Value, Value]
-    channel: Value
-    mask: Value | None
+    gradient: Register
+    offset: Register  # Of that gradient.
+    pixel: tuple[Register, Register]
+    window: tuple[Register, Register]
+    channel: Register
+    mask: Register | None
 
 
 def _overlap(spans: Sequence[Span]) -> int:
@@ -49,7 +49,7 @@ def overlaps_little(spans: Sequence[Span]) -> bool:
 
 
 def _add_collecting(
-    plan: Plan,
+    plan: Planner,
     gradient: nodes.Value,
     spans: tuple[Span, ...],
     output: nodes.Value,
@@ -71,7 +71,7 @@ def _add_collecting(
 
 def _emit_collecting(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     spans: tuple[Span, Span],
     channels: int,
@@ -95,7 +95,7 @@ def _emit_collecting(
             store(total.value, line * across.inputs + x, channel, mask)
 
 
-def _covering(b: Builder, span: Span, pixel: Value) -> tuple[Value, Value]:
+def _covering(b: Builder, span: Span, pixel: Register) -> tuple[Register, Register]:
     """The range of the windows that hold a pixel."""
     first = b.maximum(pixel + (span.padding - span.kernel + span.stride), 0) // span.stride
     return first, b.minimum((pixel + span.padding) // span.stride + 1, span.outputs)
@@ -121,7 +121,7 @@ def _declines_pool(node: nodes.Node) -> str | None:
 
 
 @template(*_POOLS, declines=_declines_pool)
-def pool_gradient(node: nodes.Node, plan: Plan) -> None:
+def pool_gradient(node: nodes.Node, plan: Planner) -> None:
     args, spans = node.args, _pool_spans(node)
     if "indices" in args:
         indices = plan.read_dense(args["indices"], channels_last(node.output, 2))
@@ -131,10 +131,12 @@ def pool_gradient(node: nodes.Node, plan: Plan) -> None:
         _add_collecting(plan, args["grad_output"], spans, node.output, share)
 
 
-def _to_winner(b: Builder, call: Call, spans: Sequence[Span]) -> Callable[[_Meeting], Value]:
+def _to_winner(
+    b: Builder, call: KernelCall, spans: Sequence[Span]
+) -> Callable[[_Meeting], Register]:
     indices = call.pointer(torch.int64)
 
-    def share(at: _Meeting) -> Value:
+    def share(at: _Meeting) -> Register:
         winners = b.load(indices + at.offset, at.gradient.lanes, at.mask)
         return b.select(winners == at.pixel[0] * spans[1].inputs + at.pixel[1], at.gradient, 0)
 
@@ -142,9 +144,9 @@ def _to_winner(b: Builder, call: Call, spans: Sequence[Span]) -> Callable[[_Meet
 
 
 def _to_all(
-    b: Builder, call: Call, spans: Sequence[Span], counts_padding: bool, divisor: int | None
-) -> Callable[[_Meeting], Value]:
-    def share(at: _Meeting) -> Value:
+    b: Builder, call: KernelCall, spans: Sequence[Span], counts_padding: bool, divisor: int | None
+) -> Callable[[_Meeting], Register]:
+    def share(at: _Meeting) -> Register:
         size = b.value(1)
         for span, window in zip(spans, at.window):
             margin, first = span.padding if counts_padding else 0, span.position(window, 0)
@@ -155,7 +157,7 @@ def _to_all(
 
 
 def add_depthwise_gradient(
-    plan: Plan,
+    plan: Planner,
     gradient: nodes.Value,
     weight: nodes.Value,
     spans: tuple[Span, ...],
@@ -169,11 +171,11 @@ def add_depthwise_gradient(
 
 
 def _by_weight(
-    b: Builder, call: Call, spans: Sequence[Span], dtype: torch.dtype, channels: int
-) -> Callable[[_Meeting], Value]:
+    b: Builder, call: KernelCall, spans: Sequence[Span], dtype: torch.dtype, channels: int
+) -> Callable[[_Meeting], Register]:
     weights = call.pointer(dtype)
 
-    def share(at: _Meeting) -> Value:
+    def share(at: _Meeting) -> Register:
         i, j = (x - span.position(n, 0) for span, x, n in zip(spans, at.pixel, at.window))
         address = weights + (i * spans[1].kernel + j) * channels + at.channel
         return at.gradient * b.load(address, at.gradient.lanes, at.mask)
@@ -182,7 +184,7 @@ def _by_weight(
 
 
 def add_depthwise_weight_gradient(
-    plan: Plan,
+    plan: Planner,
     gradient: nodes.Value,
     input: nodes.Value,
     spans: tuple[Span, ...],
@@ -199,7 +201,7 @@ def add_depthwise_weight_gradient(
 
 def _emit_depthwise_sums(
     b: Builder,
-    call: Call,
+    call: KernelCall,
     dtype: torch.dtype,
     pixels: Axes,
     taps: Axes,

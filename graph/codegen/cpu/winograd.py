@@ -27,10 +27,10 @@ from eagertrace.graph.codegen.cpu.microkernel import (
 )
 from eagertrace.graph.codegen.cpu.packing import packed_weight, part
 from eagertrace.graph.codegen.cpu.window import Span
-from eagertrace.graph.codegen.kernel import Call, Epilogue, Kernel, Plan, Store
+from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planner, Store
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import Index, Value
+from eagertrace.graph.codegen.llvm.values import Index, Register
 from eagertrace.graph.ir import nodes
 from eagertrace.graph.ir.graph import Graph
 
@@ -44,7 +44,7 @@ _MOST_BYTES_IN_A_GRAPH = 64 << 20
 _spent: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
 
 
-class _Layer(NamedTuple):
+class _WinogradLayer(NamedTuple):
     dtype: torch.dtype
     spans: tuple[Span, ...]
     inputs: int
@@ -67,7 +67,7 @@ def _extra_bytes(weight: nodes.Value) -> int:
 
 
 def winograd_pays(
-    plan: Plan, input: nodes.Value, weight: nodes.Value, spans: tuple[Span, ...]
+    plan: Planner, input: nodes.Value, weight: nodes.Value, spans: tuple[Span, ...]
 ) -> bool:
     return (
         [(span.kernel, span.stride, span.dilation) for span in spans] == [(3, 1, 1)] * 2
@@ -80,7 +80,7 @@ def winograd_pays(
     )
 
 
-def add_winograd(plan: Plan, node: nodes.Node, spans: tuple[Span, ...]) -> None:
+def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> None:
     input, weight, dtype = node.args["input"], node.args["weight"], node.output.dtype
     _spent[input.graph] = _spent.get(input.graph, 0) + _extra_bytes(weight)
     target, element = jit.target(), element_type(dtype.itemsize)
@@ -93,7 +93,7 @@ def add_winograd(plan: Plan, node: nodes.Node, spans: tuple[Span, ...]) -> None:
     tallest = tile_height(target, element, width)
     height = min(range(tallest, tallest - 3, -1), key=lambda rows: ceil_div(length, rows) * rows)
     length = ceil_div(length, height) * height
-    layer = _Layer(dtype, spans, inputs, outputs, width, height)
+    layer = _WinogradLayer(dtype, spans, inputs, outputs, width, height)
 
     images = plan.read_dense(input, (0, 2, 3, 1))
     weights = [plan.derive(_panels, weight, width=width, transform=t) for t in (True, False)]
@@ -122,12 +122,14 @@ def _panels(weight: torch.Tensor, width: int, transform: bool) -> torch.Tensor:
 class _Patch:
     """Four neighbouring pixels of the result, and the 4×4 pixels of the image under them."""
 
-    def __init__(self, layer: _Layer, images: Value, zeros: Value, number: Value) -> None:
+    def __init__(
+        self, layer: _WinogradLayer, images: Register, zeros: Register, number: Register
+    ) -> None:
         self.layer, self.images, self.zeros = layer, images, zeros
         self.image, y, x = unravel(number, [ceil_div(span.outputs, 2) for span in layer.spans])
         self.y, self.x = 2 * y, 2 * x
 
-    def source(self, down: Index, across: Index) -> Value:
+    def source(self, down: Index, across: Index) -> Register:
         """The channels of a pixel, which are zeros on the padding."""
         rows, columns = self.layer.spans
         y, x = rows.position(self.y, down), columns.position(self.x, across)
@@ -137,7 +139,7 @@ class _Patch:
         return self.images.builder.select(is_inside, address, self.zeros)
 
     def store(
-        self, store: Store, vector: Value, corner: Index, column: Value, mask: Value | None
+        self, store: Store, vector: Register, corner: Index, column: Register, mask: Register | None
     ) -> None:
         rows, columns = self.layer.spans
         y, x = self.y + corner // 2, self.x + corner % 2
@@ -146,7 +148,7 @@ class _Patch:
             store(vector, (self.image * rows.outputs + y) * columns.outputs + x, column, mask)
 
 
-def _emit(b: Builder, call: Call, layer: _Layer, epilogue: Epilogue) -> None:
+def _emit(b: Builder, call: KernelCall, layer: _WinogradLayer, epilogue: Epilogue) -> None:
     images, weights, direct, transformed, sums = (call.pointer(layer.dtype) for _ in range(5))
     patches, length, store = call.integer(), call.integer(), epilogue.bind(b, call)
     inputs, width, height = layer.inputs, layer.width, layer.height
@@ -197,7 +199,7 @@ def _emit(b: Builder, call: Call, layer: _Layer, epilogue: Epilogue) -> None:
                     )
 
 
-def _transform_input(b: Builder, patch: _Patch, to: Value) -> None:
+def _transform_input(b: Builder, patch: _Patch, to: Register) -> None:
     inputs, lanes = patch.layer.inputs, b.target.vector_bytes // patch.layer.dtype.itemsize
     sources = [patch.source(*place) for place in itertools.product(range(4), repeat=2)]
     with b.loop(0, inputs, lanes) as channel:
@@ -208,13 +210,13 @@ def _transform_input(b: Builder, patch: _Patch, to: Value) -> None:
             b.store(to + channel + plane * inputs, vector, mask)
 
 
-def _both_ways(transform: Callable[..., list[Value]], square: list[Value]) -> list[Value]:
+def _both_ways(transform: Callable[..., list[Register]], square: list[Register]) -> list[Register]:
     """Apply a transform of four values down the columns of a 4×4 square, then along the rows."""
     columns = [transform(*square[column::4]) for column in range(4)]
     return [value for row in zip(*columns) for value in transform(*row)]
 
 
-def _sum_directly(b: Builder, patch: _Patch, taps: Value, corners: Value, lanes: int) -> None:
+def _sum_directly(b: Builder, patch: _Patch, taps: Register, corners: Register, lanes: int) -> None:
     inputs, width = patch.layer.inputs, patch.layer.width
     with b.loop(_TAPS) as tap:
         rows = [patch.source(tap // 3 + corner // 2, tap % 3 + corner % 2) for corner in range(4)]

@@ -18,7 +18,7 @@ ACCELERATOR = "cuda"
 
 
 @dataclass
-class _Run:
+class _CudaRegion:
     device: torch.device | None = None
     nodes: list[Node] = field(default_factory=list)
     made: dict[Value, None] = field(default_factory=dict)
@@ -31,7 +31,7 @@ def lower(graph: Graph) -> None:
         return
     spell_out(graph, on_device)
     owners = _owners(graph)
-    runs, reasons = [_Run()], collections.Counter[tuple[str, str]]()
+    runs, reasons = [_CudaRegion()], collections.Counter[tuple[str, str]]()
     for node in graph:
         run, device = runs[-1], _device(node)
         if _is_view(node, owners) or (device is None and _may_go_first(node, run)):
@@ -40,7 +40,7 @@ def lower(graph: Graph) -> None:
         if reason is not None:
             reasons[node.op.name, reason] += 1
         if run.nodes and (reason is not None or device != run.device):
-            runs.append(run := _Run())
+            runs.append(run := _CudaRegion())
         if device is not None and reason is None:
             run.device = device
             run.nodes.append(node)
@@ -80,12 +80,12 @@ def _is_view(node: Node, owners: dict[Value, Value]) -> bool:
     return bool(node.outputs) and node.outputs[0] in owners
 
 
-def _may_go_first(node: Node, run: _Run) -> bool:
+def _may_go_first(node: Node, run: _CudaRegion) -> bool:
     """Work on the host, such as counting an optimizer's steps, need not end a run."""
     return not node.op.foreign and not any(value.root in run.used for value in node.written)
 
 
-def _why_not(node: Node, run: _Run, owners: dict[Value, Value]) -> str | None:
+def _why_not(node: Node, run: _CudaRegion, owners: dict[Value, Value]) -> str | None:
     if node.op.foreign:
         return "its effects are unknown"
     if node.op is ops.check_shape and node.inputs[0] in run.made:
@@ -132,7 +132,7 @@ def _can_upload(value: Value, node: Node) -> bool:
 
 
 def _replace(
-    graph: Graph, run: _Run, owners: dict[Value, Value], positions: dict[Node, int]
+    graph: Graph, run: _CudaRegion, owners: dict[Value, Value], positions: dict[Node, int]
 ) -> None:
     inside = set(run.nodes)
     views = _views_of(list(run.made), owners)
@@ -181,7 +181,7 @@ def _views_of(values: list[Value], owners: dict[Value, Value]) -> list[Node]:
 
 
 def _extract(
-    run: _Run, results: list[Value], owners: dict[Value, Value], positions: dict[Node, int]
+    run: _CudaRegion, results: list[Value], owners: dict[Value, Value], positions: dict[Node, int]
 ) -> tuple[Graph, list[Value]]:
     """The run with the views that it uses, as a graph, and the values that are its inputs."""
     nodes, taken = list(run.nodes), set(run.nodes)

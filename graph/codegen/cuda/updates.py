@@ -19,7 +19,7 @@ from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.graph.ir.operators import Operators
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.duplicates import merge_duplicates
-from eagertrace.ops.fallback import adopt
+from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import Args, Op, map_leaves
 
 # Past either, launches are not what limits a step, and torch's multi-tensor kernels are faster.
@@ -32,7 +32,7 @@ def spell_out(graph: Graph, nodes: Sequence[Node]) -> None:
     """Replace those of the nodes that only write, and that take numbers which change."""
     updates = [node for node in nodes if _is_small_update(node)]
     for node in updates:
-        writer = _Writer(graph, node)
+        writer = _TorchMath(graph, node)
         args = map_leaves(writer.operand, node.args)
         if args.get("foreach", False) is None and not args.get("fused"):
             args["foreach"] = True  # Torch's choice on a GPU.
@@ -56,11 +56,11 @@ def _is_small_update(node: Node) -> bool:
     )
 
 
-class _Array(Operators):
-    def __init__(self, writer: _Writer, value: Value) -> None:
+class _TorchArray(Operators):
+    def __init__(self, writer: _TorchMath, value: Value) -> None:
         self.writer, self.value, self.dtype = writer, value, value.dtype
 
-    def apply(self, op: Op, args: Args, name: str | None) -> _Array:
+    def apply(self, op: Op, args: Args, name: str | None) -> _TorchArray:
         return self.writer.pointwise(op, args)
 
     def __eq__(self, other: object) -> Any:
@@ -69,12 +69,12 @@ class _Array(Operators):
     def to(self, dtype: torch.dtype) -> Any:
         return self if dtype is self.dtype else ops.to(self, dtype)
 
-    def reshape(self, shape: Sequence[int]) -> _Array:
+    def reshape(self, shape: Sequence[int]) -> _TorchArray:
         assert self.value.shape == tuple(shape)
         return self
 
 
-class _Writer:
+class _TorchMath:
     """As much of a formula's `Math` as updates use."""
 
     sqrt, exp, log, maximum = ops.sqrt, ops.exp, ops.log, ops.maximum
@@ -85,31 +85,33 @@ class _Writer:
     def operand(self, leaf: Any) -> Any:
         if not isinstance(leaf, Value):
             return leaf
-        return self.full((), leaf, torch.float64) if leaf.is_number else _Array(self, leaf)
+        return self.full((), leaf, torch.float64) if leaf.is_number else _TorchArray(self, leaf)
 
     def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Any:
-        if isinstance(number, _Array):
+        if isinstance(number, _TorchArray):
             return number.to(dtype)
         args = ops.full.bind(shape, number, dtype=dtype, device=_HOST)
-        return _Array(self, self._add(ops.full, args, [TensorType(dtype, (), (), _HOST)]).output)
+        return _TorchArray(
+            self, self._add(ops.full, args, [TensorType(dtype, (), (), _HOST)]).output
+        )
 
     def where(self, condition: Any, then: Any, otherwise: Any) -> Any:
         """Torch would copy a plain condition to the device, which no capture allows."""
-        if isinstance(condition, _Array):
+        if isinstance(condition, _TorchArray):
             return ops.where(condition, then, otherwise)
         return then if condition else otherwise
 
-    def pointwise(self, op: Op, args: Args) -> _Array:
+    def pointwise(self, op: Op, args: Args) -> _TorchArray:
         """Every operand is a scalar, or has the parameter's shape."""
-        types = [leaf.value.type for leaf in args.values() if isinstance(leaf, _Array)]
+        types = [leaf.value.type for leaf in args.values() if isinstance(leaf, _TorchArray)]
         like = max(types, key=lambda type: (type.device != _HOST, len(type.shape or ())))
         dtype = op.run(map_leaves(_miniature, args)).dtype
-        args = map_leaves(lambda leaf: leaf.value if isinstance(leaf, _Array) else leaf, args)
+        args = map_leaves(lambda leaf: leaf.value if isinstance(leaf, _TorchArray) else leaf, args)
         node = self._add(op, args, [TensorType(dtype, like.shape, like.strides, like.device)])
-        return _Array(self, node.output)
+        return _TorchArray(self, node.output)
 
-    def write(self, target: _Array, x: _Array) -> None:
-        copy = adopt(torch.ops.aten.copy_.default)
+    def write(self, target: _TorchArray, x: _TorchArray) -> None:
+        copy = fallback_op(torch.ops.aten.copy_.default)
         self._add(copy, copy.bind(target.value, x.value), [])
 
     def fence(self) -> None:
@@ -117,6 +119,6 @@ class _Writer:
 
 
 def _miniature(leaf: Any) -> Any:
-    if not isinstance(leaf, _Array):
+    if not isinstance(leaf, _TorchArray):
         return leaf
     return torch.ones([1] * len(leaf.value.shape), dtype=leaf.dtype, device=_HOST)

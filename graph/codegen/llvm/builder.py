@@ -22,10 +22,10 @@ from eagertrace.graph.codegen.llvm.values import (
     I32,
     I64,
     Index,
-    Operand,
+    Local,
+    Register,
+    Source,
     Type,
-    Value,
-    Variable,
     literal,
     pointer,
 )
@@ -33,7 +33,7 @@ from eagertrace.graph.codegen.llvm.values import (
 if TYPE_CHECKING:
     from eagertrace.graph.codegen.llvm.jit import Code, Target
 
-Combine = Callable[[Value, Value], Value]
+Combine = Callable[[Register, Register], Register]
 
 
 class Module:
@@ -64,7 +64,7 @@ class Builder:
         self, module: Module, name: str, parameters: Sequence[Type], returns: Type | None
     ) -> None:
         self.module, self.target, self.name, self.returns = module, module.target, name, returns
-        self.arguments = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
+        self.arguments = [Register(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self.float_flags = " contract"
         self._stack: list[str] = []
         self._lines: list[str] = []
@@ -79,65 +79,67 @@ class Builder:
         end = "unreachable" if self.returns else "ret void"
         return "\n".join([head, *self._stack, *self._lines, end, "}"])
 
-    def emit(self, type: Type, instruction: str) -> Value:
+    def emit(self, type: Type, instruction: str) -> Register:
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"{name} = {instruction}")
-        return Value(self, type, name)
+        return Register(self, type, name)
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
 
     # Constants and vectors
 
-    def constant(self, numbers: float | Sequence[float], type: Type) -> Value:
+    def constant(self, numbers: float | Sequence[float], type: Type) -> Register:
         """One number in every lane of `type`, or a vector of the given numbers."""
         element = type.scalar
         if isinstance(numbers, int | float):
             text = literal(numbers, element)
-            return Value(self, type, text if type.lanes == 1 else f"splat ({element} {text})")
+            return Register(self, type, text if type.lanes == 1 else f"splat ({element} {text})")
         if len(numbers) == 1:
             return self.constant(numbers[0], element)
         text = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
-        return Value(self, type.vector(len(numbers)), f"<{text}>")
+        return Register(self, type.vector(len(numbers)), f"<{text}>")
 
-    def value(self, operand: Operand, type: Type = I64) -> Value:
+    def value(self, operand: Source, type: Type = I64) -> Register:
         """Make a number a constant of `type`, and leave a value as it is."""
-        return operand if isinstance(operand, Value) else self.constant(operand, type)
+        return operand if isinstance(operand, Register) else self.constant(operand, type)
 
-    def convert(self, operand: Operand, type: Type) -> Value:
+    def convert(self, operand: Source, type: Type) -> Register:
         """Give a number or a scalar exactly this type. Elements are never cast silently."""
         value = self.splat(self.value(operand, type), type.lanes)
         if value.type != type:
             raise TypeError(f"expected {type}, not {value.type}")
         return value
 
-    def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+    def unify(self, *operands: Source, lanes: int = 1) -> list[Register]:
         """Bring operands to one type. Numbers alone are 64-bit integers."""
-        types = [operand.type for operand in operands if isinstance(operand, Value)] or [I64]
+        types = [operand.type for operand in operands if isinstance(operand, Register)] or [I64]
         common = types[0].vector(max(lanes, *(type.lanes for type in types)))
         return [self.convert(operand, common) for operand in operands]
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: Register, lanes: int) -> Register:
         if value.lanes > 1 or lanes == 1:
             return value
-        first = self.insert(Value(self, value.type.vector(lanes), "poison"), 0, value)
+        first = self.insert(Register(self, value.type.vector(lanes), "poison"), 0, value)
         mask = f"<{lanes} x i32> zeroinitializer"
         return self.emit(first.type, f"shufflevector {first}, {first.type} poison, {mask}")
 
-    def insert(self, vector: Value, lane: Index, element: Operand) -> Value:
+    def insert(self, vector: Register, lane: Index, element: Source) -> Register:
         element = self.convert(element, vector.type.scalar)
         return self.emit(vector.type, f"insertelement {vector}, {element}, {self.value(lane)}")
 
-    def shuffle(self, first: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+    def shuffle(
+        self, first: Register, lanes: Sequence[int], second: Register | None = None
+    ) -> Register:
         """Pick lanes from `first` followed by `second`."""
         both = f"{first}, {first if second is None else second}"
         result = first.type.vector(len(lanes))
         return self.emit(result, f"shufflevector {both}, {self.constant(lanes, I32)}")
 
-    def iota(self, lanes: int, type: Type = I32) -> Value:
+    def iota(self, lanes: int, type: Type = I32) -> Register:
         return self.constant(range(lanes), type)
 
-    def first_lanes(self, count: Index, lanes: int) -> Value | None:
+    def first_lanes(self, count: Index, lanes: int) -> Register | None:
         """The mask of the first `count` lanes, for any `count`. None stands for all of them."""
         if isinstance(count, int):
             return (
@@ -154,36 +156,36 @@ class Builder:
         yield
         self.float_flags = flags
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: Source) -> Register:
         """An LLVM intrinsic whose operands and result share a type: sqrt, floor, copysign, ..."""
         values = self.unify(*operands)
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values, values[0].type)
 
-    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+    def fma(self, a: Source, b: Source, c: Source) -> Register:
         """a * b + c, rounded once where the processor can."""
         return self.intrinsic("fmuladd", a, b, c)
 
-    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    def select(self, condition: Register, if_true: Source, if_false: Source) -> Register:
         a, b = self.unify(if_true, if_false, lanes=condition.lanes)
         return self.emit(a.type, f"select {condition}, {a}, {b}")
 
-    def minimum(self, a: Operand, b: Operand) -> Value:
+    def minimum(self, a: Source, b: Source) -> Register:
         """The smaller operand, and NaN if either is."""
         a, b = self.unify(a, b)
         return self.select((a < b) | (a != a) if a.type.kind == "float" else a < b, a, b)
 
-    def maximum(self, a: Operand, b: Operand) -> Value:
+    def maximum(self, a: Source, b: Source) -> Register:
         """The larger operand, and NaN if either is."""
         a, b = self.unify(a, b)
         return self.select((a > b) | (a != a) if a.type.kind == "float" else a > b, a, b)
 
-    def reduce(self, how: str | Combine, vector: Value) -> Value:
+    def reduce(self, how: str | Combine, vector: Register) -> Register:
         """Fold a power of two of lanes by "add", "mul", "min", "max", "and", "or" or a function."""
         named: dict[str, Combine] = {
-            "add": Value.__add__,
-            "mul": Value.__mul__,
-            "and": Value.__and__,
-            "or": Value.__or__,
+            "add": Register.__add__,
+            "mul": Register.__mul__,
+            "and": Register.__and__,
+            "or": Register.__or__,
             "min": self.minimum,
             "max": self.maximum,
         }
@@ -199,31 +201,31 @@ class Builder:
 
     # Memory
 
-    def variable(self, initial: Operand, type: Type | None = None) -> Variable:
+    def variable(self, initial: Source, type: Type | None = None) -> Local:
         """A mutable local, set to `initial` each time that control passes here."""
         type = type or self.value(initial).type
-        variable = Variable(self.stack(type, 1), type)
+        variable = Local(self.stack(type, 1), type)
         variable.value = initial
         return variable
 
-    def stack(self, element: Type, length: int) -> Value:
+    def stack(self, element: Type, length: int) -> Register:
         """An uninitialised array that lives until the function returns."""
         name = f"%v{next(self._numbers)}"
         shape = element if length == 1 else f"[{length} x {element}]"
         self._stack.append(f"{name} = alloca {shape}, align {min(64, self.target.vector_bytes)}")
-        return Value(self, pointer(element), name)
+        return Register(self, pointer(element), name)
 
-    def table(self, numbers: Sequence[float], element: Type) -> Value:
+    def table(self, numbers: Sequence[float], element: Type) -> Register:
         """A pointer to constant data."""
         items = ", ".join(f"{element} {literal(number, element)}" for number in numbers)
         name = f"@table.{len(self.module.globals)}"
         data = f"[{len(numbers)} x {element}] [{items}]"
         self.module.globals[name] = f"{name} = private constant {data}, align 64"
-        return Value(self, pointer(element), name)
+        return Register(self, pointer(element), name)
 
     def load(
-        self, address: Value, lanes: int = 1, mask: Value | None = None, other: Operand = 0
-    ) -> Value:
+        self, address: Register, lanes: int = 1, mask: Register | None = None, other: Source = 0
+    ) -> Register:
         """Read consecutive elements, or gather through a vector of pointers.
 
         Lanes outside `mask` touch no memory and are `other`. A bool is a byte in memory.
@@ -231,7 +233,7 @@ class Builder:
         """
         assert address.type.pointee is not None
         if address.type.pointee.kind == "bool":
-            other = other.to(I8) if isinstance(other, Value) else int(other)
+            other = other.to(I8) if isinstance(other, Register) else int(other)
             return self.load(address.to(pointer(I8)), lanes, mask, other) != 0
         type = address.type.pointee.vector(max(lanes, address.lanes))
         if mask is None and address.lanes == 1:
@@ -246,10 +248,10 @@ class Builder:
         name = f"llvm.masked.{name}.{type.suffix}.{address.type.suffix}"
         return self.call(name, [address, mask, self.convert(other, type)], type)
 
-    def store(self, address: Value, value: Operand, mask: Value | None = None) -> None:
+    def store(self, address: Register, value: Source, mask: Register | None = None) -> None:
         """Write consecutive elements, or scatter through a vector of pointers."""
         assert address.type.pointee is not None
-        lanes = max(v.lanes for v in (address, value, mask) if isinstance(v, Value))
+        lanes = max(v.lanes for v in (address, value, mask) if isinstance(v, Register))
         value = self.convert(value, address.type.pointee.vector(lanes))
         if value.type.kind == "bool":
             value = value.to(I8)
@@ -267,18 +269,18 @@ class Builder:
             name = f"llvm.masked.{name}.{value.type.suffix}.{address.type.suffix}"
             self.call(name, [value, address, mask])
 
-    def prefetch(self, address: Value, level: int = 1) -> None:
+    def prefetch(self, address: Register, level: int = 1) -> None:
         """Hint that a line is wanted in cache `level`. Any address will do: it cannot fault."""
         hints = [self.constant(hint, I32) for hint in (0, 4 - level, 1)]
         self.call("llvm.prefetch.p0", [address, *hints])
 
-    def atomic(self, how: str, address: Value, operand: Operand) -> Value:
+    def atomic(self, how: str, address: Register, operand: Source) -> Register:
         """Apply "add", "xchg", "max", "or", ... in memory, and return what was there before."""
         assert address.type.pointee is not None
         value = self.convert(operand, address.type.pointee)
         return self.emit(value.type, f"atomicrmw {how} {address}, {value} acq_rel")
 
-    def atomic_load(self, address: Value) -> Value:
+    def atomic_load(self, address: Register) -> Register:
         type = address.type.pointee
         assert type is not None
         return self.emit(type, f"load atomic {type}, {address} acquire, align {type.size}")
@@ -296,14 +298,14 @@ class Builder:
         return [f"b{next(self._numbers)}" for _ in range(count)]
 
     @contextmanager
-    def when(self, condition: Value | bool) -> Iterator[None]:
+    def when(self, condition: Register | bool) -> Iterator[None]:
         """Run the block if `condition` holds. For an else, follow with `when(~condition)`."""
         body, end = self._labels(2)
         self.do(f"br {self.convert(condition, BOOL)}, label %{body}, label %{end}\n{body}:")
         yield
         self.do(f"br label %{end}\n{end}:")
 
-    def branches(self, condition: Value) -> Iterator[bool]:
+    def branches(self, condition: Register) -> Iterator[bool]:
         """If and else: `for holds in b.branches(condition)` emits one arm on each turn."""
         *arms, end = self._labels(3)
         self.do(f"br {condition}, label %{arms[0]}, label %{arms[1]}")
@@ -321,12 +323,12 @@ class Builder:
         yield end
         self.do(f"br label %{body}\n{end}:")
 
-    def leave(self, loop: str, condition: Value | bool = True) -> None:
+    def leave(self, loop: str, condition: Register | bool = True) -> None:
         (rest,) = self._labels(1)
         self.do(f"br {self.convert(condition, BOOL)}, label %{loop}, label %{rest}\n{rest}:")
 
     @contextmanager
-    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Register]:
         """Count like `range`, with a positive step."""
         if stop is None:
             start, stop = 0, start
@@ -349,19 +351,19 @@ class Builder:
             with self.loop(count) as index:
                 yield index
 
-    def ret(self, value: Operand | None = None) -> None:
+    def ret(self, value: Source | None = None) -> None:
         result = "void" if value is None or not self.returns else self.convert(value, self.returns)
         self.do(f"ret {result}\n{self._labels(1)[0]}:")
 
-    def address_of(self, function: Builder) -> Value:
-        return Value(self, pointer(I8), f"@{function.name}")
+    def address_of(self, function: Builder) -> Register:
+        return Register(self, pointer(I8), f"@{function.name}")
 
     def call(
         self,
-        callee: Builder | Value | int | str,
-        arguments: Sequence[Operand],
+        callee: Builder | Register | int | str,
+        arguments: Sequence[Source],
         returns: Type | None = None,
-    ) -> Value:
+    ) -> Register:
         """Call a function of this module, a pointer, an address, or a C or LLVM name."""
         if isinstance(callee, Builder):
             arguments = [self.convert(a, p.type) for a, p in zip(arguments, callee.arguments)]
@@ -371,10 +373,10 @@ class Builder:
         if isinstance(callee, str):
             types = ", ".join(str(value.type) for value in values)
             self.module.globals[callee] = f"declare {returns or 'void'} @{callee}({types})"
-            callee = Value(self, pointer(I8), f"@{callee}")
+            callee = Register(self, pointer(I8), f"@{callee}")
         listed = ", ".join(map(str, values))
         call = f"call {returns or 'void'} {self.value(callee, pointer(I8)).name}({listed})"
         if returns:
             return self.emit(returns, call)
         self.do(call)
-        return Value(self, I64, "poison")
+        return Register(self, I64, "poison")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from eagertrace.graph.codegen.llvm.values import F32, F64, I32, I64, Type, Value
+from eagertrace.graph.codegen.llvm.values import F32, F64, I32, I64, Register, Type
 
 # Constants in pieces, all but the last short enough for an exact product with a small integer.
 _LN2 = {
@@ -39,7 +39,7 @@ _ERF_FAR = (
 )
 
 
-def per_lane(name: str, *operands: Value) -> Value:
+def per_lane(name: str, *operands: Register) -> Register:
     """Call the C library's function of this name, such as "atan2", on each lane."""
     b = operands[0].builder
     values = b.unify(*operands)
@@ -55,7 +55,7 @@ def per_lane(name: str, *operands: Value) -> Value:
     return b.load(rows[0], lanes)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Register) -> Register:
     """Within 1.5 ULP."""
     limit = 105 if x.type.bits == 32 else 746
     n, fraction = _split_exponential(_clamp(x, -limit, limit))
@@ -63,7 +63,7 @@ def exp(x: Value) -> Value:
     return _scale(x.builder.select(x < -limit, 0, fraction + 1), n)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Register) -> Register:
     """Within 2.5 ULP."""
     b = x.builder
     n, fraction = _split_exponential(_clamp(x, -40, 89 if x.type.bits == 32 else 710))
@@ -71,7 +71,7 @@ def expm1(x: Value) -> Value:
     return b.select(abs(x) < 2.0**-60, x, b.fma(half, fraction, half - 0.5) * 2)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Register) -> Register:
     """Within 3 ULP."""
     b = x.builder
     n, fraction = _split_exponential(_clamp(abs(x), None, 20) * 2)
@@ -80,12 +80,12 @@ def tanh(x: Value) -> Value:
     return b.intrinsic("copysign", grown / (grown + 2), x)
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: Register) -> Register:
     """Within 3 ULP, except that, as in torch, it is 0 once exp(-x) overflows."""
     return 1 / (1 + exp(-x))
 
 
-def log(x: Value) -> Value:
+def log(x: Register) -> Register:
     """Within 1.5 ULP."""
     b, bits = x.builder, x.type.bits
     integer, shift = _integer(x.type), _FRACTION_BITS[bits]
@@ -105,7 +105,7 @@ def log(x: Value) -> Value:
     return b.select((x > 0) & (x < math.inf), result, special)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Register) -> Register:
     """Within 2 ULP."""
     b = x.builder
     with b.exact():
@@ -115,7 +115,7 @@ def log1p(x: Value) -> Value:
     return b.select(rounded == 1, x, result)
 
 
-def erf(x: Value) -> Value:
+def erf(x: Register) -> Register:
     """Within 2 ULP in float32. In float64 it is the C library's."""
     if x.type.bits == 64:
         return per_lane("erf", x)
@@ -127,17 +127,17 @@ def erf(x: Value) -> Value:
     return b.intrinsic("copysign", b.select(size < 1, near, far), x)
 
 
-def sin(x: Value) -> Value:
+def sin(x: Register) -> Register:
     """Within 3 ULP."""
     return x.builder.select(x == 0, x, _sinusoid("sin", x, 0))
 
 
-def cos(x: Value) -> Value:
+def cos(x: Register) -> Register:
     """Within 3 ULP."""
     return _sinusoid("cos", x, 0.5)
 
 
-def _sinusoid(name: str, x: Value, phase: float) -> Value:
+def _sinusoid(name: str, x: Register, phase: float) -> Register:
     """sin(x + phase π), from the nearest whole number of half turns."""
     b, is_single = x.builder, x.type.bits == 32
     rest = x.to(F64)
@@ -154,7 +154,7 @@ def _sinusoid(name: str, x: Value, phase: float) -> Value:
     return result.value
 
 
-def _split_exponential(x: Value) -> tuple[Value, Value]:
+def _split_exponential(x: Register) -> tuple[Register, Register]:
     """A whole n and a small fraction such that exp(x) is 2ⁿ (1 + fraction)."""
     b = x.builder
     n = _round(x * math.log2(math.e))
@@ -164,7 +164,7 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
     return n, b.fma(_polynomial(x, terms), x * x, x)
 
 
-def _scale(x: Value, n: Value) -> Value:
+def _scale(x: Register, n: Register) -> Register:
     """x 2ⁿ, where 2ⁿ itself may be out of range."""
     b = x.builder
     if b.target.isa == "avx512" and x.lanes == b.target.lanes(x.type):
@@ -176,7 +176,7 @@ def _scale(x: Value, n: Value) -> Value:
         return x * _power_of_two(n >> 1, x.type) * _power_of_two(n - (n >> 1), x.type)
 
 
-def _power_of_two(n: Value, type: Type) -> Value:
+def _power_of_two(n: Register, type: Type) -> Register:
     biased = (n + _EXPONENT_BIAS[type.bits]).to(_integer(type))
     return (biased << _FRACTION_BITS[type.bits]).bitcast(type.scalar)
 
@@ -185,20 +185,20 @@ def _integer(type: Type) -> Type:
     return I32 if type.bits == 32 else I64
 
 
-def _round(x: Value) -> Value:
+def _round(x: Register) -> Register:
     """Round a small number by pushing its fraction out, which every instruction set can do."""
     large = 1.5 * 2.0 ** _FRACTION_BITS[x.type.bits]
     return (x + large) - large
 
 
-def _clamp(x: Value, low: float | None, high: float) -> Value:
+def _clamp(x: Register, low: float | None, high: float) -> Register:
     """NaN fails both tests, and so passes through."""
     if low is not None:
         x = x.builder.select(x < low, low, x)
     return x.builder.select(x > high, high, x)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     result = x.builder.constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         result = x.builder.fma(result, x, coefficient)

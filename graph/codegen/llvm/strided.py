@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from eagertrace.graph.codegen.llvm.values import BOOL, I64, Index, Value
+from eagertrace.graph.codegen.llvm.values import BOOL, I64, Index, Register
 
 LONGEST_SHUFFLED = 4  # Up to this stride, one wide masked access and a shuffle do it.
 
 
-def load_lanes(address: Value, stride: Index, lanes: int, mask: Value | None) -> Value:
+def load_lanes(address: Register, stride: Index, lanes: int, mask: Register | None) -> Register:
     b = address.builder
     if address.lanes > 1:
         return b.load(address + b.iota(lanes, I64) * stride, lanes, mask)
@@ -25,7 +25,7 @@ def load_lanes(address: Value, stride: Index, lanes: int, mask: Value | None) ->
     return vector
 
 
-def store_lanes(address: Value, stride: Index, vector: Value, mask: Value | None) -> None:
+def store_lanes(address: Register, stride: Index, vector: Register, mask: Register | None) -> None:
     b, lanes = address.builder, vector.lanes
     if lanes == 1 or (isinstance(stride, int) and stride <= 1):
         b.store(address, vector, mask)
@@ -40,7 +40,7 @@ def store_lanes(address: Value, stride: Index, vector: Value, mask: Value | None
             address += stride
 
 
-def _spaced(address: Value, stride: int, lanes: int, mask: Value | None) -> Value:
+def _spaced(address: Register, stride: int, lanes: int, mask: Register | None) -> Register:
     """The mask of the elements that belong to lanes, among all that they span."""
     b, span = address.builder, range(lanes * stride)
     wanted = b.constant([i % stride == 0 for i in span], BOOL)

@@ -69,7 +69,7 @@ def literal(number: float, type: Type) -> str:
     return str((number + half) % (2 * half) - half)
 
 
-class Value:
+class Register:
     """A typed result. Numbers take the other operand's type, and scalars spread over vectors.
 
     Integer `//` and `%` truncate, as in C, and are undefined for a zero divisor.
@@ -92,7 +92,7 @@ class Value:
     def lanes(self) -> int:
         return self.type.lanes
 
-    def _binary(self, on_floats: str, on_integers: str, left: Operand, right: Operand) -> Value:
+    def _binary(self, on_floats: str, on_integers: str, left: Source, right: Source) -> Register:
         a, b = self.builder.unify(left, right)
         opcode = on_floats if a.type.kind == "float" else on_integers
         if not opcode or a.type.kind == "pointer":
@@ -100,17 +100,17 @@ class Value:
         flags = self.builder.float_flags if a.type.kind == "float" else ""
         return self.builder.emit(a.type, f"{opcode}{flags} {a}, {b.name}")
 
-    def _compare(self, on_floats: str, on_integers: str, other: Operand) -> Value:
+    def _compare(self, on_floats: str, on_integers: str, other: Source) -> Register:
         a, b = self.builder.unify(self, other)
         if a.type.kind in ("unsigned", "bool", "pointer"):
             on_integers = on_integers.replace("s", "u")
         test = f"fcmp {on_floats}" if a.type.kind == "float" else f"icmp {on_integers}"
         return self.builder.emit(BOOL.vector(a.lanes), f"{test} {a}, {b.name}")
 
-    def _is_unchanged_by(self, other: Operand, neutral: int) -> bool:
+    def _is_unchanged_by(self, other: Source, neutral: int) -> bool:
         return self.type.kind != "float" and isinstance(other, int) and other == neutral
 
-    def __add__(self, other: Operand) -> Value:
+    def __add__(self, other: Source) -> Register:
         """On a pointer, step by elements. A vector of steps gives pointers to gather from."""
         if self._is_unchanged_by(other, 0):
             return self
@@ -123,96 +123,96 @@ class Value:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Operand) -> Value:
+    def __sub__(self, other: Source) -> Register:
         if self.type.pointee is not None or self._is_unchanged_by(other, 0):
             return self + -other
         return self._binary("fsub", "sub", self, other)
 
-    def __rsub__(self, other: Operand) -> Value:
+    def __rsub__(self, other: Source) -> Register:
         return self._binary("fsub", "sub", other, self)
 
-    def __mul__(self, other: Operand) -> Value:
+    def __mul__(self, other: Source) -> Register:
         return self if self._is_unchanged_by(other, 1) else self._binary("fmul", "mul", self, other)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: Operand) -> Value:
+    def __truediv__(self, other: Source) -> Register:
         return self._binary("fdiv", "", self, other)
 
-    def __rtruediv__(self, other: Operand) -> Value:
+    def __rtruediv__(self, other: Source) -> Register:
         return self._binary("fdiv", "", other, self)
 
-    def __floordiv__(self, other: Operand) -> Value:
+    def __floordiv__(self, other: Source) -> Register:
         return self if self._is_unchanged_by(other, 1) else self._binary("", "sdiv", self, other)
 
-    def divide_unsigned(self, other: Operand) -> Value:
+    def divide_unsigned(self, other: Source) -> Register:
         return self if self._is_unchanged_by(other, 1) else self._binary("", "udiv", self, other)
 
-    def __rfloordiv__(self, other: Operand) -> Value:
+    def __rfloordiv__(self, other: Source) -> Register:
         return self._binary("", "sdiv", other, self)
 
-    def __mod__(self, other: Operand) -> Value:
+    def __mod__(self, other: Source) -> Register:
         return self._binary("frem", "srem", self, other)
 
-    def __rmod__(self, other: Operand) -> Value:
+    def __rmod__(self, other: Source) -> Register:
         return self._binary("frem", "srem", other, self)
 
-    def __and__(self, other: Operand) -> Value:
+    def __and__(self, other: Source) -> Register:
         return self._binary("", "and", self, other)
 
-    def __or__(self, other: Operand) -> Value:
+    def __or__(self, other: Source) -> Register:
         return self._binary("", "or", self, other)
 
-    def __xor__(self, other: Operand) -> Value:
+    def __xor__(self, other: Source) -> Register:
         return self._binary("", "xor", self, other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
-    def __lshift__(self, other: Operand) -> Value:
+    def __lshift__(self, other: Source) -> Register:
         return self._binary("", "shl", self, other)
 
-    def __rshift__(self, other: Operand) -> Value:
+    def __rshift__(self, other: Source) -> Register:
         return self._binary("", "ashr", self, other)
 
-    def shift_right_unsigned(self, other: Operand) -> Value:
+    def shift_right_unsigned(self, other: Source) -> Register:
         return self._binary("", "lshr", self, other)
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> Register:
         return self ^ -1
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Register:
         if self.type.kind == "float":
             return self.builder.emit(self.type, f"fneg {self}")
         return 0 - self
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Register:
         if self.type.kind == "float":
             return self.builder.intrinsic("fabs", self)
         return self.builder.select(self < 0, -self, self)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Source) -> Register:
         return self._compare("olt", "slt", other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Source) -> Register:
         return self._compare("ole", "sle", other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Source) -> Register:
         return self._compare("ogt", "sgt", other)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Source) -> Register:
         return self._compare("oge", "sge", other)
 
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Source) -> Register:  # type: ignore[override]
         return self._compare("oeq", "eq", other)
 
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Source) -> Register:  # type: ignore[override]
         return self._compare("une", "ne", other)
 
-    def to(self, element: Type) -> Value:
+    def to(self, element: Type) -> Register:
         """Convert each lane. A float that does not fit an integer gives some arbitrary integer."""
         source, result = self.type, element.vector(self.lanes)
         if str(source) == str(result):  # LLVM tells neither pointees nor signs apart.
-            return Value(self.builder, result, self.name)
+            return Register(self.builder, result, self.name)
         if result.kind == "bool":
             return self != 0
         if {source.kind, result.kind} == {"unsigned", "float"}:
@@ -233,37 +233,37 @@ class Value:
         converted = self.builder.emit(result, f"{opcode} {self} to {result}")
         return self.builder.emit(result, f"freeze {converted}") if opcode == "fptosi" else converted
 
-    def bitcast(self, element: Type) -> Value:
+    def bitcast(self, element: Type) -> Register:
         """Read the same bits as lanes of another type."""
         result = element.vector(self.type.bits * self.lanes // element.bits)
         return self.builder.emit(result, f"bitcast {self} to {result}")
 
-    def __getitem__(self, index: Index) -> Value:
+    def __getitem__(self, index: Index) -> Register:
         """Load an element through a pointer, or take a lane of a vector."""
         if self.lanes > 1:
             lane = self.builder.value(index, I64)
             return self.builder.emit(self.type.scalar, f"extractelement {self}, {lane}")
         return self.builder.load(self + index)
 
-    def __setitem__(self, index: Index, value: Operand) -> None:
+    def __setitem__(self, index: Index, value: Source) -> None:
         self.builder.store(self + index, value)
 
 
-Operand: TypeAlias = Value | float
-Index: TypeAlias = Value | int
+Source: TypeAlias = Register | float
+Index: TypeAlias = Register | int
 
 
-class Variable:
+class Local:
     """A mutable local, which ends up in a register. Read and assign its `value`."""
 
-    def __init__(self, slot: Value, type: Type) -> None:
+    def __init__(self, slot: Register, type: Type) -> None:
         self._slot, self.type = slot, type
 
     @property
-    def value(self) -> Value:
+    def value(self) -> Register:
         return self._slot.builder.emit(self.type, f"load {self.type}, {self._slot}")
 
     @value.setter
-    def value(self, new: Operand) -> None:
+    def value(self, new: Source) -> None:
         builder = self._slot.builder
         builder.do(f"store {builder.convert(new, self.type)}, {self._slot}")

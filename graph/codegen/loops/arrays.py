@@ -12,7 +12,7 @@ from eagertrace.graph.codegen.kernel import Operand
 from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported, dense_strides
 
 if TYPE_CHECKING:
-    from eagertrace.graph.codegen.loops.writer import Writer
+    from eagertrace.graph.codegen.loops.writer import StatementWriter
 
 Dims = int | Sequence[int] | None
 
@@ -31,7 +31,7 @@ class Array:
 
     def __init__(
         self,
-        writer: Writer,
+        writer: StatementWriter,
         memory: Buffer,
         shape: Sequence[int],
         strides: Sequence[int],

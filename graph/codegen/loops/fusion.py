@@ -15,7 +15,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.loops.statements import Access, Buffer, Place, Statement, Tile
+from eagertrace.graph.codegen.loops.statements import (
+    Access,
+    Buffer,
+    KernelSteps,
+    Statement,
+    Storage,
+)
 
 LOOK_BACK = 6  # How many groups a statement may overtake, which keeps scheduling linear.
 MOST_INSTRUCTIONS = 96  # Compile time and register pressure grow faster than the gain.
@@ -151,10 +157,10 @@ class Loop:
         return [each.detail.buffer for each in self.instructions if each.detail is not None]
 
 
-class TileGroup:
+class KernelGroup:
     """A template's steps, and the pointwise work that rides on its first result."""
 
-    def __init__(self, tile: Tile) -> None:
+    def __init__(self, tile: KernelSteps) -> None:
         self.tile, self.reads = tile, tile.reads
         self.loops = [self._start(result.access, result.columns) for result in tile.results]
         self.total = self.loops[0].total if self.loops else max(b.count for b in tile.writes)
@@ -165,7 +171,7 @@ class TileGroup:
         loop.store(result, loop.append(Instruction("accumulator", result.buffer.dtype, ())))
         return loop
 
-    def clone(self) -> TileGroup:
+    def clone(self) -> KernelGroup:
         twin = copy.copy(self)
         twin.loops = [loop.clone() for loop in self.loops]
         return twin
@@ -197,7 +203,7 @@ class TileGroup:
         if not {*_cuts(statement)} <= {*loop.cuts} or (has_columns and target.stride_at(1) != 1):
             return False
         for source in statement.sources:
-            if source.buffer.place is Place.INDEX or (has_columns and source.stride_at(1) > 1):
+            if source.buffer.place is Storage.INDEX or (has_columns and source.stride_at(1) > 1):
                 return False
             if source.buffer in self.tile.writes and source not in loop.known:
                 return False
@@ -211,25 +217,27 @@ class TileGroup:
         return [*read, *(buffer for loop in self.loops for buffer in loop.loaded())]
 
 
-Group = Loop | TileGroup
+Group = Loop | KernelGroup
 
 
-def schedule(statements: Sequence[Statement | Tile]) -> list[Group]:
+def fuse(statements: Sequence[Statement | KernelSteps]) -> list[Group]:
     scheduled: list[Group] = []
     for part in _checks_then_writes(_needed(statements)):
         groups: list[Group] = []
-        for statement in [*part, Tile()]:
+        for statement in [*part, KernelSteps()]:
             if isinstance(statement, Statement):
                 _place(statement, groups)
             elif statement.steps:
-                groups.append(TileGroup(statement))
+                groups.append(KernelGroup(statement))
             else:
                 scheduled += _merged(groups)
                 groups = []
     return scheduled
 
 
-def _checks_then_writes(statements: list[Statement | Tile]) -> list[list[Statement | Tile]]:
+def _checks_then_writes(
+    statements: list[Statement | KernelSteps],
+) -> list[list[Statement | KernelSteps]]:
     """If it can be done, finish every check before the first write to a caller's tensor.
 
     A failure then leaves nothing to undo, so the caller need keep no copies.
@@ -240,10 +248,10 @@ def _checks_then_writes(statements: list[Statement | Tile]) -> list[list[Stateme
         return [statements]
     if checks[-1] < writes[0]:
         return [statements[: checks[-1] + 1], statements[checks[-1] + 1 :]]
-    first, rest = list[Statement | Tile](), list[Statement | Tile]()
+    first, rest = list[Statement | KernelSteps](), list[Statement | KernelSteps]()
     needed, filled = set[Buffer](), set[Buffer]()
     for statement in reversed(statements):
-        if isinstance(statement, Tile):
+        if isinstance(statement, KernelSteps):
             reads, targets = statement.reads, statement.writes
         else:
             reads = {source.buffer for source in statement.sources}
@@ -261,21 +269,21 @@ def _checks_then_writes(statements: list[Statement | Tile]) -> list[list[Stateme
 def checks_come_first(groups: Sequence[Group]) -> bool:
     has_written = False
     for group in groups:
-        has_written |= any(buffer.place is Place.INPUT for buffer in group.writes)
+        has_written |= any(buffer.place is Storage.INPUT for buffer in group.writes)
         is_check = isinstance(group, Loop) and any(map(_is_check, group.statements))
         if has_written and is_check:
             return False
     return True
 
 
-def _is_check(statement: Statement | Tile) -> bool:
+def _is_check(statement: Statement | KernelSteps) -> bool:
     return isinstance(statement, Statement) and not statement.target
 
 
-def _writes_input(statement: Statement | Tile) -> bool:
-    if isinstance(statement, Tile):
-        return any(buffer.place is Place.INPUT for buffer in statement.writes)
-    return statement.target is not None and statement.target.buffer.place is Place.INPUT
+def _writes_input(statement: Statement | KernelSteps) -> bool:
+    if isinstance(statement, KernelSteps):
+        return any(buffer.place is Storage.INPUT for buffer in statement.writes)
+    return statement.target is not None and statement.target.buffer.place is Storage.INPUT
 
 
 def _candidates(statements: Sequence[Statement], groups: list[Group]) -> tuple[list[int], int]:
@@ -323,12 +331,12 @@ def _joins(loop: Loop, groups: list[Group]) -> bool:
     return False
 
 
-def _needed(statements: Sequence[Statement | Tile]) -> list[Statement | Tile]:
+def _needed(statements: Sequence[Statement | KernelSteps]) -> list[Statement | KernelSteps]:
     """Drop what nothing reads, such as the statistics that only a backward pass would want."""
     read: set[Buffer] = set()
-    kept: list[Statement | Tile] = []
+    kept: list[Statement | KernelSteps] = []
     for statement in reversed(statements):
-        if isinstance(statement, Tile):
+        if isinstance(statement, KernelSteps):
             read |= statement.reads
         elif (target := statement.target) and not (
             target.buffer in read or target.buffer.outlives_call

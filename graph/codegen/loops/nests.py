@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.kernel import Call, Store
+from eagertrace.graph.codegen.kernel import KernelCall, Store
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.strided import load_lanes, store_lanes
-from eagertrace.graph.codegen.llvm.values import F64, I32, I64, Type, Value
+from eagertrace.graph.codegen.llvm.values import F64, I32, I64, Register, Type
 from eagertrace.graph.codegen.loops.fusion import Instruction
 from eagertrace.graph.codegen.loops.primitives import PRIMITIVES, TYPES, cost
 
@@ -29,7 +29,7 @@ ADDRESSED = ("load", "load early", "take", "index", "store")
 _ONCE = ("load early", "take", "mul")
 
 
-class Nest(NamedTuple):
+class LoopNest(NamedTuple):
     lanes: int
     reduced: int  # How many axes besides the vector axis. With no reduction, they are just inside.
     outer: int
@@ -84,11 +84,13 @@ def carried(code: Sequence[Instruction], depth: int) -> list[int]:
 class Body:
     """Emits instructions, each at most once in a scope."""
 
-    def __init__(self, b: Builder, call: Call, code: Sequence[Instruction], depth: int) -> None:
+    def __init__(
+        self, b: Builder, call: KernelCall, code: Sequence[Instruction], depth: int
+    ) -> None:
         self.b, self.code = b, code
         self.varies, self.phases = analyse(code, depth)
-        self.values: dict[int, Value] = {}
-        self.origins: dict[int, Value] = {}
+        self.values: dict[int, Register] = {}
+        self.origins: dict[int, Register] = {}
         self.strides: dict[int, list[Any]] = {}
         for i, (primitive, dtype, _, detail) in enumerate(code):
             if primitive in ADDRESSED:
@@ -113,19 +115,19 @@ class Body:
     def move_origins(self, position: dict[int, Any]) -> None:
         self.origins = self.origins | {i: self._address(i, position) for i in self.strides}
 
-    def _address(self, i: int, position: dict[int, Any]) -> Value:
+    def _address(self, i: int, position: dict[int, Any]) -> Register:
         address = self.origins[i]
         for axis, index in position.items():
             if self.code[i].detail[axis] != STILL:
                 address = address + self.b.value(index) * self.strides[i][axis]
         return address
 
-    def emit(self, i: int, position: dict[int, Any], lanes: int, mask: Value | None) -> Value:
+    def emit(self, i: int, position: dict[int, Any], lanes: int, mask: Register | None) -> Register:
         if i not in self.values:
             self.values[i] = self._compute(i, position, lanes, mask)
         return self.values[i]
 
-    def _compute(self, i: int, position: dict[int, Any], lanes: int, mask: Value | None) -> Any:
+    def _compute(self, i: int, position: dict[int, Any], lanes: int, mask: Register | None) -> Any:
         b = self.b
         primitive, dtype, operands, _ = self.code[i]
         values = [self.emit(operand, position, lanes, mask) for operand in operands]
@@ -151,7 +153,7 @@ class Body:
         return load_lanes(address, stride, lanes, mask)
 
 
-def emit_loop(b: Builder, call: Call, nest: Nest, code: Sequence[Instruction]) -> None:
+def emit_loop(b: Builder, call: KernelCall, nest: LoopNest, code: Sequence[Instruction]) -> None:
     sizes = [call.integer() for _ in range(1 + nest.reduced + nest.outer)]
     body = Body(b, call, code, nest.depth)
     scratch = {i: call.pointer(code[i].dtype) for i in carried(code, nest.depth)}
@@ -177,7 +179,9 @@ def emit_loop(b: Builder, call: Call, nest: Nest, code: Sequence[Instruction]) -
             _emit_phases(body, nest, sizes, scratch, {0: index}, mask)
 
 
-def _vectors(body: Body, nest: Nest, start: Any, stop: Value) -> Iterator[tuple[Value, Any]]:
+def _vectors(
+    body: Body, nest: LoopNest, start: Any, stop: Register
+) -> Iterator[tuple[Register, Any]]:
     """Loop over the vector axis. The block is emitted twice where masks are too dear to keep."""
     b, lanes, outside = body.b, nest.lanes, body.values
     whole = stop & -lanes if nest.is_ragged and not nest.always_masks else stop
@@ -191,17 +195,17 @@ def _vectors(body: Body, nest: Nest, start: Any, stop: Value) -> Iterator[tuple[
     body.values = outside
 
 
-def _first_lanes(b: Builder, positive: Value, lanes: int) -> Value:
+def _first_lanes(b: Builder, positive: Register, lanes: int) -> Register:
     return b.iota(lanes) < b.minimum(positive, lanes).to(I32)
 
 
 def _emit_phases(
     body: Body,
-    nest: Nest,
-    sizes: list[Value],
-    scratch: dict[int, Value],
+    nest: LoopNest,
+    sizes: list[Register],
+    scratch: dict[int, Register],
     position: dict[int, Any],
-    mask: Value | None,
+    mask: Register | None,
 ) -> None:
     b, code, lanes = body.b, body.code, nest.lanes
     for phase in range(max(body.phases) + 1):
@@ -240,8 +244,12 @@ def _emit_phases(
 
 
 def _reduced_positions(
-    body: Body, nest: Nest, sizes: list[Value], position: dict[int, Any], mask: Value | None
-) -> Iterator[tuple[dict[int, Any], Value | None]]:
+    body: Body,
+    nest: LoopNest,
+    sizes: list[Register],
+    position: dict[int, Any],
+    mask: Register | None,
+) -> Iterator[tuple[dict[int, Any], Register | None]]:
     outside, position = body.values, dict(position)
     with ExitStack() as loops:
         for axis in range(nest.reduced, 0, -1):
@@ -258,7 +266,7 @@ def _reduced_positions(
 class _Total:
     """A reduction in progress, with a partial result in each lane."""
 
-    def __init__(self, b: Builder, primitive: str, type: Type, nest: Nest) -> None:
+    def __init__(self, b: Builder, primitive: str, type: Type, nest: LoopNest) -> None:
         self.b, self.how, self.type, self.nest = b, REDUCTIONS[primitive], type, nest
         start: float = {"float": -math.inf, "bool": 0}.get(type.kind, -(1 << type.bits - 1))
         if self.how == "min":
@@ -270,7 +278,7 @@ class _Total:
         watches_nan = type.kind == "float" and self.how != "add"
         self.nan = b.variable(start, type.vector(nest.lanes)) if watches_nan else None
 
-    def add(self, value: Value, mask: Value | None) -> None:
+    def add(self, value: Register, mask: Register | None) -> None:
         b, old = self.b, self.partial.value
         if self.how == "add":
             new = old + value.to(old.type.scalar)
@@ -281,7 +289,7 @@ class _Total:
             is_nan = value != value if mask is None else (value != value) & mask
             self.nan.value = b.select(is_nan, value, self.nan.value)
 
-    def result(self) -> Value:
+    def result(self) -> Register:
         value = self.partial.value
         if self.nan:
             nan = self.nan.value
@@ -306,12 +314,12 @@ class Chain:
         assert self.code, "an epilogue's cost is known only when the kernel is emitted"
         return code_cost(self.code)
 
-    def bind(self, builder: Builder, call: Call) -> Store:
+    def bind(self, builder: Builder, call: KernelCall) -> Store:
         body = Body(builder, call, self.code, 0)
         body.hoist(-1)
         invariant = body.values
 
-        def store(vector: Value, row: Any, column: Any, mask: Value | None = None) -> None:
+        def store(vector: Register, row: Any, column: Any, mask: Register | None = None) -> None:
             body.values = {**invariant, 0: vector}
             for i in range(len(self.code)):
                 body.emit(i, {1: row, 0: column}, vector.lanes, mask)

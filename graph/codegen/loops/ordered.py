@@ -6,17 +6,17 @@ import math
 
 import torch
 
-from eagertrace.graph.codegen.kernel import Call, Kernel
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import F64
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.primitives import TYPES
-from eagertrace.graph.codegen.loops.statements import Step, Tile, Unsupported
+from eagertrace.graph.codegen.loops.statements import KernelSteps, Step, Unsupported
 
 _MOST_SINGLES = 1 << 14  # Elements placed one at a time. On more, torch's threads may win.
 
 
-def scatter(table: Array, offsets: Array, values: Array, add: bool) -> Tile:
+def scatter(table: Array, offsets: Array, values: Array, add: bool) -> KernelSteps:
     """Put each value at its place in `table`, moved by its offset. The three broadcast."""
     writer, shape, order = values.writer, values.shape, range(values.ndim)
     if add and values.dtype is torch.bool:
@@ -40,10 +40,12 @@ def scatter(table: Array, offsets: Array, values: Array, add: bool) -> Tile:
     arguments = [*(x.operand for x in operands), math.prod(rows), width]
     kernel = Kernel(_emit_scatter, (values.dtype, width > 1, add))
     work = values.count // 4 if width >= 64 else 0
-    return Tile([Step(kernel, arguments, work)], {table.memory}, node=writer.node)
+    return KernelSteps([Step(kernel, arguments, work)], {table.memory}, node=writer.node)
 
 
-def _emit_scatter(b: Builder, call: Call, dtype: torch.dtype, is_wide: bool, add: bool) -> None:
+def _emit_scatter(
+    b: Builder, call: KernelCall, dtype: torch.dtype, is_wide: bool, add: bool
+) -> None:
     """Threads share the columns, so that each element still meets its values in order."""
     table, starts, values = call.pointer(dtype), call.pointer(torch.int64), call.pointer(dtype)
     rows, width = call.integer(), call.integer()
@@ -56,16 +58,16 @@ def _emit_scatter(b: Builder, call: Call, dtype: torch.dtype, is_wide: bool, add
         b.store(place, b.load(place, lanes, mask) + value if add else value, mask)
 
 
-def scan(x: Array, result: Array, dim: int) -> Tile:
+def scan(x: Array, result: Array, dim: int) -> KernelSteps:
     """Running totals. The two arrays have the same dense layout."""
     length = x.shape[dim]
     width = result.strides[dim]
     arguments = [x.operand, result.operand, x.count // (length * width), length, width]
     step = Step(Kernel(_emit_scan, (x.dtype, width > 1)), arguments, 4 * x.count // min(width, 8))
-    return Tile([step], {result.memory}, node=x.writer.node)
+    return KernelSteps([step], {result.memory}, node=x.writer.node)
 
 
-def _emit_scan(b: Builder, call: Call, dtype: torch.dtype, is_wide: bool) -> None:
+def _emit_scan(b: Builder, call: KernelCall, dtype: torch.dtype, is_wide: bool) -> None:
     source, result = call.pointer(dtype), call.pointer(dtype)
     blocks, length, width = call.integer(), call.integer(), call.integer()
     lanes = b.target.lanes(F64) if is_wide else 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from eagertrace.graph.codegen.llvm import elementary
-from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I32, I64, U8, Type, Value
+from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I32, I64, U8, Register, Type
 
 TYPES: dict[torch.dtype, Type] = {
     torch.float32: F32,
@@ -24,7 +24,7 @@ BY_LANE = 400  # The cost of calling the C library once for each lane of a vecto
 
 
 class Primitive(NamedTuple):
-    emit: Callable[..., Value]
+    emit: Callable[..., Register]
     kinds: str  # The kinds of element that it takes.
     cost: int = 1  # Roughly, in vector instructions.
 
@@ -33,7 +33,7 @@ def _intrinsic(name: str, cost: int = 1) -> Primitive:
     return Primitive(lambda x, *rest: x.builder.intrinsic(name, x, *rest), "float", cost)
 
 
-def _method(name: str) -> Callable[..., Value]:
+def _method(name: str) -> Callable[..., Register]:
     return lambda x, *rest: getattr(x.builder, name)(x, *rest)
 
 

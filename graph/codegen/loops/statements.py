@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.kernel import Flow, Kernel, Operand
+from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand
 
 
 class Unsupported(Exception):
     """Why a node stays with torch."""
 
 
-class Place(enum.Enum):
+class Storage(enum.Enum):
     ARENA = "lives for part of one call"
     PRIVATE = "like the arena, but each thread has its own"
     INPUT = "a tensor of the caller's"
@@ -32,7 +32,7 @@ class Place(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    place: Place
+    place: Storage
     dtype: torch.dtype
     count: int = 0
     number: float | None = None
@@ -43,11 +43,11 @@ class Buffer:
 
     @property
     def is_memory(self) -> bool:
-        return self.place is not Place.NUMBER and self.place is not Place.INDEX
+        return self.place is not Storage.NUMBER and self.place is not Storage.INDEX
 
     @property
     def outlives_call(self) -> bool:
-        return self.place is Place.INPUT or self.place is Place.OUTPUT
+        return self.place is Storage.INPUT or self.place is Storage.OUTPUT
 
 
 Axes = tuple[tuple[int, int], ...]  # Sizes and strides, innermost first, merged where they can be.
@@ -148,11 +148,11 @@ class Step(NamedTuple):
     work: int
     nodes: Sequence[Any] = ()  # Those that it computes, in whole or in part.
     writes: Collection[Buffer] | None = None  # If unknown, barriers go before and after it.
-    flow: Flow | None = None
+    banding: Banding | None = None
 
 
 @dataclass(eq=False)
-class Tile:
+class KernelSteps:
     """The steps that a template made for one node. One with no steps is a fence."""
 
     steps: list[Step] = field(default_factory=list)

@@ -13,24 +13,24 @@ from eagertrace.graph.codegen.cpu.transposition import transposition
 from eagertrace.graph.codegen.kernel import Kernel, Operand
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.strided import LONGEST_SHUFFLED
-from eagertrace.graph.codegen.loops.fusion import Group, Instruction, Loop, TileGroup
+from eagertrace.graph.codegen.loops.fusion import Group, Instruction, KernelGroup, Loop
 from eagertrace.graph.codegen.loops.nests import (
     ADDRESSED,
     STRIDED,
     Chain,
-    Nest,
+    LoopNest,
     analyse,
     carried,
     code_cost,
     emit_loop,
 )
-from eagertrace.graph.codegen.loops.statements import Access, Buffer, Place, Step
+from eagertrace.graph.codegen.loops.statements import Access, Buffer, Step, Storage
 
 # Other numbers are arguments, so that kernels which differ only in them are compiled once.
 _LITERALS = (0, 1, -1, math.inf, -math.inf)
 _CHEAP = 16  # The cost of code that may as well be emitted several times.
 _LONGEST_SINGLE_SUM = 128  # Terms to a lane, beyond which float32 would lose accuracy.
-FAILURE = Buffer(Place.ARENA, torch.int64)  # The word that a failed check sets.
+FAILURE = Buffer(Storage.ARENA, torch.int64)  # The word that a failed check sets.
 
 
 class Awaited(NamedTuple):
@@ -45,7 +45,7 @@ def steps_of(groups: Sequence[Group]) -> list[Step]:
     loaded = {buffer for group in groups for buffer in group.loaded()}
     steps = []
     for group in groups:
-        if isinstance(group, TileGroup):
+        if isinstance(group, KernelGroup):
             nodes = [group.tile.node, *(node for loop in group.loops for node in loop.nodes)]
             steps += [step._replace(nodes=nodes) for step in _tile_steps(group, loaded)]
         elif code := _pruned(group, loaded):
@@ -86,7 +86,7 @@ def _abstracted(
     for primitive, dtype, operands, detail in code:
         if primitive == "require":
             arguments.append(_start(FAILURE))
-        elif detail is not None and detail.buffer.place is Place.NUMBER:
+        elif detail is not None and detail.buffer.place is Storage.NUMBER:
             number = detail.buffer.number
             if number in _LITERALS:
                 primitive, detail = "literal", repr(number)
@@ -95,7 +95,7 @@ def _abstracted(
                 primitive, detail = "number", number is None or dtype.is_floating_point
         elif detail is not None:
             buffer = detail.buffer
-            if buffer.place is Place.INDEX:
+            if buffer.place is Storage.INDEX:
                 primitive = "index"
             elif primitive == "load" and buffer in loop.writes:
                 primitive = "load early"  # A later phase would find it overwritten.
@@ -122,7 +122,7 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     cuts = [vector, *inside, *(cut for cut in sizes if cut != vector and cut not in inside)]
     code, arguments = _abstracted(loop, instructions, cuts)
     reduces_lanes = loop.depth > 1 and vector == loop.inner
-    nest = Nest(1, len(inside), len(cuts) - len(inside) - 1, reduces_lanes, False, False, False)
+    nest = LoopNest(1, len(inside), len(cuts) - len(inside) - 1, reduces_lanes, False, False, False)
 
     target = jit.target()
     varying = [each for each, axes in zip(code, analyse(code, nest.depth)[0]) if axes & 1]
@@ -146,7 +146,7 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
         sums_in_double=loop.depth > 1 and itemsize == 4 and turns > _LONGEST_SINGLE_SUM,
     )
     for i in carried(code, nest.depth):
-        arguments.append(_start(Buffer(Place.PRIVATE, code[i].dtype, turns * lanes)))
+        arguments.append(_start(Buffer(Storage.PRIVATE, code[i].dtype, turns * lanes)))
     arguments = [sizes[cut] for cut in cuts] + arguments
     writes = [*loop.writes, *[FAILURE] * any(each.primitive == "require" for each in code)]
     work = work if loop.total > loop.depth else 0
@@ -169,7 +169,7 @@ def _inner_axes(
     return 1, []
 
 
-def _tile_steps(group: TileGroup, loaded: set[Buffer]) -> list[Step]:
+def _tile_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
     filled, stores = {}, []
     for awaited, loop in zip(group.tile.results, group.loops):
         code = _pruned(loop, loaded)
@@ -181,11 +181,15 @@ def _tile_steps(group: TileGroup, loaded: set[Buffer]) -> list[Step]:
 
     def completed(step: Step) -> Step:
         arguments = [w for a in step.arguments for w in filled.get(id(a), (a,))]
-        if not step.flow:
+        if not step.banding:
             return step._replace(arguments=arguments, writes=group.writes)
         is_dense = [store[1:] for store in stores] == [(0, ((group.total, 1),))]
-        flow = step.flow if is_dense and len(group.loops) == 1 else step.flow._replace(part=None)
-        return step._replace(arguments=arguments, writes=[s.buffer for s in stores], flow=flow)
+        banding = (
+            step.banding if is_dense and len(group.loops) == 1 else step.banding._replace(part=None)
+        )
+        return step._replace(
+            arguments=arguments, writes=[s.buffer for s in stores], banding=banding
+        )
 
     return [completed(step) for step in group.tile.steps]
 

@@ -18,9 +18,9 @@ from eagertrace.graph.codegen.loops.ordered import scan, scatter
 from eagertrace.graph.codegen.loops.primitives import BY_LANE, PRIMITIVES, TYPES, cost
 from eagertrace.graph.codegen.loops.statements import (
     Buffer,
-    Place,
+    KernelSteps,
     Statement,
-    Tile,
+    Storage,
     Unsupported,
     access,
     dense_strides,
@@ -47,10 +47,10 @@ def _primitive(name: str) -> Callable[..., Array]:
     return lambda self, *operands: self.apply(name, *operands)
 
 
-class Writer:
+class StatementWriter:
     def __init__(self, matmul: Callable[[Array, Array], Array]) -> None:
         self.matmul = matmul
-        self.statements: list[Statement | Tile] = []
+        self.statements: list[Statement | KernelSteps] = []
         self.dtype, self.shape = torch.float32, tuple[int, ...]()
         self.working = torch.float32  # What numbers become when no array decides it.
         self.node: Any = None  # The node whose statements are being written.
@@ -99,11 +99,11 @@ class Writer:
     def compute(self, primitive: str, dtype: torch.dtype, *operands: Array) -> Array:
         """Broadcast the operands, which have the dtypes that the primitive takes."""
         shape = _broadcast([operand.shape for operand in operands])
-        if all(operand.memory.place is Place.NUMBER for operand in operands):
+        if all(operand.memory.place is Storage.NUMBER for operand in operands):
             sources = tuple(operand.memory for operand in operands)
             terms = 1 + sum(source.terms for source in sources)
             if terms <= _MOST_TERMS:
-                number = Buffer(Place.NUMBER, dtype, formula=(primitive, sources), terms=terms)
+                number = Buffer(Storage.NUMBER, dtype, formula=(primitive, sources), terms=terms)
                 return Array(self, number, shape, (0,) * len(shape))
         operands = tuple(operand.expand(shape) for operand in operands)
         laid_out = [operand for operand in operands if not operand.is_spread]
@@ -129,7 +129,7 @@ class Writer:
     def allocate(self, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int]) -> Array:
         if dtype not in TYPES:
             raise Unsupported(f"it computes in {dtype}")
-        buffer = Buffer(Place.ARENA, dtype, math.prod(shape), age=len(self.statements))
+        buffer = Buffer(Storage.ARENA, dtype, math.prod(shape), age=len(self.statements))
         return Array(self, buffer, shape, dense_strides(shape, order))
 
     def empty(self, shape: Sequence[int], like: Array | None = None) -> Array:
@@ -146,11 +146,11 @@ class Writer:
             if not limits.min <= number <= limits.max:
                 raise Unsupported(f"{number} does not fit {dtype}")
         number = (lambda x: int(bool(x)), int, float)[kind(dtype)](number)
-        return Array(self, Buffer(Place.NUMBER, dtype, number=number), shape, (0,) * len(shape))
+        return Array(self, Buffer(Storage.NUMBER, dtype, number=number), shape, (0,) * len(shape))
 
     def positions(self, shape: Sequence[int], dim: int) -> Array:
         sizes = [size if each == dim % len(shape) else 1 for each, size in enumerate(shape)]
-        return Array(self, Buffer(Place.INDEX, torch.int64), sizes, (1,) * len(shape))
+        return Array(self, Buffer(Storage.INDEX, torch.int64), sizes, (1,) * len(shape))
 
     def copy(self, x: Array, order: Sequence[int] | None = None) -> Array:
         result = self.allocate(x.dtype, x.shape, x.order if order is None else order)
@@ -185,7 +185,7 @@ class Writer:
         self._add("require", None, [condition, code], condition.order)
 
     def fence(self) -> None:
-        self.statements.append(Tile())
+        self.statements.append(KernelSteps())
 
     def take(self, x: Array, indices: Mapping[int, Array]) -> Array:
         x = x if x.memory.is_memory else self.copy(x)

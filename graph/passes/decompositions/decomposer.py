@@ -11,7 +11,7 @@ from eagertrace.graph.ir.nodes import Node, TensorType, Value
 from eagertrace.ops.registry import Op
 
 
-class Speller:
+class Decomposer:
     """Adds nodes in front of the one that they are to replace."""
 
     def __init__(self, graph: Graph, node: Node) -> None:

@@ -10,23 +10,23 @@ from eagertrace import ops
 from eagertrace.graph.codegen.region import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, TensorType, Value
-from eagertrace.graph.passes.decompositions.decomposer import Speller
+from eagertrace.graph.passes.decompositions.decomposer import Decomposer
 from eagertrace.ops.private import torch_private
 
 _PADDING = 1  # The `mask_type` of a mask that is [batch, keys].
 
 
-def spell_encoders(graph: Graph) -> None:
+def decompose_encoders(graph: Graph) -> None:
     for node in graph:
         if node.op.overload is torch_private.ENCODER_LAYER:
             if _is_plain(node, node.args["src"], node.args["num_heads"]):
-                _layer(Speller(graph, node))
+                _layer(Decomposer(graph, node))
         elif node.op.overload is torch_private.SELF_ATTENTION:
             x, heads = node.args["query"], node.args["num_head"]
             is_self = x is node.args["key"] and x is node.args["value"]
             if is_self and _is_plain(node, x, heads) and not any(map(is_needed, node.outputs[1:])):
-                speller = Speller(graph, node)
-                speller.finish(_attend(speller, x, heads))
+                decomposer = Decomposer(graph, node)
+                decomposer.finish(_attend(decomposer, x, heads))
 
 
 def _is_plain(node: Node, x: Value, heads: int) -> bool:
@@ -42,7 +42,7 @@ def _is_plain(node: Node, x: Value, heads: int) -> bool:
     )
 
 
-def _layer(s: Speller) -> None:
+def _layer(s: Decomposer) -> None:
     args = s.node.args
 
     def normalise(x: Value, which: int) -> Value:
@@ -61,7 +61,7 @@ def _layer(s: Speller) -> None:
     s.finish(x)
 
 
-def _attend(s: Speller, x: Value, heads: int) -> Value:
+def _attend(s: Decomposer, x: Value, heads: int) -> Value:
     """With a softmax of its own, since here a query with no visible key gives NaN, not zeros."""
     args, (batch, length, width) = s.node.args, x.shape
     packed = _linear(s, x, args["qkv_weight"], args["qkv_bias"])
@@ -80,5 +80,5 @@ def _attend(s: Speller, x: Value, heads: int) -> Value:
     return _linear(s, s.view(mixed, x.shape), args["proj_weight"], args["proj_bias"])
 
 
-def _linear(s: Speller, x: Value, weight: Value, bias: Value) -> Value:
+def _linear(s: Decomposer, x: Value, weight: Value, bias: Value) -> Value:
     return s.call(ops.linear, x, weight, bias, shape=(*x.shape[:-1], weight.shape[0]))

@@ -8,13 +8,13 @@ from eagertrace import ops
 from eagertrace.graph.codegen.region import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
-from eagertrace.graph.passes.decompositions.decomposer import Speller
+from eagertrace.graph.passes.decompositions.decomposer import Decomposer
 
 LONGEST = 256  # Time steps. Beyond this, lowering takes longer than it is likely to save.
 _LSTM = 2  # The `mode` that ATen gives it.
 
 
-def unroll_recurrences(graph: Graph) -> None:
+def decompose_lstms(graph: Graph) -> None:
     for node in graph:
         if node.op.overload is torch.ops.aten.mkldnn_rnn_layer.default and _can_unroll(node):
             _unroll(graph, node)
@@ -36,18 +36,18 @@ def _unroll(graph: Graph, node: Node) -> None:
     x, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell = node.inputs
     biases = (input_bias, hidden_bias) if node.args["has_biases"] else (None, None)
     length, batch, width = x.shape[0], x.shape[1], node.args["hidden_size"]
-    speller, wide = Speller(graph, node), (batch, 4 * width)
-    call = speller.call
-    steps = speller.unbind(call(ops.linear, x, input_weight, biases[0], shape=(length, *wide)))
+    decomposer, wide = Decomposer(graph, node), (batch, 4 * width)
+    call = decomposer.call
+    steps = decomposer.unbind(call(ops.linear, x, input_weight, biases[0], shape=(length, *wide)))
     direction = -1 if node.args["reverse"] else 1
     states = []
     for step in steps[::direction]:
         recurrent = call(ops.linear, hidden, hidden_weight, biases[1], shape=wide)
         gates = call(ops.add, recurrent, step)
-        admit, keep, fresh, show = speller.chunk_columns(gates, 4)
+        admit, keep, fresh, show = decomposer.chunk_columns(gates, 4)
         admitted = call(ops.mul, call(ops.sigmoid, admit), call(ops.tanh, fresh))
         cell = call(ops.add, call(ops.mul, call(ops.sigmoid, keep), cell), admitted)
         hidden = call(ops.mul, call(ops.sigmoid, show), call(ops.tanh, cell))
         states.append(hidden)
     sequence = call(ops.stack, states[::direction], shape=(length, batch, width))
-    speller.finish(sequence, hidden, cell)
+    decomposer.finish(sequence, hidden, cell)
