@@ -13,6 +13,7 @@ from tiled import as_tuple, fenced, fenced_copy, isa  # noqa: F401
 from torch import nn, randn
 
 from eagertrace.graph.codegen.cpu import bands
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.runtime import executable
 from eagertrace.ops.private import torch_private
 
@@ -103,7 +104,8 @@ def test_a_chain_does_not_overwrite_what_its_later_bands_read():
     assert chains_of(lambda x: x.add_(block(x)) * 2, images) == [2]
 
 
-def test_small_results_and_many_threads_get_no_bands():
+def test_small_results_and_many_threads_get_no_bands(monkeypatch):
+    monkeypatch.setattr(jit.Target, "cache_bytes", 1 << 20)
     block = inverted_residual(8, 256)
     for side, count, expected in ((96, 2, 1), (96, 16, 0), (20, 1, 0)):
         with (
