@@ -105,7 +105,7 @@ def test_a_chain_does_not_overwrite_what_its_later_bands_read():
 
 
 def test_small_results_and_many_threads_get_no_bands(monkeypatch):
-    monkeypatch.setattr(jit.Target, "cache_bytes", 1 << 20)
+    monkeypatch.setattr(jit.Target, "cache_bytes", 2 << 20)
     block = inverted_residual(8, 256)
     for side, count, expected in ((96, 2, 1), (96, 16, 0), (20, 1, 0)):
         with (
