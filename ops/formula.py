@@ -40,6 +40,9 @@ class Math(Protocol):
     def ceil(self, x: Array) -> Array: ...
     def trunc(self, x: Array) -> Array: ...
 
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        """`a * b + c`, rounded once where the processor can. Operators round one by one."""
+
     def round(self, x: Array) -> Array:
         """To the nearest integer, ties to even."""
 

@@ -242,8 +242,7 @@ def _exponentiate(
         visible = b.minimum(block.keys, block.first + i + 1) if spec.is_causal else block.keys
         with b.loop(0, block.seen(i // spec.height, spec.height), lanes) as column:
             is_visible = b.iota(lanes) < (visible - column).to(I32)
-            with b.exact():
-                score = b.load(scores + column, lanes) * spec.scale
+            score = b.load(scores + column, lanes) * spec.scale
             if mask is not None:
                 term = b.load(mask.row(block.first + i) + column, lanes, is_visible)
                 score += b.select(term, 0, lowest) if spec.mask_dtype == torch.bool else term

@@ -67,12 +67,11 @@ class Rescaling(NamedTuple):
             lanes = vector.lanes
             if vector.type.kind == "int":
                 vector = (vector + b.load(offsets + column, lanes)).to(F32)
-            with b.exact():
-                x = (vector + b.load(shifts + column, lanes)) * b.load(factors + column, lanes)
-                if self.gives_codes:
-                    x = b.select(x > low, x, low)
-                    x = b.select(x < high, x, high)
-                    x = ((x + _ROUNDER).bitcast(I32) + zero_point).to(U8)
+            x = (vector + b.load(shifts + column, lanes)) * b.load(factors + column, lanes)
+            if self.gives_codes:
+                x = b.select(x > low, x, low)
+                x = b.select(x < high, x, high)
+                x = ((x + _ROUNDER).bitcast(I32) + zero_point).to(U8)
             following(x, row, column, mask)
 
         return store

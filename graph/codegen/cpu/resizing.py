@@ -33,8 +33,7 @@ class _Scale(NamedTuple):
             return [(output, b.constant(weight, element)) for weight in (1, 0)]
         if self.aligns_corners:
             step = (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0
-            with b.exact():
-                position = output.to(element) * step
+            position = output.to(element) * step
         else:
             step = 1 / self.given if self.given else self.inputs / self.outputs
             position = b.maximum(b.fma(output.to(element) + 0.5, step, -0.5), 0)
@@ -88,8 +87,7 @@ def _emit(
             ]
             with b.loop(0, channels, lanes) as channel:
                 mask = b.first_lanes(channels - channel, lanes) if channels % lanes else None
-                first, *others = (
-                    b.load(source + corner + channel, lanes, mask) * weight
-                    for corner, weight in corners
-                )
-                store(sum(others, first), line * across.outputs + x, channel, mask)
+                total = b.constant(-0.0, element)
+                for corner, weight in corners:
+                    total = b.fma(b.load(source + corner + channel, lanes, mask), weight, total)
+                store(total, line * across.outputs + x, channel, mask)

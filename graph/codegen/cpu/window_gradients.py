@@ -225,7 +225,8 @@ def _emit_depthwise_sums(
                 )
                 window = images + image.left + at.left + line * down.left + channel
                 for tap, total in enumerate(sums):
-                    total.value += gradient * b.load(window + tap * across.left, lanes, mask)
+                    pixel = b.load(window + tap * across.left, lanes, mask)
+                    total.value = b.fma(gradient, pixel, total.value)
             for total, partial in zip(totals, sums):
                 total.value += partial.value
         for tap, total in enumerate(totals):

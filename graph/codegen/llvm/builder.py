@@ -65,7 +65,6 @@ class Builder:
     ) -> None:
         self.module, self.target, self.name, self.returns = module, module.target, name, returns
         self.arguments = [Register(self, type, f"%a{i}") for i, type in enumerate(parameters)]
-        self.float_flags = " contract"
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._numbers = count()
@@ -149,20 +148,13 @@ class Builder:
 
     # Arithmetic
 
-    @contextmanager
-    def exact(self) -> Iterator[None]:
-        """Round each product and sum by itself, with no contraction."""
-        flags, self.float_flags = self.float_flags, ""
-        yield
-        self.float_flags = flags
-
     def intrinsic(self, name: str, *operands: Source) -> Register:
         """An LLVM intrinsic whose operands and result share a type: sqrt, floor, copysign, ..."""
         values = self.unify(*operands)
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values, values[0].type)
 
     def fma(self, a: Source, b: Source, c: Source) -> Register:
-        """a * b + c, rounded once where the processor can."""
+        """a * b + c, rounded once where the processor can. Nothing else is ever contracted."""
         return self.intrinsic("fmuladd", a, b, c)
 
     def select(self, condition: Register, if_true: Source, if_false: Source) -> Register:

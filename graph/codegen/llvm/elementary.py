@@ -98,9 +98,10 @@ def log(x: Register) -> Register:
     n = b.select(is_subnormal, n - shift, n)
     # log(1 + f) is 2 atanh(s), and 2s is f - sf, which keeps the leading term exact.
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / k for k in range(3, 11 if bits == 32 else 23, 2)]) * (s * s)
+    square = s * s
+    series = _polynomial(square, [2 / k for k in range(3, 11 if bits == 32 else 23, 2)])
     high, low = _LN2[bits]
-    result = b.fma(n, high, f - b.fma(s, f - series, n * -low))
+    result = b.fma(n, high, f - b.fma(s, b.fma(-series, square, f), n * -low))
     special = b.select(x == 0, b.constant(-math.inf, x.type), b.select(x < 0, math.nan, x))
     return b.select((x > 0) & (x < math.inf), result, special)
 
@@ -108,9 +109,8 @@ def log(x: Register) -> Register:
 def log1p(x: Register) -> Register:
     """Within 2 ULP."""
     b = x.builder
-    with b.exact():
-        rounded = x + 1
-        lost = (x - (rounded - 1)) / rounded
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
     result = log(rounded) + b.select(lost == lost, lost, 0)
     return b.select(rounded == 1, x, result)
 
@@ -141,7 +141,7 @@ def _sinusoid(name: str, x: Register, phase: float) -> Register:
     """sin(x + phase π), from the nearest whole number of half turns."""
     b, is_single = x.builder, x.type.bits == 32
     rest = x.to(F64)
-    turns = _round(b.fma(rest, 1 / math.pi, phase))
+    turns = _rounded_product(rest + phase * math.pi if phase else rest, 1 / math.pi)
     for piece in (_PI[0], sum(_PI[1:])) if is_single else _PI:
         rest = b.fma(turns - phase, -piece, rest)
     rest = rest.to(x.type.scalar)
@@ -157,7 +157,7 @@ def _sinusoid(name: str, x: Register, phase: float) -> Register:
 def _split_exponential(x: Register) -> tuple[Register, Register]:
     """A whole n and a small fraction such that exp(x) is 2ⁿ (1 + fraction)."""
     b = x.builder
-    n = _round(x * math.log2(math.e))
+    n = _rounded_product(x, math.log2(math.e))
     for piece in _LN2[x.type.bits]:
         x = b.fma(n, -piece, x)
     terms = [1 / math.factorial(k) for k in range(2, 8 if x.type.bits == 32 else 14)]
@@ -172,8 +172,7 @@ def _scale(x: Register, n: Register) -> Register:
         every_lane, current_rounding = b.constant(-1, Type("int", x.lanes)), b.constant(4, I32)
         return b.call(name, [x, n, x, every_lane, current_rounding], x.type)
     n = n.to(I32)
-    with b.exact():
-        return x * _power_of_two(n >> 1, x.type) * _power_of_two(n - (n >> 1), x.type)
+    return x * _power_of_two(n >> 1, x.type) * _power_of_two(n - (n >> 1), x.type)
 
 
 def _power_of_two(n: Register, type: Type) -> Register:
@@ -185,10 +184,10 @@ def _integer(type: Type) -> Type:
     return I32 if type.bits == 32 else I64
 
 
-def _round(x: Register) -> Register:
-    """Round a small number by pushing its fraction out, which every instruction set can do."""
+def _rounded_product(x: Register, factor: float) -> Register:
+    """Round a small product by pushing its fraction out, which every instruction set can do."""
     large = 1.5 * 2.0 ** _FRACTION_BITS[x.type.bits]
-    return (x + large) - large
+    return x.builder.fma(x, factor, large) - large
 
 
 def _clamp(x: Register, low: float | None, high: float) -> Register:

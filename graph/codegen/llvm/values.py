@@ -97,8 +97,7 @@ class Register:
         opcode = on_floats if a.type.kind == "float" else on_integers
         if not opcode or a.type.kind == "pointer":
             raise TypeError(f"{on_floats or on_integers} does not apply to {a.type}")
-        flags = self.builder.float_flags if a.type.kind == "float" else ""
-        return self.builder.emit(a.type, f"{opcode}{flags} {a}, {b.name}")
+        return self.builder.emit(a.type, f"{opcode} {a}, {b.name}")
 
     def _compare(self, on_floats: str, on_integers: str, other: Source) -> Register:
         a, b = self.builder.unify(self, other)

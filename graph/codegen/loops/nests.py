@@ -26,7 +26,8 @@ from eagertrace.graph.codegen.loops.primitives import PRIMITIVES, TYPES, cost
 STILL, STRIDED = 0, -1
 REDUCTIONS = {"sum": "add", "amax": "max", "amin": "min"}
 ADDRESSED = ("load", "load early", "take", "index", "store")
-_ONCE = ("load early", "take", "mul")
+_ONCE = ("load early", "take")
+SUM_BLOCK = 16  # Terms that a lane adds up plainly, as in torch. The error grows with their number.
 
 
 class LoopNest(NamedTuple):
@@ -36,7 +37,7 @@ class LoopNest(NamedTuple):
     reduces_lanes: bool
     is_ragged: bool  # Whether the vector axis may end in part of a vector.
     always_masks: bool  # Instead of having the code once more for that part.
-    sums_in_double: bool
+    sums_in_blocks: bool
 
     @property
     def depth(self) -> int:
@@ -67,7 +68,6 @@ def carried(code: Sequence[Instruction], depth: int) -> list[int]:
     def is_cheap_to_redo(i: int) -> bool:
         primitive, dtype, operands, _ = code[i]
         is_direct = all(code[j].primitive == "load" or not varies[j] & depth for j in operands)
-        # A product might be contracted with a sum the second time, and so round differently.
         return is_direct and cost(primitive, dtype) == 1 and primitive not in _ONCE
 
     found = {
@@ -236,6 +236,10 @@ def _emit_phases(
             for i, total in totals.items():
                 total.add(body.emit(code[i].operands[0], deep, lanes, deep_mask), deep_mask)
             slot.value += lanes
+            if blocked := [total for total in totals.values() if total.blocks]:
+                with b.when((slot.value & (SUM_BLOCK * lanes - 1)) == 0):
+                    for total in blocked:
+                        total.end_block()
         body.values |= {i: total.result() for i, total in totals.items()}
     # Stores come last, so that an update in place has read everything that it needs.
     for i, instruction in enumerate(code):
@@ -267,13 +271,15 @@ class _Total:
     """A reduction in progress, with a partial result in each lane."""
 
     def __init__(self, b: Builder, primitive: str, type: Type, nest: LoopNest) -> None:
-        self.b, self.how, self.type, self.nest = b, REDUCTIONS[primitive], type, nest
+        self.b, self.how, self.nest = b, REDUCTIONS[primitive], nest
         start: float = {"float": -math.inf, "bool": 0}.get(type.kind, -(1 << type.bits - 1))
         if self.how == "min":
             start = math.inf if type.kind == "float" else ~int(start)
         elif self.how == "add":
-            start, type = 0, F64 if type.kind == "float" and nest.sums_in_double else type
+            start = 0
         self.partial = b.variable(start, type.vector(nest.lanes))
+        has_blocks = type.kind == "float" and self.how == "add" and nest.sums_in_blocks
+        self.blocks = b.variable(0, type.vector(nest.lanes)) if has_blocks else None
         # Noting NaN apart keeps the chain from one turn to the next a single instruction long.
         watches_nan = type.kind == "float" and self.how != "add"
         self.nan = b.variable(start, type.vector(nest.lanes)) if watches_nan else None
@@ -281,7 +287,7 @@ class _Total:
     def add(self, value: Register, mask: Register | None) -> None:
         b, old = self.b, self.partial.value
         if self.how == "add":
-            new = old + value.to(old.type.scalar)
+            new = old + value
         else:
             new = b.select(value > old if self.how == "max" else value < old, value, old)
         self.partial.value = new if mask is None else b.select(mask, new, old)
@@ -289,12 +295,22 @@ class _Total:
             is_nan = value != value if mask is None else (value != value) & mask
             self.nan.value = b.select(is_nan, value, self.nan.value)
 
+    def end_block(self) -> None:
+        """Kahan's summation: what adding this block rounds away is the start of the next."""
+        assert self.blocks
+        before, block = self.blocks.value, self.partial.value
+        self.blocks.value = after = before + block
+        lost = block - (after - before)
+        self.partial.value = self.b.select(abs(lost) < math.inf, lost, 0)
+
     def result(self) -> Register:
         value = self.partial.value
+        if self.blocks:
+            value += self.blocks.value
         if self.nan:
             nan = self.nan.value
             value = self.b.select(nan != nan, nan, value)
-        return (self.b.reduce(self.how, value) if self.nest.reduces_lanes else value).to(self.type)
+        return self.b.reduce(self.how, value) if self.nest.reduces_lanes else value
 
 
 class Chain:

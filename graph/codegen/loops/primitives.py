@@ -45,6 +45,7 @@ PRIMITIVES = {
     "add": Primitive(operator.add, _NUMBERS),
     "sub": Primitive(operator.sub, _NUMBERS),
     "mul": Primitive(operator.mul, _NUMBERS),
+    "fma": Primitive(_method("fma"), "float"),
     "div": Primitive(operator.truediv, "float", 8),
     "neg": Primitive(operator.neg, _NUMBERS),
     "abs": Primitive(operator.abs, _NUMBERS),

@@ -17,6 +17,7 @@ from eagertrace.graph.codegen.loops.fusion import Group, Instruction, KernelGrou
 from eagertrace.graph.codegen.loops.nests import (
     ADDRESSED,
     STRIDED,
+    SUM_BLOCK,
     Chain,
     LoopNest,
     analyse,
@@ -29,7 +30,6 @@ from eagertrace.graph.codegen.loops.statements import Access, Buffer, Step, Stor
 # Other numbers are arguments, so that kernels which differ only in them are compiled once.
 _LITERALS = (0, 1, -1, math.inf, -math.inf)
 _CHEAP = 16  # The cost of code that may as well be emitted several times.
-_LONGEST_SINGLE_SUM = 128  # Terms to a lane, beyond which float32 would lose accuracy.
 FAILURE = Buffer(Storage.ARENA, torch.int64)  # The word that a failed check sets.
 
 
@@ -127,8 +127,9 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     target = jit.target()
     varying = [each for each, axes in zip(code, analyse(code, nest.depth)[0]) if axes & 1]
     dtypes = {each.dtype for each in varying}
-    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
-    itemsize = max((dtype.itemsize for dtype in floats or dtypes), default=8)
+    # The narrowest float fills a vector, so that one sum in float64 does not slow the whole loop.
+    floats = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point]
+    itemsize = min(floats) if floats else max((dtype.itemsize for dtype in dtypes), default=8)
     lanes = target.vector_bytes // itemsize
     work = loop.total // sizes[vector] * -(-sizes[vector] // lanes) * code_cost(varying)
     is_cheap = code_cost(varying) <= _CHEAP
@@ -143,7 +144,7 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
         lanes=lanes,
         is_ragged=is_ragged,
         always_masks=is_ragged and target.isa == "avx512" and not wants_plain_vectors,
-        sums_in_double=loop.depth > 1 and itemsize == 4 and turns > _LONGEST_SINGLE_SUM,
+        sums_in_blocks=loop.depth > 1 and turns > SUM_BLOCK,
     )
     for i in carried(code, nest.depth):
         arguments.append(_start(Buffer(Storage.PRIVATE, code[i].dtype, turns * lanes)))

@@ -62,6 +62,10 @@ class StatementWriter:
     floor, ceil, trunc, round = map(_primitive, ("floor", "ceil", "trunc", "round"))
     maximum, minimum = map(_primitive, ("maximum", "minimum"))
 
+    def fma(self, a: Any, b: Any, c: Any) -> Array:
+        a, b, c = self._promoted((a, b, c))
+        return self.apply("fma", a, b, c) if a.dtype.is_floating_point else a * b + c
+
     def sigmoid(self, x: Array) -> Array:
         return 1 / (1 + self.exp(-x))
 
