@@ -24,6 +24,7 @@ _NAMES = {
     "tracing.comparison": "compare",
     "tracing.decorator": "capture trace",
     "tracing.explain": "TraceError",
+    "tracing.traced": "explain stats",
     "tracing.cache": "disabled",
 }
 _HOMES = {name: f"eagertrace.{home}" for home, names in _NAMES.items() for name in names.split()}

@@ -23,3 +23,5 @@ from eagertrace.tracing.comparison import compare as compare
 from eagertrace.tracing.decorator import capture as capture
 from eagertrace.tracing.decorator import trace as trace
 from eagertrace.tracing.explain import TraceError as TraceError
+from eagertrace.tracing.traced import explain as explain
+from eagertrace.tracing.traced import stats as stats

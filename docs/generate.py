@@ -9,13 +9,13 @@ import eagertrace as et
 from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers the templates.
 from eagertrace.graph.codegen.kernel import TEMPLATES
 from eagertrace.ops.registry import POINTWISE, REGISTRY, VIEW
-from eagertrace.tracing.decorator import Traced
+from eagertrace.tracing.traced import Traced
 
 NOTICE = "`python docs/generate.py` writes this page from the code."
 GRAPH = "placeholder constant nodes count run optimize namespace show changes profile save to_onnx"
 # Each topic, its page, and its names. Those in brackets are the members of the name before them.
 TOPICS = {
-    "Tracing": ("replay.md", "trace disabled compare TraceWarning TraceError"),
+    "Tracing": ("replay.md", "trace stats explain disabled compare TraceWarning TraceError"),
     "Graphs": ("graphs.md", f"capture Graph({GRAPH}) Node Value CheckFailed"),
     "Passes": ("graphs.md#passes", "PASSES(adding without only) rule Skip"),
     "Files": ("shipping.md", "load FormatError"),

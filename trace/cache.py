@@ -18,7 +18,13 @@ from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import Passes, built_in, edit
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.ops.checks import CheckFailed, check_shape
-from eagertrace.ops.private.torch_private import IS_PROFILING, PROFILER, is_transformed
+from eagertrace.ops.private.torch_private import (
+    FX,
+    IS_FX_TRACING,
+    IS_PROFILING,
+    PROFILER,
+    is_transformed,
+)
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.explain import Stats, Story, message
@@ -115,8 +121,14 @@ class GraphCache:
         self._budget = Budget(self.stats)
         self._skip = 0  # Calls to run eagerly without a look.
 
+    def sibling(self, function: Callable[..., Any]) -> GraphCache:
+        """A cache for another way into the same code, with the same counters, story and budget."""
+        other = GraphCache(function, self.story.name, self.story.strict, self.passes)
+        other.stats, other.story, other._budget = self.stats, self.story, self._budget
+        return other
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo_compiling() or self._must_run_plainly():
+        if is_dynamo_compiling() or FX[IS_FX_TRACING] or self._must_run_plainly():
             return self.function(*args, **kwargs)
         entry = self._hot
         if entry is not None:

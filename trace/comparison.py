@@ -21,7 +21,7 @@ from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import CREATION, leaves
 from eagertrace.tracing.cache import GraphCache
-from eagertrace.tracing.decorator import Traced, trace
+from eagertrace.tracing.decorator import trace
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.modules import tensors_in
@@ -29,6 +29,7 @@ from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.sources import quoted
+from eagertrace.tracing.traced import tracing_of
 
 RECORDING, EARLIER, NATIVE = "the recording", "an earlier recording", "native code"
 # How far rounding may move an element, as a share of the tensor's largest finite magnitude.
@@ -85,7 +86,9 @@ def compare(
     """
     if not callable(target):
         raise TypeError(f"compare takes a function or a module, not {type(target).__name__}.")
-    cache = (target if isinstance(target, Traced) else trace(target))._cache
+    tracing = tracing_of(target) or tracing_of(trace(target))
+    assert tracing is not None
+    cache = tracing._cache
     function, name = cache.function, cache.story.name
     earlier = _earlier(cache, args, kwargs)
     recorder = Recorder(name, (function, args, kwargs), Lessons(), guards=False)

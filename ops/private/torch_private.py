@@ -262,6 +262,7 @@ def native_library() -> ctypes.CDLL:
 
 # `PROFILER[IS_PROFILING]` tells whether torch's profiler runs, for the price of one lookup.
 PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
+FX, IS_FX_TRACING = vars(torch.fx._symbolic_trace), "_is_fx_tracing_flag"
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = _C._DisableAutocast
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
@@ -269,6 +270,23 @@ below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 set_versions: Callable[[Sequence[Tensor], Sequence[int]], None] = (
     _C._autograd._unsafe_set_version_counter
 )
+
+
+_MODULES: Any = torch.nn.modules.module
+
+
+def has_call_hooks(attributes: dict[str, Any]) -> bool:
+    """Whether calling the module with this `__dict__` runs hooks, its own or global ones."""
+    return bool(
+        attributes["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
+        or _MODULES._global_forward_hooks
+        or _MODULES._global_forward_pre_hooks
+        or _MODULES._global_backward_hooks
+        or _MODULES._global_backward_pre_hooks
+    )
 
 
 # What the watcher of Python state needs to know of torch's C side.

@@ -160,3 +160,17 @@ AUDIO = {
 @pytest.mark.parametrize("name", chosen(AUDIO, "whisper"))
 def test_an_audio_model_replays(name):
     replays_and_matches(build(name, transformers.AutoModel), AUDIO[name])
+
+
+@pytest.mark.filterwarnings("error::eagertrace.TraceWarning")
+def test_a_traced_model_generates_and_is_saved_as_the_plain_one(tmp_path):
+    traced = trace(model := build("gpt2", transformers.AutoModelForCausalLM))
+    options = {"min_new_tokens": 2, "max_new_tokens": 2}
+    for prompt in [tokens() for _ in range(3)]:
+        expected = model.generate(prompt, **options)
+        torch.testing.assert_close(traced.generate(prompt, **options), expected)
+    assert traced.stats.replays >= 2, traced.explain()
+    traced.save_pretrained(tmp_path)
+    loaded = type(traced).from_pretrained(tmp_path)
+    assert type(loaded) is type(model) and loaded.config.architectures == [type(model).__name__]
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())

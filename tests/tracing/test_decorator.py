@@ -119,8 +119,8 @@ def test_value_that_differs_each_time_ends_in_eager():
 
 
 def test_replay_resumes_when_the_obstacle_is_gone():
-    model = nn.Linear(2, 2)
-    hook = model.register_forward_hook(lambda *_: random.random() and None)
+    model = nn.Sequential(nn.Linear(2, 2))
+    hook = model[0].register_forward_hook(lambda *_: random.random() and None)
     traced = trace(model)
     with pytest.warns(et.TraceWarning):
         traced(torch.ones(2))

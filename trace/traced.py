@@ -1,0 +1,103 @@
+"""What a traced function or module tells of itself: its counters, its graphs and its story."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from typing import Any
+
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.printer import location, printable
+from eagertrace.tracing.cache import Entry, GraphCache
+from eagertrace.tracing.explain import Stats
+
+# A traced module's class keeps its `Traced` under this name, which no module has a use for.
+TRACING = "__eagertrace__"
+
+
+class Traced:
+    """What traced functions and traced modules have in common."""
+
+    _cache: GraphCache
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._cache.call(args, kwargs)
+
+    @property
+    def _latest(self) -> Entry | None:
+        return self._cache.latest
+
+    @property
+    def stats(self) -> Stats:
+        """Live counts of the calls that were captured, replayed and run eagerly."""
+        return self._cache.stats
+
+    @property
+    def graph(self) -> Graph | None:
+        """The optimised graph of the latest call that had one."""
+        entry = self._latest
+        return None if entry is None else entry.plan.graph
+
+    @property
+    def captured(self) -> Graph | None:
+        """That graph as it was recorded."""
+        entry = self._latest
+        return None if entry is None else entry.plan.captured.unedited or entry.plan.captured
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, the picture of the latest graph."""
+        return None if self.graph is None else self.graph._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(repr(self if self.graph is None else self.graph))
+
+    def explain(self) -> str:
+        """Why it was traced again or ran eagerly, and what each pass did to the latest graph."""
+        cache, stats = self._cache, self.stats
+        code = getattr(inspect.unwrap(cache.function), "__code__", None)
+        place = f" ({printable(location((code.co_filename, code.co_firstlineno)))})" if code else ""
+        counts = f"{stats.captures} captured, {stats.replays} replayed, {stats.eager_calls} eager"
+        parts = [f"{cache.story.name}{place}: {counts}.", *cache.story.events]
+        if (entry := self._latest) is not None:
+            parts.append(_about(entry))
+        return Text("\n".join(parts))
+
+
+class Text(str):
+    """A string that a REPL shows as it would print."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _about(entry: Entry) -> str:
+    before, after = len(entry.plan.captured.nodes), len(entry.plan.graph.nodes)
+    lines = "".join(f"\n  {printable(line)}" for line in entry.plan.explain())
+    return f"The latest graph has {before} nodes as recorded and {after} optimised.{lines}"
+
+
+def tracing_of(target: Any) -> Traced | None:
+    """The `Traced` of what `trace` has returned, and None for anything else."""
+    return target if isinstance(target, Traced) else getattr(type(target), TRACING, None)
+
+
+def stats(traced: Any, /) -> Stats:
+    """`traced.stats`, also for a module that has a `stats` of its own."""
+    return _required(traced, "stats").stats
+
+
+def explain(traced: Any, /) -> str:
+    """`traced.explain()`, also for a module that has an `explain` of its own."""
+    return _required(traced, "explain").explain()
+
+
+def _required(target: Any, caller: str) -> Traced:
+    found = tracing_of(target)
+    if type(target) is types.MethodType:
+        found = tracing_of(target.__func__) or tracing_of(target.__self__)
+    if found is None:
+        raise TypeError(
+            f"{caller} takes what trace has returned, and this {type(target).__name__} is not "
+            "traced. trace(model) leaves the model itself as it is."
+        )
+    return found
