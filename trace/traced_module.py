@@ -215,4 +215,5 @@ def _class_for(tracing: ModuleTracing) -> type:
         members["forward"] = _traced_forward(cls)
     if issubclass(cls, fx.GraphModule):  # It writes code that is tied to the object's very class.
         members["recompile"] = tracing.plain.recompile
-    return type.__new__(_metaclass_for(type(cls)), cls.__name__, (TracedModule, cls), members)
+    metaclass: Any = type(cls)
+    return type.__new__(_metaclass_for(metaclass), cls.__name__, (TracedModule, cls), members)
