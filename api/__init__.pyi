@@ -9,8 +9,6 @@ from eagertrace.eager.slots import Slots as Slots
 from eagertrace.eager.slots import create_slot as create_slot
 from eagertrace.eager.slots import create_zeros_slot as create_zeros_slot
 from eagertrace.graph.formats.files import FormatError as FormatError
-from eagertrace.graph.formats.loading import load as load
-from eagertrace.graph.ir.graph import Graph as Graph
 from eagertrace.graph.ir.nodes import Node as Node
 from eagertrace.graph.ir.nodes import Value as Value
 from eagertrace.graph.passes.pipeline import PASSES as PASSES
@@ -23,5 +21,7 @@ from eagertrace.tracing.comparison import compare as compare
 from eagertrace.tracing.decorator import capture as capture
 from eagertrace.tracing.decorator import trace as trace
 from eagertrace.tracing.explain import TraceError as TraceError
+from eagertrace.tracing.graph import Graph as Graph
+from eagertrace.tracing.graph import load as load
 from eagertrace.tracing.traced import explain as explain
 from eagertrace.tracing.traced import stats as stats

@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.formats.files import output_names, replacing
-from eagertrace.graph.formats.loading import load
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import TensorType, Value
+from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.printer import printable
-from eagertrace.graph.runtime.fetching import run_whole
+from eagertrace.graph.ir.types import TensorType
+from eagertrace.tracing.graph import Graph, load
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 WARM_CALLS = 4  # Enough for the graph to be specialised and compiled.
@@ -41,7 +40,7 @@ def run(path: str, inputs: Sequence[str], output: str | None) -> None:
     graph = load(path)
     feed = _feed(graph, inputs)
     with torch.no_grad():
-        outputs = run_whole(graph, feed)
+        outputs = graph.session.run_whole(feed)
     results: dict[str, Tensor] = {}
     for name, result in zip(output_names(graph), outputs):
         while name in results:
@@ -62,11 +61,11 @@ def measure(path: str, inputs: Sequence[str], sizes: Sequence[str], seconds: flo
     times: list[float] = []
     with torch.no_grad():
         for _ in range(WARM_CALLS):
-            run_whole(graph, feed)
+            graph.session.run_whole(feed)
         end = time.perf_counter() + seconds
         while len(times) < 3 or time.perf_counter() < end:
             start = time.perf_counter()
-            run_whole(graph, feed)
+            graph.session.run_whole(feed)
             times.append(1e3 * (time.perf_counter() - start))
     print(
         f"median {statistics.median(times):.4g} ms, best {min(times):.4g} ms, "

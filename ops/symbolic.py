@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any, Protocol
-
-if TYPE_CHECKING:
-    from eagertrace.ops.registry import Args, Op
+from typing import Any, Protocol
 
 
 class Symbol:
@@ -20,7 +17,7 @@ class Symbol:
         """Add state to this symbol's graph. It starts as a tensor, or as a symbol's first value."""
         raise NotImplementedError
 
-    def apply(self, op: Op, args: Args, name: str | None) -> Any:
+    def apply(self, op: Any, args: dict[str, Any], name: str | None) -> Any:
         """Note a call of `op` that has this symbol among its arguments; return its symbols."""
         raise NotImplementedError
 
@@ -30,7 +27,7 @@ class OpObserver(Protocol):
         """The kernel of an op is about to run."""
 
     def leave(
-        self, op: Op, args: tuple[Any, ...], kwargs: Args, name: str | None, result: Any
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None, result: Any
     ) -> None:
         """The kernel has ended. `result` is None if it raised."""
 

@@ -16,18 +16,18 @@ from torch.compiler import is_dynamo_compiling
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import Passes, built_in, edit
+from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.ops.checks import CheckFailed, check_shape
 from eagertrace.ops.private.torch_private import (
     FX,
     IS_FX_TRACING,
-    IS_PROFILING,
-    PROFILER,
     is_transformed,
 )
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.explain import Stats, Story, message
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.guards.binding import MISS
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.joint import differentiate
@@ -68,14 +68,12 @@ class Entry:
         self.story = story
         self.plan = Replay(
             edit(recording.graph, passes),
-            self._failed,
+            Options(built_in(passes), self._failed, recording.unversioned),
             faulted=self._faulted,
-            around=recording.around,
             differentiable=recording.differentiable,
-            unversioned=recording.unversioned,
-            passes=built_in(passes),
             differentiate=differentiate,
         )
+        self.run = recording.around(self.plan.run)
 
     def _failed(self, error: Exception) -> None:
         self.failures += 1
@@ -132,8 +130,7 @@ class GraphCache:
             return self.function(*args, **kwargs)
         entry = self._hot
         if entry is not None:
-            run = entry.plan.run_by_name if PROFILER[IS_PROFILING] else entry.plan.run
-            result = entry.binding.replay(run, args, kwargs)
+            result = entry.binding.replay(entry.run, args, kwargs)
             if result is not MISS:
                 entry.hits += 1
                 self.stats.replays += 1
@@ -160,8 +157,7 @@ class GraphCache:
         for entry in bucket.entries[::-1]:
             if entry is not tried:
                 entry.failure = None
-                run = entry.plan.run_by_name if PROFILER[IS_PROFILING] else entry.plan.run
-                result = entry.binding.replay(run, args, kwargs)
+                result = entry.binding.replay(entry.run, args, kwargs)
                 if result is not MISS:
                     self._hit(bucket, entry)
                     return result
@@ -238,7 +234,7 @@ class GraphCache:
 
     def _capture(self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         differences, call = self._differences(bucket, args, kwargs), (self.function, args, kwargs)
-        recorder = Recorder(self.story.name, call, self._lessons, guards=True)
+        recorder = Recorder(Graph(self.story.name), call, self._lessons, guards=True)
         with contextlib.closing(recorder):
             result = recorder.run()
             recording = finish(recorder, result, standalone=False)
@@ -254,7 +250,7 @@ class GraphCache:
                 self._give_up(bucket, obstacle)
             return result
         self._keep(bucket, entry := Entry(recording, self.story, self.passes), differences)
-        if entry.plan.captured.unedited is None:
+        if entry.plan.captured.lineage.unedited is None:
             return result
         edited = self._replay_edited(entry, args, kwargs)
         return result if edited is MISS else edited
@@ -263,7 +259,7 @@ class GraphCache:
         """The call that was recorded ran without the user's passes. If it is safe, repeat it."""
         graph, result = entry.plan.captured, MISS
         if not entry.binding.has_effects and not any(node.has_outside_effects for node in graph):
-            result = entry.binding.replay(entry.plan.run, args, kwargs)
+            result = entry.binding.replay(entry.run, args, kwargs)
         if result is MISS:
             self.story.warn(_UNEDITED, "ran once without your passes")
         return result

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType
+from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import printable
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.pipeline import PASSES, built_in, pass_name, run_pass
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.probing import probed, rehearsal, written_tensors
@@ -91,7 +93,7 @@ def compare(
     cache = tracing._cache
     function, name = cache.function, cache.story.name
     earlier = _earlier(cache, args, kwargs)
-    recorder = Recorder(name, (function, args, kwargs), Lessons(), guards=False)
+    recorder = Recorder(Graph(name), (function, args, kwargs), Lessons(), guards=False)
     with _Keeping(recorder.tape) as keeping:
         result = recorder.run()
     if (recording := finish(recorder, result, standalone=False)) is None:
@@ -99,7 +101,7 @@ def compare(
         raise TraceError(message(name, recorder.watch.obstacle, "cannot be compared"))
 
     graph, tape = recording.graph, recorder.tape
-    numbers = graph.feeding(args, kwargs) if any(v.is_number for v in graph.inputs) else {}
+    numbers = graph.interface.feed(args, kwargs) if any(v.is_number for v in graph.inputs) else {}
     inputs = [numbers[v.name] if v.is_number else tape.outside[v] for v in graph.inputs]
     returned = {value.root: t for t in tensors_in(result) if (value := tape.find(t)) is not None}
     eager = {
@@ -124,7 +126,7 @@ def _earlier(cache: GraphCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return None
     entry.binding.replay(lambda *inputs: served.append(inputs), args, kwargs)  # None is a miss.
     graph = entry.plan.captured
-    return _Stage(EARLIER, graph.unedited or graph, served[0]) if served else None
+    return _Stage(EARLIER, graph.lineage.unedited or graph, served[0]) if served else None
 
 
 def _stages(fresh: _Stage, earlier: _Stage | None, passes: Sequence[Pass]) -> Iterator[_Stage]:
@@ -178,8 +180,6 @@ def _outcome(stage: _Stage, extra: Sequence[Node] = ()) -> Tensors:
     twins = dict(zip(stage.graph, graph))
     graph.outputs = graph.outputs + [twins[node].outputs[0] for node in extra]
     if stage.name == NATIVE:
-        from eagertrace.graph.codegen.partition import lower
-
         lower(graph)
     with rehearsal(stage.graph, stage.inputs):
         outputs = dict(zip(labels, probed(graph)(*stage.inputs)))

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.pipeline import PASSES, Passes
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.tracing import flags
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.explain import TraceError, message
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
@@ -66,12 +66,13 @@ def capture(
         return capture_with_named_sizes(_name_of(target), (target, args, kwargs), dynamic)
     # Libraries then leave out short cuts that depend on values, such as for a mask of ones.
     with flags.raised(flags.EXPORTING):
-        recorder = Recorder(_name_of(target), (target, args, kwargs), Lessons(), guards=False)
+        graph = Graph(_name_of(target))
+        recorder = Recorder(graph, (target, args, kwargs), Lessons(), guards=False)
         recording = finish(recorder, recorder.run(), standalone=True)
     if recording is None:
         assert recorder.watch.obstacle is not None
         raise TraceError(message(_name_of(target), recorder.watch.obstacle, "cannot be captured"))
-    return recording.graph
+    return graph
 
 
 class TracedFunction(Traced):

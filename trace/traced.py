@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import types
-from typing import Any
+from typing import Any, cast
 
-from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.tracing.cache import Entry, GraphCache
 from eagertrace.tracing.explain import Stats
+from eagertrace.tracing.graph import Graph
 
 # A traced module's class keeps its `Traced` under this name, which no module has a use for.
 TRACING = "__eagertrace__"
@@ -36,13 +36,15 @@ class Traced:
     def graph(self) -> Graph | None:
         """The optimised graph of the latest call that had one."""
         entry = self._latest
-        return None if entry is None else entry.plan.graph
+        return None if entry is None else cast(Graph, entry.plan.graph)
 
     @property
     def captured(self) -> Graph | None:
         """That graph as it was recorded."""
         entry = self._latest
-        return None if entry is None else entry.plan.captured.unedited or entry.plan.captured
+        if entry is None:
+            return None
+        return cast(Graph, entry.plan.captured.lineage.unedited or entry.plan.captured)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, the picture of the latest graph."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from eagertrace import ops
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.ops.onnx import listed
 from eagertrace.ops.quantization import Grid, nudged
@@ -20,6 +20,7 @@ from eagertrace.quantize.placement import Layer, Placement, Point
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.recording import record
 from eagertrace.quantize.simulation import Norm, along, gains_by_weight
+from eagertrace.tracing.graph import Graph
 
 _MAXIMA = {ops.max_pool1d: 1, ops.max_pool2d: 2, ops.max_pool3d: 3}
 # Other runtimes add a bias to their 32-bit sums, in units of the two scales' product.

@@ -6,7 +6,8 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 
 NAME = "quantization_step"
 
@@ -18,7 +19,9 @@ def step(graph: Graph) -> Value:
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"step takes a Graph, not {type(graph).__name__}.")
-    graph = graph.origin or graph  # That is where an optimised graph looks for what is fetched.
+    graph = (
+        graph.lineage.origin or graph
+    )  # That is where an optimised graph looks for what is fetched.
     found = graph.named.get(NAME)
     if isinstance(found, Node) and found.op is ops.assign:
         return found.output

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eagertrace import ops
-from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import CREATION, POINTWISE, VIEW, holds
+from eagertrace.tracing.graph import Graph
 
 
 @dataclass

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
-from eagertrace.graph.ir.graph import Graph
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.quantize.calls import Example, ModelCall
 from eagertrace.quantize.placement import Placement, is_among
@@ -22,6 +21,7 @@ from eagertrace.quantize.python_state import key_of, settings_of, state_of
 from eagertrace.quantize.recording import aside, copy_of, record
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
 from eagertrace.tracing.explain import Story
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.recorder import ignored
 
 MAX_PROGRAMS = 128  # Modes and sizes of input whose graphs are kept.

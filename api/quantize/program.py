@@ -10,8 +10,8 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.graph.autodiff.recompute import reraise
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.runtime.python import generate
 from eagertrace.graph.runtime.undo import Journal
@@ -20,6 +20,7 @@ from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.placement import Layer, Placement
 from eagertrace.quantize.recording import ModelRecording
 from eagertrace.quantize.simulation import Norm, Simulation, Site
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.recorder import ignored
 
 # A traced function around a program need not replay this. If a check fails, it undoes its draws.
@@ -58,7 +59,7 @@ class GraphFunction:
         graph.is_recorded = False  # It holds no casts, and so autocast is to apply.
         has_checks = any(node.op.guards for node in graph)
         self._run = generate(graph, autograd=True, failed=reraise if has_checks else None)
-        self._calling = graph.calling
+        self._calling = graph.interface.call
 
     def __call__(self, simulation: Simulation, state: Mapping[str, Tensor], call: ModelCall) -> Any:
         def run(feed: Mapping[str, Any]) -> Any:

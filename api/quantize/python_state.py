@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.watch.listener import Obstacle
@@ -60,7 +61,7 @@ def unrepeatable(
 ) -> Obstacle | None:
     """Call a model, and tell what its Python does that its graph would not."""
     before = _tensor_attributes(model)
-    recorder = Recorder(type(model).__name__, (model, args, kwargs), Lessons(), guards=True)
+    recorder = Recorder(Graph(type(model).__name__), (model, args, kwargs), Lessons(), guards=True)
     with contextlib.closing(recorder):
         recorder.watch.finish(recorder.run(), list(recorder.tape.outside.values()))
         obstacle = recorder.watch.obstacle

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from eagertrace import ops
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.in_place import make_pure
 from eagertrace.ops.private import torch_private
@@ -23,6 +23,7 @@ from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.python_state import state_of, unrepeatable
 from eagertrace.tracing.decorator import capture
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.settings import SharedSetting
 
@@ -78,7 +79,9 @@ def record(
                 f"The model assigns a new tensor to {name} in each call, which its graph would "
                 "not do. Update it in place, with copy_()."
             )
-    graph.feeding(*call)  # Its first call compiles, which a traced function could not replay.
+    graph.interface.feed(
+        *call
+    )  # Its first call compiles, which a traced function could not replay.
     make_pure(graph, _pure_call)
     for node in graph:
         if node.op in (ops.mm, ops.addmm):

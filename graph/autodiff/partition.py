@@ -22,7 +22,8 @@ from eagertrace.graph.autodiff.recompute import (
 )
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
-from eagertrace.graph.ir.nodes import TensorType, Value
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.private.torch_private import storage_id, version_of
@@ -136,7 +137,7 @@ class NativeBackward:
     ) -> None:
         self.graph, self.position, self.weights, self.give_up = graph, position, weights, give_up
         self.forward, self.backward = plans
-        self.gradient_type = self.backward.captured.inputs[0].type
+        self.gradient_type = self.backward.graph.inputs[0].type
         self.constants: list[Any] = [value.data for value in graph.constants]
         self.written = [n for n, value in enumerate(graph.constants) if value.is_written]
         self.unwritten = [
@@ -160,7 +161,7 @@ class NativeBackward:
 
     def saved_for(self, wanted: list[bool], slots: Sequence[Any]) -> list[Tensor]:
         """The saved tensors. It raises if one has changed that the wanted weights need, or are."""
-        graph = self.backward.captured
+        graph = self.backward.graph
         needed = {value.root for value in itertools.compress(graph.outputs, wanted)}
         for node in reversed(graph.nodes):
             if any(value.root in needed for value in (*node.outputs, *node.written)):

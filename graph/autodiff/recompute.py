@@ -11,7 +11,8 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
-from eagertrace.graph.ir.nodes import TensorType, Value
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.graph.weights.barrier import LOCK, Watched, WatchList, can_watch, watch
 from eagertrace.ops.private import torch_private

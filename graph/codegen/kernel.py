@@ -32,6 +32,11 @@ class Kernel(NamedTuple):
     emit: Callable[..., None]
     spec: tuple[Hashable, ...]
 
+    @property
+    def name(self) -> str:
+        """That of the file which emits it, such as "gemm"."""
+        return self.emit.__module__.rpartition(".")[2]
+
 
 class KernelCall(Protocol):
     """A kernel's view of its caller. Each method consumes the next arguments of the step."""

@@ -24,8 +24,14 @@ _MOST_PENDING = 16  # Steps between two barriers, which keeps planning linear.
 
 class Program:
     def __init__(
-        self, steps: Sequence[Step], inputs: Collection[Buffer], outputs: Sequence[Buffer]
+        self,
+        steps: Sequence[Step],
+        inputs: Collection[Buffer],
+        outputs: Sequence[Buffer],
+        fails_first: bool,
     ) -> None:
+        self.fails_first = fails_first  # Then nothing has been written when it fails.
+        self._steps = steps
         touched = [_buffers(step) for step in steps]
         named = {buffer for buffers in touched for buffer in buffers}
         self.inputs = [buffer for buffer in inputs if buffer in named]
@@ -72,6 +78,9 @@ class Program:
             f"{amount(self.steps, 'step')} of {amount(len(self.code), 'kernel')}, on {threads}, "
             f"with an arena of {self.shared_bytes:,} bytes"
         )
+
+    def listing(self) -> str:
+        return "\n".join([str(self), *(step.kernel.name for step in self._steps)])
 
 
 def _buffers(step: Step) -> dict[Buffer, None]:

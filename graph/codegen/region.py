@@ -35,13 +35,14 @@ from eagertrace.graph.codegen.loops.statements import (
 from eagertrace.graph.codegen.loops.steps import Awaited
 from eagertrace.graph.codegen.loops.writer import StatementWriter, kind
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights.derived import Constants, Derived, derive, recipe
 from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
 
 
-class Region:
+class RegionBuilder:
     """Also the `Plan` that templates are given."""
 
     def __init__(self, owners: dict[Value, Value]) -> None:

@@ -13,9 +13,10 @@ from typing import Any
 from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType
+from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.ir.signature import Nest, Signature, Slot, parts
+from eagertrace.graph.ir.types import TensorType
 
 FilePath = str | os.PathLike[str]
 
@@ -56,15 +57,17 @@ def standing_alone(source: Graph) -> Graph:
     Numbers that it took from an optimizer become defaults.
     """
     graph = source.copy()
-    for name, value in zip(graph.output_names, graph.outputs):
+    for name, value in zip(graph.interface.output_names, graph.outputs):
         if name not in graph.named and value.node is not None and value is value.node.outputs[0]:
             graph.rename(value.node, name)
-    signature = graph.signature if graph.calling is not None else None
-    if graph.output_labels:
+    signature = graph.interface.signature if graph.interface.call is not None else None
+    if graph.interface.output_labels:
         inputs = {value.name: Slot(position) for position, value in enumerate(graph.inputs)}
-        labelled = {label: Slot(position) for position, label in enumerate(graph.output_labels)}
+        labelled = {
+            label: Slot(position) for position, label in enumerate(graph.interface.output_labels)
+        }
         signature = Signature(list(inputs), inputs, Nest("dict", labelled))
-    graph.signature = signature
+    graph.interface.signature = signature
     if signature is None:
         return graph
     if signature.problem is not None:
@@ -89,17 +92,19 @@ def standing_alone(source: Graph) -> Graph:
         outputs.append(value)
         return Slot(len(outputs) - 1)
 
-    graph.signature = dataclasses.replace(signature, result=among_outputs(signature.result))
+    graph.interface.signature = dataclasses.replace(
+        signature, result=among_outputs(signature.result)
+    )
     graph.outputs = outputs
     return graph
 
 
 def output_names(graph: Graph) -> list[str]:
     """A name for each output of a graph that stands alone: its key in the result, if it has one."""
-    if graph.signature is None:
-        return graph.output_names or [value.name for value in graph.outputs]
+    if graph.interface.signature is None:
+        return graph.interface.output_names or [value.name for value in graph.outputs]
     names: dict[int, str] = {}
-    for path, part in parts(graph.signature.result):
+    for path, part in parts(graph.interface.signature.result):
         if isinstance(part, Slot):
             keys = path if path and isinstance(path[0], str) and path[0] else ("output", *path)
             names.setdefault(part.position, ".".join(map(str, keys)))

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import stat
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,10 +19,11 @@ from eagertrace.eager.names import named
 from eagertrace.graph.formats import schema, tensors
 from eagertrace.graph.formats.files import FilePath, FormatError
 from eagertrace.graph.formats.schema import field, item_at, shown
-from eagertrace.graph.ir.graph import Graph, ModuleCalls
-from eagertrace.graph.ir.nodes import NUMBER, SIZE, Node, TensorType, Value
+from eagertrace.graph.ir.graph import AnyGraph, Graph, ModuleCalls
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Signature, Slot
+from eagertrace.graph.ir.types import NUMBER, SIZE, TensorType
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.passes.pipeline import PASSES
 from eagertrace.ops import allowlist
@@ -38,11 +39,8 @@ _FOREIGN = {
 }
 
 
-def load(path: FilePath, device: torch.device | str | None = None) -> Graph:
-    """Open a file that `Graph.save` wrote, with its tensors on `device` or else on the CPU.
-
-    Raises `FormatError`, with the cause, for a file that is damaged, foreign or too new.
-    """
+def read_graph(graph: AnyGraph, path: FilePath, device: torch.device | str | None) -> AnyGraph:
+    """Fill an empty graph from a file. What is returned may be its optimised copy."""
     import safetensors
 
     path = os.fspath(path)
@@ -52,7 +50,7 @@ def load(path: FilePath, device: torch.device | str | None = None) -> Graph:
         with safetensors.safe_open(path, "pt") as file, torch.inference_mode(False):
             document = _parse((file.metadata() or {}).get(schema.KEY))
             reader = tensors.Reader(set(file.keys()), file.get_tensor, target)
-            return _GraphReader(document, reader, target).finish()
+            return cast(AnyGraph, _GraphReader(graph, document, reader, target).finish())
     except FormatError as error:
         cause = str(error)
     except (safetensors.SafetensorError, RuntimeError) as error:
@@ -99,9 +97,12 @@ def _parse(text: str | None) -> Any:
 
 
 class _GraphReader:
-    def __init__(self, document: Any, reader: tensors.Reader, device: torch.device) -> None:
+    def __init__(
+        self, graph: Graph, document: Any, reader: tensors.Reader, device: torch.device
+    ) -> None:
         self.document, self.reader, self.device = document, reader, device
-        self.graph = Graph(field(document, "name", str))
+        self.graph = graph
+        graph.name = field(document, "name", str)
         self.graph.is_open = field(document, "recorded", bool)
         self.values: list[Value] = []
         self._constants: dict[str, Value] = {}  # The first for each stored tensor or window.
@@ -132,17 +133,17 @@ class _GraphReader:
         if "arguments" not in document:
             return graph
         arguments = field(document, "arguments", dict)
-        graph.signature = signature = Signature(
+        graph.interface.signature = signature = Signature(
             [value.name for value in graph.inputs],
             {name: self._tree(tree, "input") for name, tree in arguments.items()},
             self._tree(document.get("result"), "output"),
         )
-        graph.calling, graph.feeding = signature.call, signature.feed
+        graph.interface.call, graph.interface.feed = signature.call, signature.feed
         if not field(document, "optimized", bool):
             return graph
         optimized = graph.copy()
-        optimized.origin = optimized.unoptimized = graph
-        optimized.passes = PASSES
+        optimized.lineage.origin = optimized.lineage.unoptimized = graph
+        optimized.lineage.passes = PASSES
         return optimized
 
     def _type(self, record: Any) -> TensorType:

@@ -28,8 +28,9 @@ from eagertrace.graph.formats.files import (
 )
 from eagertrace.graph.formats.onnx_nodes import DTYPES, OnnxBuilder, Wire
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import SIZE, Node, Value
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import printable
+from eagertrace.graph.ir.types import SIZE
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.ops import allowlist
 from eagertrace.ops.fallback import pure_twin

@@ -11,9 +11,10 @@ from torch import Tensor
 from eagertrace.graph.formats import schema, tensors
 from eagertrace.graph.formats.files import FilePath, FormatError, place, replacing, standing_alone
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import file_name
 from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Slot
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops import allowlist
 from eagertrace.ops.registry import map_leaves
 
@@ -22,7 +23,9 @@ def save(source: Graph, path: FilePath) -> None:
     import safetensors.torch
 
     try:
-        document, stored = _FileWriter(standing_alone(source), source.origin is not None).document()
+        document, stored = _FileWriter(
+            standing_alone(source), source.lineage.origin is not None
+        ).document()
     except FormatError as error:
         raise FormatError(f"{source.name} cannot be saved: {error}") from None
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
@@ -69,10 +72,10 @@ class _FileWriter:
                 for path, calls in graph.modules.items()
             },
         }
-        if graph.signature is not None:
-            arguments = graph.signature.arguments.items()
+        if graph.interface.signature is not None:
+            arguments = graph.interface.signature.arguments.items()
             document["arguments"] = {name: self._tree(tree, True) for name, tree in arguments}
-            document["result"] = self._tree(graph.signature.result, False)
+            document["result"] = self._tree(graph.interface.signature.result, False)
         return document, stored
 
     def _trainable(self, tensor: Tensor) -> dict[str, bool]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from eagertrace.graph.formats.files import FormatError
-from eagertrace.graph.ir.nodes import SIZE, Node, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import SIZE
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import POINTWISE, Op, leaves
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from eagertrace.graph.formats.files import FormatError
 from eagertrace.graph.formats.schema import NAMED, field, integers, shown, torch_name
 from eagertrace.graph.ir.memory import extent
-from eagertrace.graph.ir.nodes import TensorType
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.private.torch_private import storage_id
 
 

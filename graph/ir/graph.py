@@ -1,33 +1,20 @@
-"""The graph: nodes in the order in which they run, and the ways to build, edit and run them."""
+"""The graph: nodes in the order in which they run, and the ways to edit them."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
-import torch
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.eager.data import as_tensor
-from eagertrace.eager.names import name_of, scoped
 from eagertrace.graph.ir.inference import infer
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
-from eagertrace.graph.ir.printer import namespace, to_python
+from eagertrace.graph.ir.nodes import Node, Recipe, Value
 from eagertrace.graph.ir.signature import Signature
-from eagertrace.graph.weights.derived import Derived
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import Args, Op, map_leaves
-
-if TYPE_CHECKING:
-    from eagertrace.graph.passes.rules import Pass
-    from eagertrace.graph.view.changes import Changes
-    from eagertrace.graph.view.picture import Picture
-    from eagertrace.graph.view.profile import Profile
-
-Fetch = Value | str
 
 
 class ModuleCalls(NamedTuple):
@@ -42,8 +29,29 @@ class Declined(NamedTuple):
     nodes: list[str]
 
 
+@dataclasses.dataclass
+class Lineage:
+    """Where a graph came from."""
+
+    passes: Sequence[Callable[..., bool]] = ()  # Those that made it.
+    unedited: Graph | None = None  # What it was before a user's passes changed it.
+    origin: Graph | None = None  # The graph that it was optimised from.
+    unoptimized: Graph | None = None  # The part of `origin` with the same outputs.
+
+
+@dataclasses.dataclass
+class Interface:
+    """How a call's arguments become a graph's inputs, and its outputs the call's result."""
+
+    call: Any = None  # Takes a way to run the graph and the arguments, and gives the result.
+    feed: Any = None  # Takes the arguments, and gives the inputs by name.
+    signature: Signature | None = None  # The same as plain data, which a file can hold.
+    output_names: list[str] = dataclasses.field(default_factory=list)  # If they were fetched.
+    output_labels: list[str] = dataclasses.field(default_factory=list)  # Their keys in a dict.
+
+
 class Graph:
-    """One program over tensors, recorded by `capture` or built by hand from placeholders."""
+    """The plain IR. Users get a subclass, which can also be run, drawn and saved."""
 
     def __init__(self, name: str = "graph") -> None:
         self.name = name
@@ -52,21 +60,14 @@ class Graph:
         self.output_positions: dict[Value, list[int]] = {}
         self.named: dict[str, Node | Value] = {}
         self.aliases: dict[str, str] = {}  # Names that a rule took away, and what they now mean.
+        self.modules: dict[str, ModuleCalls] = {}  # By path.
         self.log: list[str] = []  # What each pass did, and what it declined to do.
         self.declined: dict[str, Declined] = {}  # What some of those lines stand for, in full.
-        self.modules: dict[str, ModuleCalls] = {}  # By path.
-        self.passes: Sequence[Pass] = ()  # Those that made this graph.
-        self.unedited: Graph | None = None  # What it was before a user's passes changed it.
-        self.origin: Graph | None = None  # The graph that this one was optimised from.
-        self.unoptimized: Graph | None = None  # The part of `origin` with the same outputs.
-        self.output_names: list[str] = []  # What they were fetched as, if they were.
-        self.output_labels: list[str] = []  # Their keys in a call's result, if that is a dict.
-        self.is_recorded = False  # Then its sizes are fixed, and every value's type is known.
-        self.calling: Any = None  # How a captured function's arguments and result are nested.
-        self.feeding: Any = None  # Gives the feed for such arguments.
-        self.signature: Signature | None = None  # The same as plain data, which a file can hold.
+        self.lineage = Lineage()
+        self.interface = Interface()
+        self.is_recorded = False  # Then every value's type is known.
         self.is_open = False  # Loaded, or with named sizes: strides are learnt when it is run.
-        self.plans: dict[Any, Any] = {}  # Ways to run it; any edit drops them.
+        self.version = 0  # Moves with every edit.
         self.cursor: Node | None = None  # Calls of ops add their nodes before this, or at the end.
         self._outputs: list[Value] = []
         self._end = Node(ops.identity, {})  # Closes the ring of nodes.
@@ -96,7 +97,7 @@ class Graph:
         self._outputs, self.output_positions = list(values), {}
         for position, value in enumerate(values):
             self.output_positions.setdefault(value, []).append(position)
-        self.plans.clear()
+        self.version += 1
 
     @property
     def results(self) -> list[Value]:
@@ -118,82 +119,18 @@ class Graph:
         """The roots of the memory that the caller gets to see."""
         return {value.root for value in self.outputs}
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A Graph cannot be pickled or deep-copied. Use save and load, or graph.copy(), which "
-            "shares the weights."
-        )
-
-    def __str__(self) -> str:
-        return to_python(self)
-
-    def namespace(self) -> dict[str, Any]:
-        """The globals that the printed graph needs: `exec(str(graph), graph.namespace())`."""
-        return namespace(self)
-
-    def __repr__(self) -> str:
-        from eagertrace.graph.view.outline import outline
-
-        return outline(self)
-
-    def _repr_html_(self) -> str:
-        return self.show()._repr_html_()
-
-    def show(self, depth: int | None = None, module: str | None = None) -> Picture:
-        """A picture of the graph, or of the modules with this path or glob.
-
-        `depth` levels of boxes are open; by default, as many as fit on a page.
-        """
-        from eagertrace.graph.view.picture import Picture
-
-        return Picture(self, depth, module)
-
-    def changes(self) -> Changes:
-        """Before and after: what each pass did to make this graph, or would do to it."""
-        from eagertrace.graph.view.changes import Changes
-
-        return Changes(self if self.origin else self.optimize())
-
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Time, FLOPs and bytes of each kernel and module, when optimised, on these arguments.
-
-        Tensors that the graph writes to, and the random stream, are left as they were.
-        """
-        from eagertrace.graph.view.profile import Profile
-
-        return Profile(self if self.origin else self.optimize(), args, kwargs)
-
-    # Building by hand
-
-    def placeholder(
-        self,
-        name: str = "placeholder",
-        shape: Sequence[int | None] | None = None,
-        dtype: torch.dtype | None = None,
-        default: Any = None,
-    ) -> Value:
-        """Add an input. None stands for an unknown size, or as the shape for an unknown rank."""
-        if default is not None:
-            default = as_tensor(default, dtype)
-            dtype = default.dtype
-        value = self.add_input(
-            TensorType(dtype, None if shape is None else tuple(shape)), scoped(name)
-        )
-        value.default = default
-        return value
-
-    def constant(self, value: Any, name: str | None = None) -> Value:
-        """Add a constant. A tensor is not copied: the graph follows later changes to it."""
-        tensor = as_tensor(value)
-        if name is None and id(tensor) in self._constant_of:
-            return self._constant_of[id(tensor)]
-        full_name = scoped(name) if name else name_of(tensor) or scoped("constant")
-        constant = self.add_constant(tensor, TensorType.of(tensor), full_name)
-        constant.requires_grad = tensor.requires_grad
-        constant.base = self._constant_of.setdefault(id(tensor), constant)
-        if constant.base is constant:
-            constant.base = None
+    def constant_for(self, tensor: Tensor, name: str | None = None) -> Value:
+        """The constant that stands for a tensor. With a name, it is always a new one."""
+        first = self._constant_of.get(id(tensor))
+        if name is None and first is not None:
+            return first
+        constant = self.add_constant(tensor, TensorType.of(tensor), name or self._name_for(tensor))
+        constant.requires_grad, constant.base = tensor.requires_grad, first
+        self._constant_of.setdefault(id(tensor), constant)
         return constant
+
+    def _name_for(self, tensor: Tensor) -> str:
+        return "constant"
 
     def apply(self, op: Op, args: Args, name: str | None = None) -> Any:
         """Add a call of `op`, with its tensors as constants, and work out what it returns."""
@@ -201,67 +138,15 @@ class Graph:
         def own(leaf: Any) -> Any:
             if isinstance(leaf, Value) and leaf.graph is not self:
                 raise ValueError(f"{op.name} was given {leaf!r}, which is from another graph.")
-            return self.constant(leaf) if isinstance(leaf, Tensor) else leaf
+            return self.constant_for(leaf) if isinstance(leaf, Tensor) else leaf
 
         args = map_leaves(own, args)
         types, bases, unpacks = infer(op, args)
-        node = self.add(op, args, types, before=self.cursor, name=scoped(name or op.name))
+        node = self.add(op, args, types, before=self.cursor, name=name)
         node.unpacks = unpacks
         for value, base in zip(node.outputs, bases):
             value.base = base
         return list(node.outputs) if unpacks else next(iter(node.outputs), None)
-
-    # Running
-
-    def run(self, fetch: Fetch | Sequence[Fetch], feed: Mapping[Any, Any] | None = None) -> Any:
-        """Compute the fetched values, given by value, name, module path or glob.
-
-        A list gives a list, and a glob a dict. `feed` may set any value, and what lies behind it
-        is then not run.
-        """
-        from eagertrace.graph.runtime.fetching import run
-
-        if isinstance(fetch, Value | str):
-            return run(self, [fetch], {} if feed is None else feed)[0]
-        return run(self, _listed(fetch), {} if feed is None else feed)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the whole graph, with the arguments of the function that was captured."""
-        from eagertrace.graph.runtime.fetching import call
-
-        return call(self, args, kwargs)
-
-    def optimize(
-        self,
-        fetch: Fetch | Sequence[Fetch] | None = None,
-        feed: Fetch | Sequence[Fetch] = (),
-        passes: Sequence[Pass] | None = None,
-    ) -> Graph:
-        """A new, faster graph that computes the fetched values, or else all results.
-
-        The values named in `feed` become its first inputs. `passes` is as for `trace`.
-        """
-        from eagertrace.graph.runtime.fetching import optimized
-
-        return optimized(self, None if fetch is None else _listed(fetch), _listed(feed), passes)
-
-    # Shipping
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph and its tensors, as they are now, to one file that `load` opens."""
-        from eagertrace.graph.formats.saving import save
-
-        save(self, path)
-
-    def to_onnx(self, path: str | os.PathLike[str], *, keep_checks: bool = False) -> None:
-        """Write an ONNX model. It needs the `onnx` package.
-
-        A graph with a check on its inputs' values is refused, unless `keep_checks`: then the model
-        fails where the graph would raise.
-        """
-        from eagertrace.graph.formats.onnx import export
-
-        export(self, path, keep_checks)
 
     # Editing
 
@@ -270,7 +155,7 @@ class Graph:
         self.rename(value, name)
         return value
 
-    def add_constant(self, data: Tensor | Derived, type: TensorType, name: str) -> Value:
+    def add_constant(self, data: Tensor | Recipe, type: TensorType, name: str) -> Value:
         self.constants.append(value := Value(self, type))
         value.data = data
         self.rename(value, name)
@@ -325,7 +210,7 @@ class Graph:
         for position in self.output_positions.pop(old, ()):
             self._outputs[position] = new
             self.output_positions.setdefault(new, []).append(position)
-        self.plans.clear()
+        self.version += 1
 
     def drop_unused_constants(self) -> None:
         roots = {value.root for value in self.constants if value.uses or value.is_output}
@@ -367,14 +252,13 @@ class Graph:
         if isinstance(holder, Node):
             self.rename(holder, name)
 
-    def copy(self) -> Graph:
+    def copy(self) -> Self:
         """A graph of its own with the same names. The constants' tensors are shared."""
-        twin = Graph(self.name)
-        twin.is_recorded, twin.calling, twin.log = self.is_recorded, self.calling, list(self.log)
-        twin.output_names, twin.output_labels = self.output_names, self.output_labels
-        twin.feeding, twin.aliases = self.feeding, dict(self.aliases)
-        twin.modules, twin.passes, twin.unedited = self.modules, self.passes, self.unedited
-        twin.signature, twin.is_open = self.signature, self.is_open
+        twin = type(self)(self.name)
+        twin.is_recorded, twin.is_open = self.is_recorded, self.is_open
+        twin.log, twin.aliases, twin.modules = list(self.log), dict(self.aliases), self.modules
+        twin.lineage = Lineage(self.lineage.passes, self.lineage.unedited)
+        twin.interface = dataclasses.replace(self.interface)
         twins: dict[Value, Value] = {}
 
         def pair(old: Value, new: Value) -> None:
@@ -406,13 +290,11 @@ class Graph:
         following = self._end if before is None else before
         node.previous, node.next = following.previous, following
         node.previous.next = following.previous = node
-        self.plans.clear()
+        self.version += 1
 
     def _cut(self, node: Node) -> None:
         node.previous.next, node.next.previous = node.next, node.previous
-        self.plans.clear()
+        self.version += 1
 
 
-def _listed(fetch: Any) -> list[Fetch]:
-    is_several = isinstance(fetch, Iterable) and not isinstance(fetch, Value | str | Tensor)
-    return list(fetch) if is_several else [fetch]
+AnyGraph = TypeVar("AnyGraph", bound=Graph)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagertrace.graph.ir.nodes import SIZE, TensorType, Value
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import difflib
 import fnmatch
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-
-if TYPE_CHECKING:
-    from eagertrace.graph.ir.graph import Graph
 
 
 class Location(NamedTuple):

@@ -2,85 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from eagertrace.graph.ir.operators import Operators
+from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.ops.fallback import out_of_place
 from eagertrace.ops.registry import CREATION, Args, Op, holds, leaves
 from eagertrace.ops.state import initialized
 
-if TYPE_CHECKING:
-    from eagertrace.graph.ir.graph import Graph
-    from eagertrace.graph.weights.derived import Derived
 
+class Recipe(Protocol):
+    """How to compute a constant from other tensors."""
 
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    """What is known of a value. A shape of None is an unknown rank, and () a scalar."""
-
-    dtype: torch.dtype | None = None
-    shape: tuple[int | None, ...] | None = None
-    strides: tuple[int, ...] | None = None
-    device: torch.device | None = None
-    offset: int = 0  # Of the first element, in elements, from the first of the value's `root`.
-    names: tuple[str | None, ...] = ()  # Of the sizes that are None, if they have any: "batch".
-
-    @staticmethod
-    def of(tensor: Tensor, offset: int = 0) -> TensorType:
-        """Strides are known only for tensors whose memory holds their values as they read."""
-        if tensor.is_nested:
-            return TensorType(tensor.dtype, device=tensor.device)
-        plain = tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_conj())
-        strides = tensor.stride() if plain and not tensor.is_quantized else None
-        return TensorType(tensor.dtype, tuple(tensor.shape), strides, tensor.device, offset)
-
-    @staticmethod
-    def contiguous(dtype: torch.dtype, shape: Sequence[int], device: Any) -> TensorType:
-        strides = (math.prod(max(n, 1) for n in shape[dim + 1 :]) for dim in range(len(shape)))
-        return TensorType(dtype, tuple(shape), tuple(strides), device)
-
-    @staticmethod
-    def named(dtype: Any, sizes: Sequence[int | str | None], device: Any) -> TensorType:
-        """The reverse of `sizes`."""
-        shape = tuple(size if isinstance(size, int) else None for size in sizes)
-        names = tuple(size if isinstance(size, str) else None for size in sizes)
-        return TensorType(dtype, shape, device=device, names=names if any(names) else ())
-
-    @property
-    def sizes(self) -> list[int | str | None]:
-        """The shape, with its name for each size that has one."""
-        pairs = itertools.zip_longest(self.shape or (), self.names)
-        return [name if size is None else size for size, name in pairs]
-
-    @property
-    def is_static(self) -> bool:
-        return self.strides is not None
-
-    def looks_like(self, other: TensorType) -> bool:
-        """Whether both are fully known and equal, but for the offset."""
-        return self.is_static and (self.dtype, self.shape, self.strides, self.device) == (
-            other.dtype, other.shape, other.strides, other.device)  # fmt: skip
-
-    def __str__(self) -> str:
-        dtype = str(self.dtype or "?").removeprefix("torch.")
-        for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
-            dtype = dtype.replace(long, short)
-        if self.shape is None:
-            return "size" if self is SIZE else f"{dtype}[...]"
-        return f"{dtype}[{', '.join('?' if size is None else str(size) for size in self.sizes)}]"
-
-
-# The type of a Python number that is an input, such as a learning rate.
-NUMBER = TensorType()
-# The type of a named size, and of a Python number that was worked out from some: see ops/sizes.py.
-SIZE = TensorType()
+    def evaluate(self) -> Tensor: ...
 
 
 class Value(Operators):
@@ -100,12 +38,12 @@ class Value(Operators):
         "writers",
     )
 
-    def __init__(self, graph: Graph, type: TensorType, name: str = "") -> None:
+    def __init__(self, graph: Any, type: TensorType, name: str = "") -> None:
         self.graph = graph
         self.type = type
         self.name = name
         self.node: Node | None = None
-        self.data: Tensor | Derived | None = None  # What a constant stands for.
+        self.data: Any = None  # What a constant stands for: a tensor, or a `Recipe`.
         self.default: Tensor | None = None  # What an input is when it is not fed.
         self.base: Value | None = None  # The owner of the memory, if that is another value.
         self.requires_grad = False

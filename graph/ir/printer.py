@@ -9,17 +9,14 @@ import math
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from eagertrace import ops
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.weights.derived import Derived
 from eagertrace.ops.registry import REGISTRY, Op
-
-if TYPE_CHECKING:
-    from eagertrace.graph.ir.graph import Graph
 
 _COMMENT_COLUMN = 72
 _MODES = {False: "with torch.no_grad():", True: "with torch.enable_grad():"}
@@ -35,7 +32,9 @@ def namespace(graph: Graph) -> dict[str, Any]:
     found = {"ops": ops, "torch": torch} | dict(names.objects.values())
     for value, name in names.items():
         if value.data is not None:
-            found[name] = value.data.evaluate() if isinstance(value.data, Derived) else value.data
+            found[name] = (
+                value.data if isinstance(value.data, torch.Tensor) else value.data.evaluate()
+            )
     return found
 
 

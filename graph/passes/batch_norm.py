@@ -7,7 +7,8 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.rules import Skip, rule
 from eagertrace.graph.weights.derived import Derived, derive, recipe
 from eagertrace.ops.checks import CheckFailed

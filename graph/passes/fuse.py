@@ -1,57 +1,22 @@
-"""Label the groups of nodes that can share one pass over memory.
+"""Label the nodes that native code computes in one kernel, for whoever reads the graph."""
 
-The labels are for whoever reads the graph, which still runs op by op. The native back end fuses by
-the same rule, but on the primitives inside formulas and knowing every stride, so it may go further.
-"""
+import collections
 
-import math
-from dataclasses import dataclass, field
-
+from eagertrace.graph.codegen.loops import fusion
+from eagertrace.graph.codegen.partition import partition
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.ops.registry import POINTWISE, VIEW
-
-
-@dataclass
-class _Group:
-    number: int
-    sizes: set[int]  # The numbers of elements that its loops visit.
-    is_product: bool  # Only pointwise work can follow a matrix product or a convolution.
-    nodes: list[Node] = field(default_factory=list)
 
 
 def fuse(graph: Graph) -> bool:
-    """A node joins the latest group that it depends on, if it has as many elements."""
-    groups: list[_Group] = []
-    latest: dict[Value, _Group] = {}  # By root: the group that last filled its memory.
+    """The labels come from the compiler's own fusion, which is run on a copy."""
+    regions = partition(graph.copy()) if graph.is_recorded else []
+    groups = [group for region in regions for group in fusion.fuse(region.statements)]
+    # A node that is spread over several kernels counts for the one that finishes it.
+    homes = {node.name: group for group in groups for node in group.nodes if node is not None}
+    sizes = collections.Counter(homes.values())
+    shared = [group for group in groups if sizes[group] > 1]
+    labels = {group: f"fused_{number}" for number, group in enumerate(shared)}
+    before = [node.kernel for node in graph]
     for node in graph:
-        if node.op.kind is VIEW:
-            continue
-        op = (node.functional() or (node.op,))[0]
-        tensors = [value for value in (*node.inputs, *node.outputs) if not value.is_number]
-        is_known = all(value.type.is_static and value.device.type == "cpu" for value in tensors)
-        results = {math.prod(v.shape) for v in (*node.outputs, *node.written) if is_known}
-        sources = [latest[value.root] for value in node.inputs if value.root in latest]
-        group = max(sources, key=lambda group: group.number, default=None)
-        fuses = is_known and op.formula is not None
-        size = max((math.prod(value.shape) for value in tensors), default=0) if fuses else 0
-        if (
-            group is None
-            or size not in group.sizes
-            or (group.is_product and op.kind is not POINTWISE)
-        ):
-            is_product = is_known and op.channels is not None
-            groups.append(group := _Group(len(groups), {size} - {0}, is_product))
-        group.nodes.append(node)
-        group.sizes |= results - {0} if fuses or group.is_product else set()
-        latest.update((value.root, group) for value in (*node.outputs, *node.written))
-
-    labels = dict.fromkeys(graph, None) | {
-        node: f"fused_{number}"
-        for number, group in enumerate(group for group in groups if len(group.nodes) > 1)
-        for node in group.nodes
-    }
-    changed = any(node.kernel != label for node, label in labels.items())
-    for node, label in labels.items():
-        node.kernel = label
-    return changed
+        node.kernel = labels.get(homes[node.name]) if node.name in homes else None
+    return before != [node.kernel for node in graph]

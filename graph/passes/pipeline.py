@@ -89,7 +89,7 @@ def edit(graph: Graph, passes: Sequence[Pass]) -> Graph:
     if not own:
         return graph
     edited = optimize(graph, own)
-    edited.unedited = graph.unedited or graph
+    edited.lineage.unedited = graph.lineage.unedited or graph
     return edited
 
 
@@ -100,8 +100,8 @@ def built_in(passes: Sequence[Pass]) -> list[Pass]:
 
 def optimize(graph: Graph, passes: Sequence[Pass] = PASSES) -> Graph:
     """A copy of the graph after the passes. Its `log` says what each did."""
-    earlier, graph = graph.passes, graph.copy()
-    graph.passes = (*earlier, *passes)
+    earlier, graph = graph.lineage.passes, graph.copy()
+    graph.lineage.passes = (*earlier, *passes)
     for each in counted(passes, "pass"):
         run_pass(graph, each)
     return graph
@@ -130,14 +130,14 @@ def run_pass(graph: Graph, each: Pass) -> str | None:
 
 def history(graph: Graph) -> tuple[Graph, Sequence[Pass]]:
     """A copy of the graph that an optimised one was made from, and the passes that lead from it."""
-    start = graph.unoptimized or graph.origin or graph
-    if not start.output_names:  # A part was cut out after the user's passes had run.
-        start = start.unedited or start
+    start = graph.lineage.unoptimized or graph.lineage.origin or graph
+    if not start.interface.output_names:  # A part was cut out after the user's passes had run.
+        start = start.lineage.unedited or start
     start = start.copy()
     volatile = {value.name for value in graph.constants if value.volatile}
     for value in start.constants:
         value.volatile |= value.name in volatile
-    return start, graph.passes[len(start.passes) :]
+    return start, graph.lineage.passes[len(start.lineage.passes) :]
 
 
 def _census(graph: Graph) -> collections.Counter[str]:

@@ -4,7 +4,8 @@ import math
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import POINTWISE, VIEW
 
 FEWEST_SAVED = 1 << 12  # Elements of a result. Fewer do not repay the views.

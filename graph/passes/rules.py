@@ -11,7 +11,8 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Declined, Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import REGISTRY, Op
 

@@ -18,6 +18,7 @@ from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.region import is_dense
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.ops.registry import Op
 
@@ -27,7 +28,12 @@ _WORDS, _LAG, _LANES = 624, 397, 16
 _OFFSETS = (8, 16, 24)
 
 
-def take_over_draw(node: Node) -> bool:
+def use_quick_draws(graph: Graph) -> None:
+    for node in graph:
+        _take_over_draw(node)
+
+
+def _take_over_draw(node: Node) -> bool:
     """Give a node that fills a mask a quicker kernel, if it is such a node."""
     if node.op.overload is not torch.ops.aten.bernoulli_.float:
         return False

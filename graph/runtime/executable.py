@@ -8,7 +8,7 @@ from __future__ import annotations
 import array
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,8 @@ from torch import Tensor
 
 from eagertrace.graph import pages
 from eagertrace.graph.codegen.program import Program
-from eagertrace.graph.ir.nodes import NUMBER, TensorType
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.graph.runtime import bridge, driver, threads
 from eagertrace.ops.private import torch_private
 
@@ -50,6 +51,16 @@ class _Seat(threading.local):
     """One thread's frame for one program: its address, its team's size, and what it points to."""
 
     held: tuple[int, int, Any] = (0, 0, None)
+
+
+def load(calls: Mapping[Node, Program]) -> None:
+    """Give each node the executable of its program."""
+    for node, program in calls.items():
+        parameters = [
+            Parameter(value.type, value in node.written, value.node not in (None, *calls))
+            for value in node.inputs
+        ]
+        node.op.kernel = entry(program, parameters, [value.type for value in node.outputs])
 
 
 def entry(

@@ -17,7 +17,7 @@ from eagertrace.ops.fallback import fallback_op
 def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Graph:
     """A graph whose outputs are `fetched`. Each value in `fed` is an input, named by its key."""
     part = graph.copy()
-    part.calling = None
+    part.interface.call = None
     targets = [resolve(part, name) for name in fetched]
     feeds = {label: resolve(part, name) for label, name in fed.items()}
     if len(set(feeds.values())) < len(feeds):

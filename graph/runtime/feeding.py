@@ -12,14 +12,15 @@ from torch import Tensor
 from eagertrace.eager.data import as_tensor
 from eagertrace.graph.autodiff.recompute import gradient_sources, reraise
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import TensorType, Value
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.pipeline import PASSES, built_in, optimize
 from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.graph.runtime.specialising import Specialiser
 from eagertrace.ops.private import torch_private
-from eagertrace.ops.private.torch_private import IS_PROFILING, PROFILER
 
 
 class Runner:
@@ -36,7 +37,7 @@ class Runner:
         self.specialiser: Specialiser | None = None
         if graph.is_open:
             prepare = functools.partial(
-                _prepared, built_in(optimized.passes) if optimized else PASSES
+                _prepared, built_in(optimized.lineage.passes) if optimized else PASSES
             )
             self.specialiser = Specialiser(graph, prepare, is_optimized=optimized is not None)
 
@@ -46,7 +47,7 @@ class Runner:
     def run(self, *inputs: Any) -> tuple[Tensor, ...]:
         plan = self._fast_plan(inputs) if self.optimized else None
         if plan is not None:
-            outputs = (plan.run_by_name if PROFILER[IS_PROFILING] else plan.run)(*inputs)
+            outputs = plan.run(*inputs)
             if outputs is not None:
                 return outputs
             # It failed and was undone. Op by op, the error has torch's words and the user's line.
@@ -85,13 +86,8 @@ class Runner:
                 for position, value in enumerate(graph.outputs)
                 if not leaves.isdisjoint(gradient_sources(graph, value))
             ]
-        return Replay(
-            graph,
-            lambda error: None,
-            differentiable=differentiable,
-            optimized=self.optimized,
-            passes=built_in(self.optimized.passes),
-        )
+        options = Options(built_in(self.optimized.lineage.passes), lambda error: None)
+        return Replay(graph, options, differentiable=differentiable)
 
 
 def checked_inputs(graph: Graph, feed: Mapping[str, Any]) -> list[Any]:

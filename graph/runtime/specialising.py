@@ -20,7 +20,8 @@ from eagertrace import ops
 from eagertrace.graph.autodiff.recompute import reraise
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
-from eagertrace.graph.ir.nodes import SIZE, Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.ops import allowlist
 from eagertrace.ops.private import torch_private

@@ -16,7 +16,7 @@ from eagertrace.graph.codegen.kernel import Kernel, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I32
 from eagertrace.graph.codegen.loops.statements import Step
-from eagertrace.graph.codegen.partition import lower
+from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.progress import compiling
@@ -68,7 +68,6 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
     if graph.is_recorded:
         with compiling(graph.name):
             lower(lowered, instrument)
-        lowered.drop_unused_constants()
     clocks = dict(zip((node for node in lowered if not node.op.obeys_modes), programs))
     samples: dict[Node, list[list[float]]] = {node: [] for node in lowered}
     has_gpu = any(v.device is not None and v.device.type != "cpu" for n in graph for v in n.outputs)

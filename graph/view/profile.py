@@ -45,7 +45,10 @@ class Profile(Page):
         inputs = checked_inputs(graph, feed_for(graph, args, kwargs))
         if graph.is_open:  # It is compiled for each set of sizes, and these are the ones to time.
             inputs = [item.contiguous() if isinstance(item, Tensor) else item for item in inputs]
-            graph = optimize(specialise(graph.unoptimized or graph, inputs), built_in(graph.passes))
+            graph = optimize(
+                specialise(graph.lineage.unoptimized or graph, inputs),
+                built_in(graph.lineage.passes),
+            )
         self.graph, self.name = graph, graph.name
         timings, self.runs = measure(graph, inputs)
         self.kernels: list[Row] = []

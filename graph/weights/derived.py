@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.ir.nodes import TensorType, Value, exact_key
+from eagertrace.graph.ir.nodes import Value, exact_key
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights.barrier import LOCK, Watched, WatchList, can_watch, watch
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Op, map_leaves

@@ -175,7 +175,7 @@ def test_training_step_is_one_graph_with_a_live_rate(monkeypatch, make):
     twin_step(*batches[0])
     gpu = simulate(monkeypatch, "cuda")
     as_if_on_a_gpu(graph)
-    planning.lower(graph)
+    planning.plan_cuda_graphs(graph)
     assert graph.count("cuda_graph") == 1 and graph.nodes[-1].op.name == "cuda_graph"
     assert "uploaded from the host" in graph.nodes[-1].note
     # A tensor that is no value of the graph would stay on the host, and fail the capture.

@@ -8,7 +8,7 @@ from tiled import as_tuple, fenced, fenced_copy
 
 import eagertrace as et
 from eagertrace.graph.codegen import program
-from eagertrace.graph.codegen.partition import lower
+from eagertrace.graph.compile import lower
 from eagertrace.graph.runtime.python import generate
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import VIEW
@@ -35,7 +35,6 @@ def lowered(fn, *args, always_parallel=False):
     limits = {"WORK_PER_THREAD": 1, "WORK_FOR_A_TEAM": 0} if always_parallel else {}
     with mock.patch.dict(vars(program), limits):
         lower(graph)
-    graph.drop_unused_constants()
     return graph, generate(graph, autograd=False, failed=_reraise)
 
 

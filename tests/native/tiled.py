@@ -10,9 +10,9 @@ import torch
 from torch.nn import Parameter
 
 from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.codegen.partition import lower
+from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import TensorType
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights import derived
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import map_leaves

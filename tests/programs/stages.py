@@ -88,7 +88,7 @@ def _as_function(graph):
     def by_name(feed):
         return run(*(feed[value.name] for value in graph.inputs))
 
-    return lambda *arguments: graph.calling(by_name, arguments, {})
+    return lambda *arguments: graph.interface.call(by_name, arguments, {})
 
 
 def _compare(actual, expected, stage):

@@ -174,7 +174,7 @@ def test_a_file_with_arguments_that_do_not_fit_is_never_compiled(name, argument,
     for _ in range(2):
         with pytest.raises((TypeError, ValueError, RuntimeError)):
             loaded(x)
-    assert not loaded.plans["whole"].specialiser.plans
+    assert not loaded.session.whole.specialiser.plans
 
 
 def test_a_file_cannot_pass_a_result_off_as_a_list_of_smaller_ones(tmp_path):

@@ -36,7 +36,7 @@ def exported(graph, folder, **options):
 
 def plans(graph):
     """The sizes that a loaded graph, or one with named sizes, has been specialised for."""
-    return graph.plans["whole"].specialiser.plans
+    return graph.session.whole.specialiser.plans
 
 
 def read_file(path):

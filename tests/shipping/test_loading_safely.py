@@ -347,6 +347,6 @@ def test_fuzzing(path):
             outcomes.append("raised")
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 # A rehearsal and a compile take long, so only some get them.
-                (loaded if turn % 20 == 2 else loaded.origin or loaded)(*inputs)
+                (loaded if turn % 20 == 2 else loaded.lineage.origin or loaded)(*inputs)
                 outcomes[-1] = "ran"
     assert min(map(outcomes.count, ["refused", "raised", "ran"])) > ROUNDS / 30

@@ -101,7 +101,7 @@ def with_odd_names():
     inner = type("<script>'\"\\\n", (nn.Sequential,), {})(nn.Linear(2, 2), nn.Tanh())
     graph = et.capture(nn.Sequential().append(inner).append(nn.ReLU()), torch.ones(1, 2))
     graph.name, graph.modules = NAME, {NAME: graph.modules["0"]}
-    graph.calling = graph.feeding = None
+    graph.interface.call = graph.interface.feed = None
     for item in (*graph.inputs, *graph.constants, *graph):
         graph.rename(item, NAME)
     for node in graph:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.graph.ir.nodes import TensorType
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import REGISTRY, map_leaves
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.graph.ir.nodes import TensorType
+from eagertrace.graph.ir.types import TensorType
 
 
 def test_modules_are_boxes_and_repeats_show_once():

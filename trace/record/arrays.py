@@ -11,7 +11,8 @@ import ctypes
 from torch import Tensor
 
 from eagertrace.graph.ir.memory import extent
-from eagertrace.graph.ir.nodes import TensorType, Value
+from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.private.torch_private import has_plain_memory
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 

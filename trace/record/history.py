@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Op
 from eagertrace.tracing.record.tape import Tape, Unrecordable

@@ -42,7 +42,7 @@ def differentiate(graph: Graph, position: int, inputs: Sequence[Tensor]) -> Join
             torch.autograd.grad(outputs[position], weights, seed, allow_unused=True),
         )
 
-    recorder = Recorder(graph.name, (both, (), {}), Lessons(), guards=False)
+    recorder = Recorder(Graph(graph.name), (both, (), {}), Lessons(), guards=False)
     try:
         with torch.random.fork_rng(devices=[]):
             outputs, cut, gradients = recorder.run()

@@ -13,6 +13,7 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.runtime.fetching import Session
 from eagertrace.ops import symbolic
 from eagertrace.ops.collectives import collectives
 from eagertrace.ops.fallback import fallback_op
@@ -36,7 +37,7 @@ aten = torch.ops.aten
 IGNORED: set[CodeType] = {symbolic.active_recorder.__code__}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_private.compiler_stance, torch_private.set_compiler_stance)
-_GRAPH_CALLS = (Graph.__call__.__code__, Graph.run.__code__)  # The first one makes a plan.
+_GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
 
 
 def ignored(function: Any) -> Any:
@@ -50,10 +51,10 @@ class Recorder(torch_private.DispatchMode):
     supports_higher_order_operators = True  # They are refused, which is better than an error.
 
     def __init__(
-        self, name: str, call: tuple[Any, Any, Any], lessons: Lessons, *, guards: bool
+        self, graph: Graph, call: tuple[Any, Any, Any], lessons: Lessons, *, guards: bool
     ) -> None:
         super().__init__()
-        self.tape = Tape(name)
+        self.tape = Tape(graph)
         self.arguments = call[1:]
         self.history = History(self.tape)
         self.compounds = Compounds(self.tape)

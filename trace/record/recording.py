@@ -105,9 +105,11 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     _refuse_risks_after_foreign_ops(graph)
     verify(graph)
     call = *recorder.arguments, result
-    graph.signature = signature = signature_of(graph, binding.layout, call, inputs, outputs)
-    graph.calling = functools.partial(_call, binding.layout, signature)
-    graph.feeding = functools.partial(_feed, binding.layout, signature)
+    graph.interface.signature = signature = signature_of(
+        graph, binding.layout, call, inputs, outputs
+    )
+    graph.interface.call = functools.partial(_call, binding.layout, signature)
+    graph.interface.feed = functools.partial(_feed, binding.layout, signature)
     return recording
 
 

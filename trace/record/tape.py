@@ -10,7 +10,8 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import NUMBER, Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.ops.fallback import fallback_op, pure_twin
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.private.torch_private import storage_id
@@ -25,8 +26,8 @@ class Unrecordable(Exception):
 
 
 class Tape:
-    def __init__(self, name: str) -> None:
-        self.graph = Graph(name)
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.graph.is_recorded = True
         self.outside: dict[Value, Tensor] = {}  # The tensors that were there before the call.
         self.versions: dict[Value, int] = {}  # Theirs, when they were first seen.

@@ -10,11 +10,11 @@ import sympy
 import torch
 from torch import Tensor
 
-from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Signature, Slot, build, describe, parts
 from eagertrace.ops.private import torch_private
 from eagertrace.tracing import flags
 from eagertrace.tracing.explain import TraceError, message
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.finishing import fingerprint, finish
@@ -135,8 +135,8 @@ class _Capture:
         graph = finish(followed.follower, self.target, followed.results, conditions)
         arguments = {key: describe(value, self._slot) for key, value in self.given.items()}
         inputs = [value.name for value in graph.inputs]
-        graph.signature = signature = Signature(inputs, arguments, followed.tree)
-        graph.calling, graph.feeding = signature.call, signature.feed
+        graph.interface.signature = signature = Signature(inputs, arguments, followed.tree)
+        graph.interface.call, graph.interface.feed = signature.call, signature.feed
         return graph
 
     def _explore(

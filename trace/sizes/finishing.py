@@ -12,10 +12,11 @@ from torch import nn
 
 from eagertrace import ops
 from eagertrace.eager.names import name_of
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import SIZE, Node, Value, exact_key
+from eagertrace.graph.ir.nodes import Node, Value, exact_key
+from eagertrace.graph.ir.types import SIZE
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.ops.registry import Op, leaves, map_leaves
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record import naming
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from eagertrace import ops
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.runtime.probing import rehearsal
 from eagertrace.ops import symbolic
 from eagertrace.ops.fallback import fallback_op, pure_twin

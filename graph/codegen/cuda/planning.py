@@ -25,7 +25,7 @@ class _CudaRegion:
     used: set[Value] = field(default_factory=set)  # The roots of its operands.
 
 
-def lower(graph: Graph) -> None:
+def plan_cuda_graphs(graph: Graph) -> None:
     """Rewrite the graph in place, and add to its log why any node stayed outside."""
     if not (on_device := list(filter(_device, graph))):
         return

@@ -15,8 +15,9 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.operators import Operators
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.duplicates import merge_duplicates
 from eagertrace.ops.fallback import fallback_op

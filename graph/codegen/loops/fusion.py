@@ -56,6 +56,10 @@ class Loop:
         return list(dict.fromkeys(statement.node for statement in self.statements))
 
     @property
+    def is_reduction(self) -> bool:
+        return self.depth != 1
+
+    @property
     def size(self) -> int:
         return max(len(self.instructions), len(self.stores))
 
@@ -170,6 +174,10 @@ class KernelGroup:
         loop.cuts = sorted({1, columns, loop.total})
         loop.store(result, loop.append(Instruction("accumulator", result.buffer.dtype, ())))
         return loop
+
+    @property
+    def nodes(self) -> list[Any]:
+        return [self.tile.node, *(node for loop in self.loops for node in loop.nodes)]
 
     def clone(self) -> KernelGroup:
         twin = copy.copy(self)

@@ -46,7 +46,7 @@ def steps_of(groups: Sequence[Group]) -> list[Step]:
     steps = []
     for group in groups:
         if isinstance(group, KernelGroup):
-            nodes = [group.tile.node, *(node for loop in group.loops for node in loop.nodes)]
+            nodes = group.nodes
             steps += [step._replace(nodes=nodes) for step in _tile_steps(group, loaded)]
         elif code := _pruned(group, loaded):
             steps.append(_transposition(group, code) or _loop_step(group, code))

@@ -7,7 +7,8 @@ from typing import Any
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import Op
 
 

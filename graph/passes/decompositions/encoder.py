@@ -9,7 +9,8 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.codegen.region import is_needed
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, TensorType, Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.decompositions.decomposer import Decomposer
 from eagertrace.ops.private import torch_private
 

@@ -1,0 +1,62 @@
+"""The whole pipeline, from a recorded graph to a function that runs it.
+
+    Graph ─passes→ Graph ─partition→ regions ─fuse→ loops ─codegen→ Program ─load→ Executable
+
+Each stage is a function from one kind of data to the next. `EAGERTRACE_PRINT=all` prints them.
+"""
+
+from collections.abc import Callable, Sequence
+
+from eagertrace.graph.codegen.cpu.bands import in_bands
+from eagertrace.graph.codegen.cuda.planning import plan_cuda_graphs
+from eagertrace.graph.codegen.loops.fusion import checks_come_first, fuse
+from eagertrace.graph.codegen.loops.printer import loops_text
+from eagertrace.graph.codegen.loops.statements import Step
+from eagertrace.graph.codegen.loops.steps import steps_of
+from eagertrace.graph.codegen.partition import Region, partition
+from eagertrace.graph.codegen.program import Program
+from eagertrace.graph.codegen.stitching import stitch
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.printer import to_python
+from eagertrace.graph.passes.decompositions.encoder import decompose_encoders
+from eagertrace.graph.passes.decompositions.lstm import decompose_lstms
+from eagertrace.graph.passes.fuse import fuse as label_kernels
+from eagertrace.graph.passes.pipeline import optimize
+from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.runtime.dropout import use_quick_draws
+from eagertrace.graph.runtime.executable import load
+from eagertrace.graph.stages import show
+
+Instrument = Callable[[list[Step]], list[Step]]
+
+
+def compile_graph(graph: Graph, passes: Sequence[Pass]) -> Graph:
+    """A copy of the graph, optimised, in which one node calls each region's machine code."""
+    show("recorded", lambda: to_python(graph))
+    # The labels of `fuse` are for a reader. The fusion itself comes below.
+    graph = optimize(graph, [each for each in passes if each is not label_kernels])
+    show("optimized", lambda: to_python(graph))
+    if graph.is_recorded:
+        lower(graph)
+    return graph
+
+
+def lower(graph: Graph, instrument: Instrument = list) -> None:
+    """Compile an optimised graph in place. A profile adds steps that read the clock."""
+    plan_cuda_graphs(graph)
+    decompose_lstms(graph)
+    decompose_encoders(graph)
+    use_quick_draws(graph)
+    regions = partition(graph)
+    show("regions", lambda: "\n".join(map(str, regions)))
+    programs = [generate_program(region, instrument) for region in regions]
+    load(stitch(graph, regions, programs))
+
+
+def generate_program(region: Region, instrument: Instrument) -> Program:
+    loops = fuse(region.statements)
+    show("loops", lambda: loops_text(loops))
+    steps = instrument(in_bands(steps_of(loops)))
+    program = Program(steps, region.inputs, list(region.results.values()), checks_come_first(loops))
+    show("program", program.listing)
+    return program

@@ -1,0 +1,77 @@
+"""The ways to run a recorded graph without gradients: op by op as recorded, or compiled."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from eagertrace.graph.compile import compile_graph
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.runtime.overlap import overlap_check
+from eagertrace.graph.runtime.python import Run, generate
+from eagertrace.ops.private.torch_private import set_versions, version_of
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every plan of a graph has to know."""
+
+    passes: Sequence[Pass]
+    failed: Callable[[Exception], Any]  # Gives the result of a run that raised and was undone.
+    unversioned: Collection[str] = ()  # Inputs and constants written without autograd knowing.
+
+
+class RunPlan(Protocol):
+    """The caller vouches that inputs and constants have the types that were recorded."""
+
+    @property
+    def run(self) -> Run:
+        """Gives the outputs, or what `failed(error)` gives, with nothing changed."""
+
+    def explain(self) -> list[str]: ...
+
+
+class AsRecorded:
+    """One call of a torch kernel for each node. It takes no time to prepare."""
+
+    def __init__(self, graph: Graph, options: Options, *, autograd: bool = False) -> None:
+        self.run: Run = generate(graph, autograd=autograd, failed=options.failed)
+
+    def explain(self) -> list[str]:
+        return ["it is not compiled yet, and runs as recorded"]
+
+
+class Compiled:
+    """The optimised graph, with its regions as machine code."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self._options = graph, options
+        compiled = compile_graph(graph, options.passes)
+        self._log = compiled.log
+        self._function = generate(compiled, autograd=False, failed=options.failed)
+        self._overlaps = overlap_check(graph)
+        self._as_recorded: AsRecorded | None = None
+        names = options.unversioned
+        self._unversioned_inputs = [n for n, v in enumerate(graph.inputs) if v.name in names]
+        self._unversioned_constants = [v.data for v in graph.constants if v.name in names]
+
+    def run(self, *inputs: Any) -> Any:
+        if self._overlaps is None:  # It writes to nothing outside.
+            return self._function(*inputs)
+        if self._overlaps(inputs):
+            self._as_recorded = self._as_recorded or AsRecorded(self.graph, self._options)
+            return self._as_recorded.run(*inputs)
+        if not self._options.unversioned:
+            return self._function(*inputs)
+        # Passes drop `.data`, and native code counts every write, so those counts are put back.
+        tensors = self._unversioned_constants + [inputs[n] for n in self._unversioned_inputs]
+        versions = list(map(version_of, tensors))
+        try:
+            return self._function(*inputs)
+        finally:
+            set_versions(tensors, versions)
+
+    def explain(self) -> list[str]:
+        if self._as_recorded is None:
+            return self._log
+        return [*self._log, "calls that write to overlapping tensors run as recorded"]

@@ -1,0 +1,17 @@
+"""Printing the compiler's stages, for those that `EAGERTRACE_PRINT` names."""
+
+import os
+import sys
+from collections.abc import Callable
+
+STAGES = ("recorded", "optimized", "regions", "loops", "program", "llvm")
+
+
+def show(stage: str, text: Callable[[], object]) -> None:
+    """Write a stage to standard error if it is asked for. `text` is called only then."""
+    wanted = os.environ.get("EAGERTRACE_PRINT", "").replace(",", " ").split()
+    if unknown := set(wanted) - {"all", *STAGES}:
+        known = ", ".join(STAGES)
+        raise ValueError(f"EAGERTRACE_PRINT takes all, or some of {known}; not {min(unknown)!r}.")
+    if stage in wanted or "all" in wanted:
+        print(f"# {stage}\n{text()}\n", file=sys.stderr)
