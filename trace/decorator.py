@@ -63,7 +63,9 @@ def capture(
     if dynamic is not None and dynamic != {}:
         from eagertrace.tracing.sizes.capturing import capture_with_named_sizes
 
-        return capture_with_named_sizes(_name_of(target), (target, args, kwargs), dynamic)
+        return cast(
+            Graph, capture_with_named_sizes(_name_of(target), (target, args, kwargs), dynamic)
+        )
     # Libraries then leave out short cuts that depend on values, such as for a mask of ones.
     with flags.raised(flags.EXPORTING):
         graph = Graph(_name_of(target))

@@ -170,7 +170,7 @@ def _rehearse(graph: Graph, inputs: Sequence[Any]) -> dict[Value, Any]:
             value.type = TensorType.of(tensor)
             given[position] = strided_copy(tensor.detach()) if value.is_written else tensor
     for value, stand_in in zip(graph.constants, twin.constants):
-        tensor = value.data if isinstance(value.data, Tensor) else value.data.evaluate()  # type: ignore[union-attr]
+        tensor = value.data if isinstance(value.data, Tensor) else value.data.evaluate()
         value.type = TensorType.of(tensor)
         stand_in.data = strided_copy(tensor.detach()) if value.is_written else tensor
     for node, stand_in_node in zip(graph.nodes, twin.nodes):

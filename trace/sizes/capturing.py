@@ -10,11 +10,11 @@ import sympy
 import torch
 from torch import Tensor
 
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Signature, Slot, build, describe, parts
 from eagertrace.ops.private import torch_private
 from eagertrace.tracing import flags
 from eagertrace.tracing.explain import TraceError, message
-from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.finishing import fingerprint, finish

@@ -12,11 +12,11 @@ from torch import nn
 
 from eagertrace import ops
 from eagertrace.eager.names import name_of
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value, exact_key
 from eagertrace.graph.ir.types import SIZE
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.ops.registry import Op, leaves, map_leaves
-from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record import naming
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
@@ -34,7 +34,7 @@ def fingerprint(follower: Follower, results: Sequence[Any], pinned: Sizes) -> Ha
     tape, graph = follower.tape, follower.tape.graph
     keys: dict[Value, Hashable] = {value: id(tensor) for value, tensor in tape.outside.items()}
     keys |= {value: value.name for value in graph.inputs}
-    keys |= {v: (v.dtype, repr(v.data.tolist())) for v in graph.constants}  # type: ignore[union-attr]
+    keys |= {v: (v.dtype, repr(v.data.tolist())) for v in graph.constants}
 
     def key(leaf: Any) -> Hashable:
         if isinstance(leaf, list | tuple):

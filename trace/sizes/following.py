@@ -24,6 +24,7 @@ from eagertrace.ops.fallback import fallback_op, pure_twin
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing import flags
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.modules import Modules
 from eagertrace.tracing.record.tape import Tape, Unrecordable
@@ -124,7 +125,7 @@ class SymbolicTape(Tape):
     """Until the graph is finished, a size among a node's arguments is a term."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name)
+        super().__init__(Graph(name))
         self.shapes: dict[Value, list[Term]] = {}
         self.doubts: dict[Node, list[Term]] = {}  # What a node's shapes may depend on.
         self.custom: dict[Value, str] = {}  # The results of autograd functions, with their names.
@@ -306,7 +307,7 @@ class Follower(torch_private.DispatchMode):
         }
         with torch_private.without_modes(), rehearsal(self.tape.graph, ()):
             known = {**self.examples, **self.tape.outside}
-            known |= {each: each.data for each in self.tape.graph.constants}  # type: ignore[misc]
+            known |= {each: each.data for each in self.tape.graph.constants}
             known = {each: x.clone() if each.is_written else x for each, x in known.items()}
             for node in self.tape.graph:
                 result = node.op.run(map_leaves(lambda x: _actual(x, known, sizes), node.args))
