@@ -90,6 +90,8 @@ class WithGradients:
     def _leave_inference(self, reason: str) -> None:
         if self.why_not_inference is None:
             self.why_not_inference, self._function = reason, None
+            self._lines = [f"it leaves its inference plan, because {reason}"]
 
     def _leave_native(self, reason: str) -> None:
         self.why_not_inference, self._differentiate, self._function = reason, None, None
+        self._lines = [f"it runs as torch ops under autograd, because {reason}"]

@@ -72,5 +72,5 @@ def simulate(monkeypatch, accelerator="cpu"):
     gpu = Gpu()
     monkeypatch.setattr(device, "get", lambda _: gpu)
     monkeypatch.setattr(planning, "ACCELERATOR", accelerator)
-    monkeypatch.setattr("eagertrace.graph.codegen.partition.lower", lambda graph: None)
+    monkeypatch.setattr("eagertrace.graph.compile.partition", lambda graph: [])
     return gpu

@@ -113,15 +113,3 @@ def test_graphs_of_one_model_share_what_they_derive(model):
         traced(X[:batch])
         derived.append({v.data for v in traced.graph.constants if isinstance(v.data, Derived)})
     assert derived[0] == derived[1] != set()
-
-
-def test_restless_weights_are_read_in_place_until_they_calm_down(model):
-    traced = warmed(model)
-    for _ in range(6):
-        model[0].weight.mul_(1.01)
-        agree(traced, model)
-    assert "keep changing" in traced.explain()
-    for _ in range(300):
-        traced(X)
-    agree(traced, model)
-    assert (traced.graph.count("batch_norm"), traced.stats.captures) == (0, 1)

@@ -10,10 +10,10 @@ from torch.nn import Parameter
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.graph.codegen import partition
 from eagertrace.graph.codegen.cpu.int8_dot import per_word
 from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.codegen.region import Region
+from eagertrace.graph.codegen.loops.steps import steps_of
+from eagertrace.graph.codegen.region import RegionBuilder
 from eagertrace.graph.runtime import driver
 
 WEIGHTS = ["weight", "weight_scale", "bias"]
@@ -148,7 +148,7 @@ def test_it_compiles_for_other_processors(target, instruction, monkeypatch):
     for_target = mock.patch.object(jit, "target", lambda: target)
     monkeypatch.setattr(jit, "_load", list_instead)
     monkeypatch.setattr(driver, "compile_kernel", for_target(driver.compile_kernel))
-    monkeypatch.setattr(Region, "add", for_target(Region.add))
-    monkeypatch.setattr(partition, "steps_of", for_target(partition.steps_of))
+    monkeypatch.setattr(RegionBuilder, "add", for_target(RegionBuilder.add))
+    monkeypatch.setattr("eagertrace.graph.compile.steps_of", for_target(steps_of))
     lowered(ops.quantized_linear, codes(9, 64), *layer(19, 64), [0.1, 3], constants=WEIGHTS)
     assert instruction in "".join(listings)

@@ -185,7 +185,7 @@ def test_too_many_nodes_run_eagerly(monkeypatch):
 
 
 def test_fault_in_a_pass_is_told_and_does_no_harm(monkeypatch):
-    monkeypatch.setattr("eagertrace.graph.runtime.replay.optimize", lambda *_: 1 / 0)
+    monkeypatch.setattr("eagertrace.graph.compile.optimize", lambda *_: 1 / 0)
     with pytest.warns(et.TraceWarning, match="ZeroDivisionError"):
         replays_like_eager(lambda x: x + 1, floats(2), strict=False)
 
