@@ -14,7 +14,6 @@ from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.runtime.python import Run, generate
-from eagertrace.graph.weights.barrier import LOCK, Watched, WatchList, can_watch, watch
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.private.torch_private import storage_id, version_of
 from eagertrace.ops.registry import CREATION
@@ -111,11 +110,6 @@ class _Kept(NamedTuple):
     storage: int  # That of the tensor whose values they were.
 
 
-def _kept(watched: Watched) -> _Kept:
-    copy = torch_private.lazy_clone if watched.is_armed else strided_copy
-    return _Kept(copy(watched.tensor), storage_id(watched.tensor))
-
-
 class Recompute:
     """Runs a fast plan, and gives its one differentiable output a backward that starts afresh."""
 
@@ -131,35 +125,16 @@ class Recompute:
             if value in sources and self.constants[index].requires_grad
         ]
         self.weights = [self.constants[index] for index in self.leaves]
-        self._watched = WatchList([watch(t) for t in self.constants if can_watch(t)])
-        self._kept: dict[int, _Kept] | None = None
-        self._hub: Tensor | None = None
         self.versions = Versions(self.constants)
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
-        kept = self._snapshots()
+        kept = {id(t): _Kept(strided_copy(t.detach()), storage_id(t)) for t in self.constants}
         outputs = self.fast(*inputs)
         if outputs is None:
             return None
         call = _DeferredCall(self, inputs, kept, outputs[self.position].detach())
-        hub = self._hub
-        if hub is None or len(kept) < len(self.constants):
-            hub = self._hub = _Hub.apply(*self.weights)
-        result = _Deferred.apply(call, hub)
+        result = _Deferred.apply(call, _Hub.apply(*self.weights))
         return (*outputs[: self.position], result, *outputs[self.position + 1 :])
-
-    def _snapshots(self) -> dict[int, _Kept]:
-        """The watched constants as they are now. An armed one is copied only if it is written."""
-        kept = self._kept
-        if kept is not None and self._watched.unchanged():
-            return kept
-        self._hub = None  # A weight with new data may have a new node for its gradients.
-        with LOCK, torch.no_grad():
-            if self._watched.refresh() or self._kept is None:
-                self._kept = {id(each.tensor): _kept(each) for each in self._watched.watched}
-            if self._watched.is_restless:
-                self.give_up("its weights keep changing")
-            return self._kept
 
 
 class _DeferredCall:
@@ -170,10 +145,7 @@ class _DeferredCall:
     ) -> None:
         self.plan, self.kept, self.result = plan, kept, result
         self.inputs = inputs
-        unwatched = plan.constants if len(kept) < len(plan.constants) else ()
-        self.copies = {
-            id(t): strided_copy(t.detach()) for t in (*inputs, *unwatched) if id(t) not in kept
-        }
+        self.copies = {id(t): strided_copy(t.detach()) for t in inputs if id(t) not in kept}
         self.versions = {id(t): version_of(t) for t in (*inputs, result) if not t.is_inference()}
         self.constant_versions = plan.versions.current()
 
