@@ -18,6 +18,7 @@ from eagertrace.graph.codegen.program import Program
 from eagertrace.graph.codegen.stitching import stitch
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import to_python
+from eagertrace.graph.passes.batch_norm import unfold_batch_norms
 from eagertrace.graph.passes.decompositions.encoder import decompose_encoders
 from eagertrace.graph.passes.decompositions.lstm import decompose_lstms
 from eagertrace.graph.passes.fuse import fuse as label_kernels
@@ -36,6 +37,7 @@ def compile_graph(graph: Graph, passes: Sequence[Pass]) -> Graph:
     # The labels of `fuse` are for a reader. The fusion itself comes below.
     graph = optimize(graph, [each for each in passes if each is not label_kernels])
     show("optimized", lambda: to_python(graph))
+    unfold_batch_norms(graph)
     if graph.is_recorded:
         lower(graph)
     return graph

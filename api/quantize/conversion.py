@@ -12,6 +12,7 @@ from eagertrace import ops
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
+from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops.onnx import listed
 from eagertrace.ops.quantization import Grid, nudged
 from eagertrace.ops.registry import VIEW, Op
@@ -59,8 +60,8 @@ def _stand_alone(graph: Graph) -> None:
     remove_dead_code(graph)
     for value in graph.constants:
         assert isinstance(value.data, Tensor)
-        # Only a parameter can be watched cheaply, which packing it for native code needs.
         value.data = nn.Parameter(value.data.detach().clone(), requires_grad=False)
+        own(value.data)
         value.type, value.requires_grad = TensorType.of(value.data), False
     for node in graph:
         for value in node.outputs:

@@ -71,7 +71,7 @@ def why_not_partition(graph: Graph, differentiable: Sequence[int]) -> str | None
 
 
 def split(joint: Joint) -> tuple[Graph, Graph]:
-    """The first graph's last outputs are what the second takes after the gradient."""
+    """The first graph takes the weights last. Its last outputs follow the second's gradient."""
     forward, backward = joint.graph.copy(), joint.graph.copy()
     count = len(forward.outputs) - len(joint.weights)
     backward.outputs = backward.outputs[count:]
@@ -95,6 +95,12 @@ def split(joint: Joint) -> tuple[Graph, Graph]:
         if node.name in joint.backward:
             forward.remove(node)
     forward.inputs.pop()
+    # Weights in training change all the time, so as inputs they have nothing folded from them.
+    constants = {id(value.data): value for value in forward.constants}
+    for weight in joint.weights:
+        forward.inputs.append(constants.pop(id(weight)))
+        forward.inputs[-1].data = None
+    forward.constants = list(constants.values())
     handed = [twins[value.name] for value in saved]
     forward.outputs = forward.outputs[:count]
     for n, value in enumerate(handed if forward.count(ops.conv2d) else ()):
@@ -149,7 +155,7 @@ class NativeBackward:
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
         call = _ForwardCall(self, inputs)
-        outputs = self.forward.run(*inputs)
+        outputs = self.forward.run(*inputs, *self.weights)
         if outputs is None:
             return None
         count, position = len(self.graph.outputs), self.position

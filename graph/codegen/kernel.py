@@ -126,11 +126,8 @@ class Planner(Protocol):
     def read_dense(self, value: Value, order: Sequence[int] | None = None) -> Operand:
         """The value without gaps in `order` (row-major by default), copied only if need be."""
 
-    def is_weight(self, value: Value) -> bool:
-        """Whether the value stays the same between calls, so that `derive` may take it."""
-
     def derive(self, fn: Callable[..., torch.Tensor], *weights: Value, **options: Any) -> Operand:
-        """The cached `fn(*weights, **options)`, such as a packed matrix."""
+        """`fn(*weights, **options)` of constants. It is kept if they are cheap to check."""
 
     def scratch(self, dtype: torch.dtype, count: int, per_thread: bool = False) -> Operand:
         """Uninitialised elements, aligned to 64 bytes, that last as long as steps name them."""

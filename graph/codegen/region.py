@@ -37,7 +37,8 @@ from eagertrace.graph.codegen.loops.writer import StatementWriter, kind
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.weights.derived import Constants, Derived, derive, recipe
+from eagertrace.graph.weights.derived import Derived, derive, recipe
+from eagertrace.graph.weights.snapshots import is_plain
 from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
 
@@ -275,14 +276,11 @@ class RegionBuilder:
             x = self._copies[value, order]
         return dataclasses.replace(x.operand, strides=strides)
 
-    def is_weight(self, value: Value) -> bool:
-        return recipe(value) is not None
-
     def derive(self, fn: Callable[..., torch.Tensor], *values: Value, **options: Any) -> Operand:
-        recipes = [None if value is None else recipe(value) for value in values]
+        recipes = [None if value is None else recipe(value, is_plain) for value in values]
         derived = derive(_call_with, fn, list(options.items()), *recipes)
         if derived not in self._derived:
-            (tensor,) = Constants([derived], lambda: None).current()
+            tensor = derived.current()
             buffer = Buffer(Storage.INPUT, tensor.dtype, tensor.numel())
             self.inputs[buffer] = derived
             shape = tuple(tensor.shape)

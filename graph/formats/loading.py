@@ -26,6 +26,7 @@ from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Signature, Slot
 from eagertrace.graph.ir.types import NUMBER, SIZE, TensorType
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.passes.pipeline import PASSES
+from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops import allowlist
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import VIEW, Op, leaves
@@ -186,10 +187,10 @@ class _GraphReader:
             raise FormatError(f"a tensor of {tensor.dtype} cannot be trainable")
         key = f"{record['tensor']!r} {tensor.shape} {tensor.stride()} {tensor.storage_offset()}"
         first = self._constants.get(key)
-        # Only a parameter can be watched cheaply, which packing it for native code needs.
         data: Any = (
             first.data if first is not None else named(nn.Parameter(tensor, trainable), name)
         )
+        own(data)
         # State that the first run sets is empty until then.
         known = TensorType.of(data) if data.numel() or self.graph.is_open else TensorType()
         value = self.graph.add_constant(data, known, name)

@@ -262,11 +262,7 @@ class Graph:
         twins: dict[Value, Value] = {}
 
         def pair(old: Value, new: Value) -> None:
-            new.default, new.requires_grad, new.volatile = (
-                old.default,
-                old.requires_grad,
-                old.volatile,
-            )
+            new.default, new.requires_grad = old.default, old.requires_grad
             new.base = None if old.base is None else twins[old.root]
             twins[old] = new
 

@@ -34,7 +34,6 @@ class Value(Operators):
         "requires_grad",
         "type",
         "uses",
-        "volatile",
         "writers",
     )
 
@@ -47,7 +46,6 @@ class Value(Operators):
         self.default: Tensor | None = None  # What an input is when it is not fed.
         self.base: Value | None = None  # The owner of the memory, if that is another value.
         self.requires_grad = False
-        self.volatile = False  # A constant that changes too often to derive anything from it.
         self.uses: dict[Node, None] = {}  # An ordered set. Being an output is not listed.
         self.writers = 0  # On a root: how many nodes write to its memory.
 

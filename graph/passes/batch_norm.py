@@ -1,4 +1,8 @@
-"""Batch norm with fixed statistics is a scale and a shift for each channel."""
+"""Batch norm with fixed statistics is a scale and a shift for each channel.
+
+A graph shows, saves and exports it folded into the layer before it. To run the graph, it is taken
+out again, since a folded weight would be a second copy, and could be stale.
+"""
 
 from typing import Any
 
@@ -11,6 +15,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.rules import Skip, rule
 from eagertrace.graph.weights.derived import Derived, derive, recipe
+from eagertrace.graph.weights.snapshots import can_follow, is_plain
 from eagertrace.ops.checks import CheckFailed
 
 MAX_SCALE = 2.0**40  # Beyond it, a scaled weight could overflow where the plain sum does not.
@@ -32,10 +37,10 @@ def fold_batch_norm(graph: Graph, norm: Node) -> Value | Skip | None:
     if len(x.shape) + channels.result != _channel_dim(norm):
         return Skip(f"it normalises another dimension than {layer.op.name} produces")
     weight, bias = layer.args["weight"], layer.args["bias"]
-    if any(value is not None and recipe(value) is None for value in (weight, bias)):
+    if not all(value is None or _is_constant(value) for value in (weight, bias)):
         return Skip("a weight is not constant")
     scale, shift = _scale_and_shift(norm, bias, weight.dtype)
-    scaled = derive(_scaled_weight, recipe(weight), scale, channels.transposed_groups)
+    scaled = derive(_scaled_weight, recipe(weight, is_plain), scale, channels.transposed_groups)
     count = x.shape[channels.result] or norm.args["running_mean"].shape[0]
     kept_layout = TensorType(weight.dtype, weight.shape, weight.type.strides, weight.device)
     vector = TensorType.contiguous(weight.dtype, [count], weight.device)
@@ -63,6 +68,50 @@ def batch_norm_to_scale_and_shift(graph: Graph, norm: Node) -> Value | Skip:
     result = x * scale + shift
     result.node.note = "was a batch norm"
     return result
+
+
+def unfold_batch_norms(graph: Graph) -> None:
+    """Give each layer its own weights back, and follow it by its norm on the live statistics."""
+    for layer in list(graph):
+        while layer.op.channels is not None and _is_folded(layer):
+            _unfold(graph, layer)
+    graph.drop_unused_constants()
+
+
+def _is_folded(layer: Node) -> bool:
+    weight, bias = (getattr(layer.args[name], "data", None) for name in ("weight", "bias"))
+    if not (isinstance(weight, Derived) and isinstance(bias, Derived)):
+        return False
+    is_pair = (weight.function, bias.function) == (_scaled_weight, _shift)
+    return is_pair and weight.args[1] is bias.args[0]
+
+
+def _unfold(graph: Graph, layer: Node) -> None:
+    def constant(data: Tensor | Derived | None) -> Value | None:
+        if data is None:
+            return None
+        type = TensorType.of(data.current() if isinstance(data, Derived) else data)
+        return graph.add_constant(data, type, f"{layer.name}.unfolded")
+
+    weight, scale, _ = layer.args["weight"].data.args
+    _, mean, beta, bias, _ = layer.args["bias"].data.args
+    variance, gamma, eps = scale.args
+    layer.become(layer.op, layer.args | {"weight": constant(weight), "bias": constant(bias)})
+    assert layer.op.channels is not None
+    data_format = "NHWC" if layer.op.channels(layer.args).result == -1 else "NCHW"
+    vectors = map(constant, (mean, variance, gamma, beta))
+    args = ops.batch_norm.bind(layer.output, *vectors, eps=eps, data_format=data_format)
+    norm = graph.add(ops.batch_norm, args, [layer.output.type], before=layer.next)
+    norm.module, norm.source, norm.grad_enabled = layer.module, layer.source, layer.grad_enabled
+    # The norm takes over the old result, with all its views and writers.
+    layer.outputs, norm.outputs = norm.outputs, layer.outputs
+    layer.output.node, norm.output.node = layer, norm
+    norm.become(norm.op, args | {"input": layer.output})
+
+
+def _is_constant(value: Value) -> bool:
+    """Of any size if it is a tensor of its own. A large view could not be unfolded as it was."""
+    return recipe(value, is_plain if value.node is None else can_follow) is not None
 
 
 def _refusal(norm: Node) -> Skip | None:
@@ -94,7 +143,9 @@ def _scale_and_shift(
 ) -> tuple[Derived, Derived]:
     """Recipes for both. The shift takes in a bias that was added before the norm."""
     values: list[Any] = [*(norm.args[name] for name in _VECTORS), before]
-    mean, variance, weight, bias, earlier = (None if v is None else recipe(v) for v in values)
+    mean, variance, weight, bias, earlier = (
+        None if v is None else recipe(v, is_plain) for v in values
+    )
     scale = derive(_scale, variance, weight, norm.args["eps"])
     return scale, derive(_shift, scale, mean, bias, earlier, dtype)
 

@@ -4,13 +4,19 @@ import math
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.weights.derived import MAX_DEPTH, Derived, derive_output, recipe
+from eagertrace.graph.weights.derived import (
+    MAX_DEPTH,
+    Derived,
+    counts_in_storage,
+    derive_output,
+    recipe,
+)
 
 SMALL = 1 << 18  # Elements. A larger result is kept only if it is no larger than its operands.
 
 
 def fold_constants(graph: Graph) -> bool:
-    """Compute ahead of the call what depends on constants alone, again whenever they change."""
+    """Compute ahead of the call what depends on small constants alone, again if they change."""
     if graph.is_open:
         return False  # Its sizes may be untrue. They are folded once it has been specialised.
     escaping = graph.escaping()
@@ -40,6 +46,8 @@ def fold_constants(graph: Graph) -> bool:
 def _may_fold(node: Node, escaping: set[Value]) -> bool:
     if node.has_effects or node.op.whole:
         return False  # A user's op may read Python state, which no recipe follows.
+    if counts_in_storage(node):
+        return False
     if node.may_raise and not all(value.uses for value in node.outputs):
         return False  # Nothing would ask for the result, and so nothing would raise.
     for value in node.outputs:

@@ -134,9 +134,6 @@ def history(graph: Graph) -> tuple[Graph, Sequence[Pass]]:
     if not start.interface.output_names:  # A part was cut out after the user's passes had run.
         start = start.lineage.unedited or start
     start = start.copy()
-    volatile = {value.name for value in graph.constants if value.volatile}
-    for value in start.constants:
-        value.volatile |= value.name in volatile
     return start, graph.lineage.passes[len(start.lineage.passes) :]
 
 

@@ -17,11 +17,7 @@ Run = Callable[..., Any]  # Takes a graph's inputs; gives a tuple of its outputs
 
 
 def generate(
-    graph: Graph,
-    *,
-    autograd: bool,
-    failed: Callable[[Exception], Any] | None = None,
-    on_restless: Callable[[], None] = lambda: None,
+    graph: Graph, *, autograd: bool, failed: Callable[[Exception], Any] | None = None
 ) -> Run:
     """A function that runs the graph. If a node raises, it undoes all and returns `failed(error)`.
 
@@ -31,7 +27,7 @@ def generate(
     writer = _PythonWriter(graph)
     constants = [value.data for value in graph.constants if value.data is not None]
     if any(isinstance(data, Derived) for data in constants):
-        current = writer.bound(Constants(constants, on_restless).current)
+        current = writer.bound(Constants(constants).current)
         writer.line(f"{writer.targets(graph.constants)} = {current}()")
     else:
         writer.names |= {value: writer.bound(value.data) for value in graph.constants}

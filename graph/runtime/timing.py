@@ -19,6 +19,7 @@ from eagertrace.graph.codegen.loops.statements import Step
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.passes.batch_norm import unfold_batch_norms
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.probing import probed, rehearsal
 
@@ -65,6 +66,8 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
         programs.append(_Clocks(steps))
         return programs[-1].steps
 
+    unfold_batch_norms(lowered)
+    unfolded = set(lowered) - set(originals)  # They count as parts of their layers.
     if graph.is_recorded:
         with compiling(graph.name):
             lower(lowered, instrument)
@@ -93,13 +96,19 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
             take_back()
             runs += 1
 
-    timings, calls = [], 0.0
+    timings, calls, carried = [], 0.0, 0.0
     for node, rows in samples.items():
         own, *parts = map(statistics.median, zip(*rows[WARM_RUNS:]))
         if node in clocks:
             calls += own
-            for nodes, seconds in zip(clocks[node].nodes, parts):
-                timings.append(Timing([originals.get(n, n) for n in nodes], True, seconds))
+            found = list(zip(clocks[node].nodes, parts))
         else:
-            timings.append(Timing([originals.get(node, node)], False, own))
-    return timings + [Timing([], True, calls)] * bool(clocks), runs
+            found = [([node], own)]
+        for nodes, seconds in found:
+            shown = [originals.get(n, n) for n in nodes if n not in unfolded]
+            if nodes and not shown:
+                carried += seconds
+            else:
+                timings.append(Timing(shown, node in clocks, seconds + carried))
+                carried = 0.0
+    return timings + [Timing([], True, calls + carried)] * bool(clocks), runs

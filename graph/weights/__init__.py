@@ -1,1 +1,1 @@
-"""Tensors derived from weights."""
+"""Tensors that are derived from small weights ahead of the call. Others are read in place."""

@@ -1,17 +1,17 @@
-"""Tensors derived from weights (folded, packed): shared between graphs, and never stale."""
+"""Recipes for tensors that depend on constants alone: shared between graphs, and never stale."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from eagertrace.graph.ir.nodes import Value, exact_key
+from eagertrace.graph.ir.nodes import Node, Value, exact_key
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.weights.barrier import LOCK, Watched, WatchList, can_watch, watch
+from eagertrace.graph.weights.snapshots import Comparison, Snapshot, can_follow, snapshot
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import Op, map_leaves
 
@@ -20,48 +20,61 @@ MAX_DEPTH = 40  # Of derivations from derivations; keeps their evaluation's recu
 _shared: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
 
 
-class Derived:
-    """The recipe for a tensor, and its result if a plan asked for it. Make one with `derive`.
+class _Kept(NamedTuple):
+    """A result together with what it was made from, so that threads need no lock to swap it."""
 
-    The steps on the way are not kept, so a weight that is folded and then packed costs one copy.
+    result: Tensor
+    snapshots: list[Snapshot]
+    comparison: Comparison
+
+
+class Derived:
+    """The recipe for a tensor. Make one with `derive`.
+
+    Its result is kept only if all its sources are cheap to check. The steps on the way never are.
     """
 
     def __init__(self, function: Callable[..., Tensor], args: tuple[Any, ...]) -> None:
         self.function, self.args = function, args
-        self.sources: dict[Watched, None] = {}
+        self.sources: dict[int, Tensor] = {}  # By their ids.
         self.depth = 1
         for arg in _flatten(args):
             if isinstance(arg, Derived):
                 self.sources |= arg.sources
                 self.depth = max(self.depth, arg.depth + 1)
             elif isinstance(arg, Tensor):
-                self.sources[watch(arg)] = None
-        self._result: Tensor | None = None
-        self._generations: list[int] | None = None
+                self.sources[id(arg)] = arg
+        self.is_kept = all(map(can_follow, self.sources.values()))
+        self._kept: _Kept | None = None
 
     def current(self) -> Tensor:
-        """The result for the sources as they were at their last refresh."""
-        generations = [source.generation for source in self.sources]
-        if self._result is None or generations != self._generations:
-            self._result = None  # Frees the old one first.
-            self._result = self.evaluate()
-            self._generations = generations
-        return self._result
+        """The result for the sources as they are now."""
+        return self.refreshed().result if self.is_kept else self.evaluate()
+
+    def refreshed(self) -> _Kept:
+        kept = self._kept
+        if kept is None or not kept.comparison.holds():
+            with torch.inference_mode(False):
+                snapshots = [snapshot(source) for source in self.sources.values()]
+            result = self._from({id(each.source): each.values for each in snapshots})
+            kept = self._kept = _Kept(result, snapshots, Comparison(snapshots))
+        return kept
 
     def evaluate(self) -> Tensor:
         """Compute it from the sources as they are now, and keep nothing."""
+        return self._from({key: source.detach() for key, source in self.sources.items()})
+
+    def _from(self, sources: dict[int, Tensor]) -> Tensor:
         with torch.inference_mode(False), torch.no_grad(), torch_private.without_autocast():
-            return self._compute({})
+            return _resolve(self, sources)
 
-    def _compute(self, steps: dict[Derived, Tensor]) -> Tensor:
-        def resolve(arg: Any) -> Any:
-            if type(arg) in (list, tuple):
-                return type(arg)(map(resolve, arg))
-            if isinstance(arg, Derived):
-                return steps[arg] if arg in steps else steps.setdefault(arg, arg._compute(steps))
-            return arg.detach() if isinstance(arg, Tensor) else arg
 
-        return self.function(*resolve(self.args))
+def _resolve(arg: Any, known: dict[int, Tensor]) -> Any:
+    if type(arg) in (list, tuple):
+        return type(arg)(_resolve(each, known) for each in arg)
+    if isinstance(arg, Derived) and id(arg) not in known:
+        known[id(arg)] = arg.function(*_resolve(arg.args, known))
+    return known.get(id(arg), arg)
 
 
 def derive(function: Callable[..., Tensor], *args: Any) -> Derived:
@@ -69,31 +82,38 @@ def derive(function: Callable[..., Tensor], *args: Any) -> Derived:
 
     Equal recipes are one object. `function` counts by identity, so pass no fresh closure.
     """
-    with LOCK:
-        # `weight.data = weight.data.T` changes no byte, so the layout is part of the recipe.
-        layouts = tuple(TensorType.of(arg) for arg in _flatten(args) if isinstance(arg, Tensor))
-        key = (function, exact_key(args), layouts, torch.get_default_dtype())
-        if (derived := _shared.get(key)) is None:
-            derived = _shared[key] = Derived(function, args)
-        return derived
+    # `weight.data = weight.data.T` changes no byte, so the layout is part of the recipe.
+    layouts = tuple(TensorType.of(arg) for arg in _flatten(args) if isinstance(arg, Tensor))
+    key = (function, exact_key(args), layouts, torch.get_default_dtype())
+    return _shared.setdefault(key, Derived(function, args))
 
 
-def recipe(value: Value) -> Tensor | Derived | None:
-    """How to have a value ahead of the call, if it is a constant or a view of one; else None."""
-    if value.is_written or not value.is_outside or value.root.data is None or value.root.volatile:
+def recipe(value: Value, allows: Callable[[Tensor], bool] = can_follow) -> Tensor | Derived | None:
+    """How to have a value ahead of the call, if it is a constant or a view of one; else None.
+
+    Unless `allows` says otherwise, only sources that are cheap to check will do.
+    """
+    if value.is_written or not value.is_outside or value.root.data is None:
         return None
     views: list[Value] = []
     while value.node is not None:
-        if len(value.node.inputs) > 1 or len(views) > MAX_DEPTH:
+        if len(value.node.inputs) > 1 or len(views) > MAX_DEPTH or counts_in_storage(value.node):
             return None
         views.append(value)
         value = value.node.inputs[0]
     found = value.data
-    if found is None or (isinstance(found, Tensor) and not can_watch(found)):
+    if found is None:
+        return None
+    if not all(map(allows, found.sources.values() if isinstance(found, Derived) else [found])):
         return None
     for view in reversed(views):
         found = derive_output(view, {view.node.inputs[0]: found})  # type: ignore[union-attr]
     return found
+
+
+def counts_in_storage(node: Node) -> bool:
+    """As `as_strided` does. It may reach past its operand, and so cannot work on a copy."""
+    return "storage_offset" in node.args
 
 
 def derive_output(value: Value, recipes: dict[Value, Any]) -> Derived:
@@ -117,23 +137,21 @@ def _flatten(items: Sequence[Any]) -> list[Any]:
 
 
 class Constants:
-    """The tensors behind a plan's constants."""
+    """The tensors behind a plan's constants, with one test for all that are derived."""
 
-    def __init__(self, data: Sequence[Tensor | Derived], on_restless: Callable[[], None]) -> None:
-        self._data, self._on_restless = data, on_restless
-        sources = {s: None for item in data if isinstance(item, Derived) for s in item.sources}
-        self.watched = WatchList(list(sources))
-        self._tensors: list[Tensor] | None = None
+    def __init__(self, data: Sequence[Tensor | Derived]) -> None:
+        self._data = data
+        self._kept = [item for item in data if isinstance(item, Derived) and item.is_kept]
+        self._is_all_kept = all(item.is_kept for item in data if isinstance(item, Derived))
+        self._latest: tuple[list[Any], Comparison] | None = None
 
     def current(self) -> list[Tensor]:
-        """The same list for as long as no source has changed."""
-        tensors = self._tensors
-        if tensors is not None and self.watched.unchanged():
-            return tensors
-        with LOCK:
-            if self.watched.refresh() or self._tensors is None:
-                self._tensors = tensors = None
-                self._tensors = [x.current() if isinstance(x, Derived) else x for x in self._data]
-            if self.watched.is_restless:
-                self._on_restless()
-            return self._tensors
+        latest = self._latest
+        if latest is None or not latest[1].holds():
+            kept = {id(item): item.refreshed() for item in self._kept}
+            tensors: list[Any] = [kept[id(x)].result if id(x) in kept else x for x in self._data]
+            comparison = Comparison(each for found in kept.values() for each in found.snapshots)
+            latest = self._latest = tensors, comparison
+        if self._is_all_kept:
+            return latest[0]
+        return [item.evaluate() if isinstance(item, Derived) else item for item in latest[0]]

@@ -136,7 +136,7 @@ def test_scale_that_grows_too_large_is_not_folded():
     model[1].running_var.zero_()
     for x in torch.randn(5, 3, 2):
         torch.testing.assert_close(traced(x), model(x))
-    assert "so large" in traced.explain()
+    assert "so large" in replays_like_eager(model, floats(3, 2)).explain()
 
 
 def test_neutral_ops_go():

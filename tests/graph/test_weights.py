@@ -1,7 +1,5 @@
 """Whatever way a weight is changed, what was derived from it follows."""
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,6 @@ from torch.testing import assert_close
 
 from eagertrace import trace
 from eagertrace.graph.weights.derived import Derived
-from eagertrace.ops.private.torch_private import is_copy_on_write
 
 X = torch.randn(2, 64, 5, 5)
 
@@ -52,7 +49,6 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_write_is_seen(model, write):
     traced = warmed(model)
-    assert is_copy_on_write(model[0].weight)
     for _ in range(2):
         write(model[0].weight)
         for _ in range(4):
@@ -66,9 +62,6 @@ def test_write_through_an_earlier_view_is_seen(model, view):
     for array in arrays:
         array[0] += 1
         agree(traced, model)
-    del arrays, array
-    traced(X)
-    assert is_copy_on_write(model[0].weight)
 
 
 def test_memory_that_moves_between_weights_is_followed(model):
@@ -98,13 +91,6 @@ def test_loaded_weight_can_be_written_while_a_backward_is_pending(model, tmp_pat
     pending = warmed(loaded)(X)
     loaded[0].weight.data.mul_(2)
     assert_close(pending, model(X), rtol=1e-4, atol=1e-4)
-
-
-def test_weight_can_grow_again_once_its_graphs_are_gone(model):
-    warmed(model)
-    gc.collect()
-    assert not is_copy_on_write(model[0].weight)
-    model[0].weight.untyped_storage().resize_(1 << 20)
 
 
 def test_graphs_of_one_model_share_what_they_derive(model):

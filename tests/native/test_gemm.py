@@ -89,12 +89,11 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns():
     check(ops.mm, left, right)
 
 
-def test_lengths_share_a_kernel_and_a_packed_weight():
+def test_lengths_share_a_kernel():
     weight = torch.nn.Parameter(randn(64, 8))
     graphs = [
         lowered(ops.linear, randn(rows, 8), weight, constants=["weight"])[0] for rows in (70, 89)
     ]
-    assert graphs[0].constants[0].data is graphs[1].constants[0].data
     compiled = len(jit._compiled)
     graphs.append(lowered(ops.linear, randn(137, 8), weight, constants=["weight"])[0])
     assert len(jit._compiled) <= compiled

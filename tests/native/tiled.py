@@ -13,7 +13,7 @@ from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.weights import derived
+from eagertrace.graph.weights import derived, snapshots
 from eagertrace.ops.private import torch_private
 from eagertrace.ops.registry import map_leaves
 
@@ -59,6 +59,7 @@ def lowered(op, *args, constants=(), **kwargs):
     for name, tensor in bound.items():
         if name in constants:
             weight = tensor if isinstance(tensor, Parameter) else Parameter(tensor)
+            snapshots.own(weight)
             bound[name] = graph.add_constant(weight, TensorType.of(tensor), name)
         elif isinstance(tensor, torch.Tensor):
             bound[name] = graph.add_input(TensorType.of(tensor), name)
@@ -85,7 +86,7 @@ def check(op, *args, constants=(), **kwargs):
         graph, feed = lowered(op, *args, constants=constants, **kwargs)
     (node,) = graph.nodes
     assert node.op.name == "native", graph.log
-    data = derived.Constants([value.data for value in graph.constants], lambda: None)
+    data = derived.Constants([value.data for value in graph.constants])
     expected = [result for result in as_tuple(op(*args, **kwargs)) if result is not None]
     before = torch.get_num_threads()
     try:

@@ -69,15 +69,16 @@ def test_names_sources_and_weights_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_an_optimised_graph_gives_the_same_bits(layout, tmp_path):
+def test_an_optimised_graph_is_saved_with_its_batch_norm_folded(layout, tmp_path):
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     model = as_if_trained(nn.Sequential(*layers)).to(memory_format=layout)
     x = torch.randn(2, 3, 6, 6).contiguous(memory_format=layout)
     graph = et.capture(model, x).optimize()
-    loaded = reloaded(reloaded(graph, tmp_path), tmp_path)
+    loaded = reloaded(graph, tmp_path)
     assert loaded.count("batch_norm") == 0
     with torch.no_grad():
-        assert torch.equal(loaded(x), graph(x))
+        torch.testing.assert_close(loaded(x), graph(x))  # That scales sums, and not weights.
+        assert torch.equal(reloaded(loaded, tmp_path)(x), loaded(x))
         assert_close(loaded(x.contiguous()), model(x), rtol=1e-4, atol=1e-5)
 
 

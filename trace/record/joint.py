@@ -55,7 +55,7 @@ def differentiate(graph: Graph, position: int, inputs: Sequence[Tensor]) -> Join
     recorder.uninitialised.settle_all()
     for original, stand_in in zip(originals, stand_ins):
         value = tape.first_value(stand_in)
-        value.data, value.volatile = original.data, True
+        value.data = original.data
         (joint.inputs if original.data is None else joint.constants).append(value)
         joint.claim(value, original.name)
     joint.inputs.append(tape.first_value(seed))

@@ -32,16 +32,36 @@ _FEWEST_PARTS = 12
 
 def in_bands(steps: Sequence[Step]) -> list[Step]:
     uses = collections.Counter(buffer for step in steps for buffer in _buffers(step))
-    chains: list[list[Step]] = []
+    done: list[Step] = []
+    chain: list[Step] = []
+    between: list[Step] = []  # Since the end of the chain, such as the packing of the next weight.
     for step in steps:
-        if chains and _continues(chains[-1], step, uses):
-            chains[-1].append(step)
-        else:
-            chains.append([step])
-    joined = [_joined(chain) if len(chain) > 1 else chain[0] for chain in chains]
-    # The steps of one tile share their list of nodes, by which a profile knows them.
-    nodes = {id(chain[0].nodes): step.nodes for chain, step in zip(chains, joined)}
-    return [step._replace(nodes=nodes[id(chain[0].nodes)]) for chain, step in zip(chains, joined)]
+        if not step.banding:
+            between.append(step)
+            continue
+        if not (chain and _continues(chain, step, uses) and _can_precede(between, chain)):
+            done += _finished(chain)
+            chain = []
+        done += between
+        chain, between = [*chain, step], []
+    return [*done, *_finished(chain), *between]
+
+
+def _finished(chain: list[Step]) -> list[Step]:
+    return [_joined(chain)] if len(chain) > 1 else chain
+
+
+def _can_precede(steps: list[Step], chain: list[Step]) -> bool:
+    """Whether the steps only fill scratch memory, from nothing that the chain makes."""
+    made = {buffer for step in chain for buffer in _written(step)}
+    touched = {buffer for step in chain for buffer in _buffers(step)}
+    for step in steps:
+        if step.writes is None or not made.isdisjoint(_buffers(step)):
+            return False
+        for buffer in _written(step).intersection(_buffers(step)):
+            if buffer.outlives_call or buffer is FAILURE or buffer in touched:
+                return False
+    return True
 
 
 def _buffer(argument: Any) -> Buffer | None:
@@ -53,7 +73,7 @@ def _buffers(step: Step) -> list[Buffer]:
 
 
 def _written(step: Step) -> set[Buffer]:
-    """Of a step with a flow. Any step that is given the failure word may set it."""
+    """Any step that is given the failure word may set it."""
     return {*(step.writes or ()), *({FAILURE} & {*_buffers(step)})}
 
 

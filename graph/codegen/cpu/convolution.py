@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axes, Axis, ceil_div, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, right_operand, shifted
+from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, shifted
 from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
 from eagertrace.graph.codegen.cpu.padding import read_padded
 from eagertrace.graph.codegen.cpu.window import Span, add_narrow_groups, unsupported_window
@@ -83,7 +83,7 @@ def _declines(node: Node) -> str | None:
 def convolution(node: Node, plan: Planner) -> None:
     input, weight, groups = node.args["input"], node.args["weight"], node.args["groups"]
     spans = spans_of(node, input, node.output)
-    order, right = channels_last(input, len(spans)), right_operand(plan, weight)
+    order, right = channels_last(input, len(spans)), plan.read(weight)
     if _has_narrow_groups(node):
         images = plan.read_dense(input, order)
         result = plan.result(node.output, order, node.args["bias"])
@@ -99,7 +99,7 @@ def convolution(node: Node, plan: Planner) -> None:
 def add_convolution(
     plan: Planner, input: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
 ) -> None:
-    right = right_operand(plan, weight)
+    right = plan.read(weight)
     images, pixels, taps = read_windows(plan, input, spans)
     inputs, outputs = weight.shape[1], weight.shape[0] // groups
     channels = Axis(inputs, images.strides[1], right.strides[1])
@@ -181,7 +181,7 @@ def add_transposed(
     phases = [_phases(span) for span in spans]
     before = [max(p.retreat * (len(p.taps) - 1) - p.source for p in dim) for dim in phases]
     after = [max(p.source + p.pixels for p in d) - s.outputs for d, s in zip(phases, spans)]
-    images, right = read_padded(plan, small, before, after), right_operand(plan, weight)
+    images, right = read_padded(plan, small, before, after), plan.read(weight)
     inputs, outputs = weight.shape[0] // groups, weight.shape[1]
     channels = Axis(inputs, images.strides[1], right.strides[0])
     batch = Axis(groups, inputs * channels.left, inputs * channels.right, column=outputs)

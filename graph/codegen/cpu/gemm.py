@@ -79,10 +79,6 @@ class Weight:
     pack: Callable[..., torch.Tensor] = packed_weight
 
 
-def right_operand(plan: Planner, value: nodes.Value) -> Weight | Operand:
-    return Weight(value, dense_strides(value.shape)) if plan.is_weight(value) else plan.read(value)
-
-
 _Strided = TypeVar("_Strided", bound=Weight | Operand)
 
 

@@ -8,12 +8,11 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, in_panels, right_operand
+from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, in_panels
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.weights.derived import recipe
 
 # Elements in an operand that is small enough for a call of torch to cost more than any waste here.
 _SMALL = 1 << 15
@@ -42,12 +41,12 @@ def _declines(node: Node) -> str | None:
     if columns < 4 and math.prod(left.shape) > _SMALL:
         return "its few columns would leave most of each vector empty"
     is_large = math.prod(right.shape) > (_SMALL if rows < 4 else _CACHED)
-    if rows < 16 and is_large and recipe(right) is None:
+    if rows < 16 and is_large and right.root.data is None:
         return "its few rows would not repay packing the right operand on each call"
     # With AVX2 a panel is one cache line wide, which is slow to gather from a large matrix.
     is_slow_to_pack = jit.target().isa == "avx2" and math.prod(right.shape[-2:]) > _CACHED
     is_huge = min(rows, columns, left.shape[-1]) >= _HUGE
-    if (is_huge or is_slow_to_pack) and recipe(right) is None and _has_tuned_blas():
+    if (is_huge or is_slow_to_pack) and right.root.data is None and _has_tuned_blas():
         return "torch is as quick at large products that change on both sides"
     return unsupported_dtype(left, right, bias, node.output)
 
@@ -61,7 +60,7 @@ def _has_tuned_blas() -> bool:
 @template(ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul, declines=_declines)
 def matrix_product(node: Node, plan: Planner) -> None:
     left_value, right_value, bias = _operands(node)
-    left, right = plan.read(left_value), right_operand(plan, right_value)
+    left, right = plan.read(left_value), plan.read(right_value)
     *outer, columns = node.output.shape
     along_depth, along_columns = right.strides[-2:]
     if node.op is ops.linear:

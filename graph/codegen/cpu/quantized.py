@@ -36,6 +36,7 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import F32, I32, U8, Index, Register
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.weights.derived import recipe
+from eagertrace.graph.weights.snapshots import is_plain
 from eagertrace.ops.quantization import Grid, rescaling
 
 _LARGEST_PRODUCT = 255 * 128
@@ -108,8 +109,10 @@ def _rescaling(
 
 def _declines(node: Node) -> str | None:
     weights = [node.args[name] for name in ("weight", "weight_scale", "bias")]
-    if any(value is not None and recipe(value) is None for value in weights):
+    if any(value is not None and recipe(value, is_plain) is None for value in weights):
         return "a weight is not constant"
+    if recipe(weights[0]) is None:
+        return "its large weight is not the graph's own, and so cannot be kept packed"
     if math.prod(weights[0].shape[1:]) > _LONGEST_SUM:
         return "its sums might not fit in 32 bits"
     return None

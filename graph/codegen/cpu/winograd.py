@@ -33,6 +33,8 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import Index, Register
 from eagertrace.graph.ir import nodes
 from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.weights.derived import recipe
+from eagertrace.graph.weights.snapshots import is_plain
 
 _PLANES, _TAPS = 16, 9
 # With fewer, the transforms, or reading the larger weights, cost as much as is saved.
@@ -76,7 +78,7 @@ def winograd_pays(
         and min(span.outputs for span in spans) >= 4
         and _patches(input, spans) >= _FEWEST_PATCHES
         and _spent.get(input.graph, 0) + _extra_bytes(weight) <= _MOST_BYTES_IN_A_GRAPH
-        and plan.is_weight(weight)
+        and recipe(weight, is_plain) is not None
     )
 
 
