@@ -65,34 +65,9 @@ def test_operators_are_told_from_higher_order_ops():
 # Memory
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda x: x.add_(1),
-        lambda x: x.data.mul_(2),
-        lambda x: x[1:].zero_(),
-        lambda x: x.numpy(),
-        lambda x: torch._foreach_add_([x], 1),
-        torch.Tensor.data_ptr,
-    ],
-)
-def test_any_write_ends_copy_on_write_and_spares_the_clone(write):
+def test_the_read_pointer_is_that_of_the_first_element():
     x = torch.ones(3)
-    clone = private.lazy_clone(x)
-    assert (x + 1).sum() == 6 and private.read_pointer(x) == private.read_pointer(clone)
-    assert private.is_copy_on_write(x)
-    write(x)
-    assert not private.is_copy_on_write(x)
-    assert clone.tolist() == [1, 1, 1]
-
-
-def test_memory_stays_in_place_once_the_lazy_clone_is_gone():
-    x = torch.ones(3)
-    address = x.data_ptr()
-    private.lazy_clone(x)
-    assert private.is_copy_on_write(x)
-    assert private.read_pointer(x[1:]) == address + 4
-    assert x.data_ptr() == address
+    assert private.read_pointer(x[1:]) == x.data_ptr() + 4
 
 
 def test_versions_are_shared_with_views_and_can_be_set():
@@ -115,35 +90,12 @@ def test_storage_id_is_shared_by_views_alone():
     assert private.storage_id(x) != private.storage_id(private.lazy_clone(x))
 
 
-@pytest.mark.parametrize("requires_grad", [False, True])
-@pytest.mark.parametrize(
-    "hold", [lambda x: x[1:], lambda x: x.detach().numpy(), lambda x: x.detach().__dlpack__()]
-)
-def test_other_holders_of_memory_are_seen(hold, requires_grad):
-    x = torch.ones(3, requires_grad=requires_grad)
-    assert private.is_sole_holder(x)
-    holder = hold(x)
-    assert not private.is_sole_holder(x)
-    del holder
-    assert private.is_sole_holder(x)
-
-
 def test_plain_memory_is_told_from_borrowed_and_shared():
     plain = torch.ones(4)
     assert private.has_plain_memory(plain.untyped_storage())
     assert private.has_plain_memory(private.lazy_clone(plain).untyped_storage())
     for other in (torch.from_numpy(np.ones(4)), torch.ones(4).share_memory_()):
         assert not private.has_plain_memory(other.untyped_storage())
-        assert not private.is_storage_slice(other.untyped_storage())
-
-
-def test_slice_of_a_storage_moves_to_plain_memory_with_its_tensors():
-    whole = torch.arange(4.0)
-    part = torch.empty(0).set_(whole.untyped_storage()[4:12])
-    assert private.is_storage_slice(part.untyped_storage())
-    private.move_to_plain_memory(part.untyped_storage())
-    whole.zero_()
-    assert private.has_plain_memory(part.untyped_storage()) and part.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -288,26 +240,6 @@ def test_every_call_of_a_module_passes_through_one_frame():
 
     (probe := Probe())()
     assert callers == [(private.MODULE_CALL, probe)]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x: x.data.add_(1),
-        lambda x: setattr(x, "data", x.data.as_strided([2], [1], 1)),
-        lambda x: setattr(x, "data", x.data.clone()),
-        lambda x: torch.utils.swap_tensors(x, torch.ones(2)),
-    ],
-)
-def test_memory_words_change_with_the_memory_or_its_mark(change):
-    x = torch.ones(3).resize_(2)
-    private.lazy_clone(x)
-    before = private.memory_words(x)
-    assert (x + x.view(2)).sum() == 4
-    assert private.memory_words(x) == before
-    assert before[0] == (id(x) + private.HANDLE_OFFSET, x._cdata)
-    change(x)
-    assert private.memory_words(x) != before
 
 
 def _holds(words):

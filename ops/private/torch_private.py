@@ -83,7 +83,6 @@ def compiler_flag(name: str) -> tuple[Callable[[], bool], Callable[[bool], None]
 # Memory
 
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
-is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 read_pointer: Callable[[Tensor], int] = _C.TensorBase.const_data_ptr
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
 # Takes tuples of sizes and strides, and a dtype. It skips the dispatcher.
@@ -139,29 +138,9 @@ def saved_slots(context: Any) -> Any:
     return context._raw_saved_tensors
 
 
-def is_sole_holder(tensor: Tensor) -> bool:
-    """Whether no view, NumPy array or DLPack capsule holds on to a leaf tensor's memory."""
-    storage = tensor.untyped_storage()
-    # A live autograd graph holds the leaf through its accumulator; making one evens that out.
-    edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else None
-    holders = 1 if edge is None else 2
-    return (
-        _C.TensorBase._use_count(tensor) == holders and _C._storage_Use_Count(storage._cdata) == 2
-    )
-
-
 def has_plain_memory(storage: torch.UntypedStorage) -> bool:
-    """Whether the memory comes from torch's allocator, which copy-on-write needs."""
-    return _deleter(storage) in _deleters()[:2]
-
-
-def is_storage_slice(storage: torch.UntypedStorage) -> bool:
-    """Whether it was cut from a larger storage, as loaders do with a mapped checkpoint."""
-    return _deleter(storage) == _deleters()[2]
-
-
-def move_to_plain_memory(storage: torch.UntypedStorage) -> None:
-    _C.StorageBase._swap_data_ptr_(storage, storage.clone())
+    """Whether the memory comes from torch's allocator."""
+    return _deleter(storage) in _deleters()
 
 
 def _deleter(storage: torch.UntypedStorage) -> int:
@@ -172,33 +151,24 @@ def _deleter(storage: torch.UntypedStorage) -> int:
 @functools.cache
 def _deleters() -> tuple[int, ...]:
     plain, lazy = torch.empty(2, device="cpu"), lazy_clone(torch.empty(2, device="cpu"))
-    storages = plain.untyped_storage(), lazy.untyped_storage(), plain.untyped_storage()[1:3]
-    return tuple(map(_deleter, storages))
+    return _deleter(plain.untyped_storage()), _deleter(lazy.untyped_storage())
 
 
 HANDLE_OFFSET = object.__basicsize__  # Where a tensor holds what torch's C interface takes.
 
 
-def memory_words(tensor: Tensor) -> list[tuple[int, int]]:
-    """Addresses and contents of words that change if its memory moves or loses its mark.
+def version_words(tensor: Tensor) -> list[tuple[int, int]]:
+    """Addresses and contents of words that change if `version_of` does.
 
     Each lies in an object that the words before it lead to.
     """
-    impl, storage = tensor._cdata, tensor.untyped_storage()._cdata
-    addresses = [id(tensor) + HANDLE_OFFSET, impl + 16, impl + _offset_field()]
-    addresses += [storage + 16, storage + 24, storage + 32]  # The data, the deleter, its context.
-    return _with_contents(addresses)
-
-
-def version_words(tensor: Tensor) -> list[tuple[int, int]]:
-    """Like `memory_words`, for `version_of`."""
     field = tensor._cdata + 40
     addresses = [id(tensor) + HANDLE_OFFSET, field]
     return _with_contents([*addresses, counter + 16] if (counter := _word(field)) else addresses)
 
 
 def metadata_words(tensor: Tensor) -> list[tuple[int, int]]:
-    """Like `memory_words`, for `tensor_metadata`. There are none for an unusual tensor."""
+    """Like `version_words`, for `tensor_metadata`. There are none for an unusual tensor."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return []
     with without_torch_function():
