@@ -18,8 +18,8 @@ _NAMES = {
     "graph.ir.nodes": "Node Value",
     "graph.passes.pipeline": "PASSES",
     "graph.passes.rules": "Skip rule",
-    "graph.runtime": "TraceWarning",
     "ops.checks": "CheckFailed",
+    "ops.warning": "TraceWarning",
     "tracing.comparison": "compare",
     "tracing.decorator": "capture trace",
     "tracing.explain": "TraceError",
@@ -33,13 +33,15 @@ __all__ = sorted([*_PACKAGES, *_HOMES])
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'eagertrace' has no attribute {name!r}")
-    was_collecting = gc.isenabled()
-    gc.disable()  # One full collection among torch's objects takes as long as the whole import.
+    # One full collection among torch's objects takes as long as the whole import. The collector's
+    # switch is left to the threads that record.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
     try:
         importlib.import_module(_HOMES.get(name, f"eagertrace.{name}"))
     finally:
-        if was_collecting:
-            gc.enable()
+        if thresholds[0]:
+            gc.set_threshold(*thresholds)
     # Binding all that came along spares a traced function from doing so in its first call.
     for each, home in _HOMES.items():
         if hasattr(sys.modules.get(home), each):

@@ -14,8 +14,8 @@ from eagertrace.graph.ir.nodes import Value as Value
 from eagertrace.graph.passes.pipeline import PASSES as PASSES
 from eagertrace.graph.passes.rules import Skip as Skip
 from eagertrace.graph.passes.rules import rule as rule
-from eagertrace.graph.runtime import TraceWarning as TraceWarning
 from eagertrace.ops.checks import CheckFailed as CheckFailed
+from eagertrace.ops.warning import TraceWarning as TraceWarning
 from eagertrace.tracing.cache import disabled as disabled
 from eagertrace.tracing.comparison import compare as compare
 from eagertrace.tracing.decorator import capture as capture

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from eagertrace.ops.custom import is_built_in
 from eagertrace.ops.fallback import fallback_op
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import REGISTRY, Op
 
 USER = "user."
@@ -73,21 +73,17 @@ def find(name: str) -> Op | None:
         op = REGISTRY.get(name.removeprefix(USER))
         return op if op is not None and name_in_file(op) == name else None
     overload = getattr(getattr(torch.ops.aten, match[1], None), match[2], None)
-    return (
-        fallback_op(overload)
-        if torch_private.is_operator(overload) and _is_safe(overload)
-        else None
-    )
+    return fallback_op(overload) if torch_ops.is_operator(overload) and _is_safe(overload) else None
 
 
 def _is_safe(overload: Any) -> bool:
-    schema = torch_private.schema_of(overload)
+    schema = torch_ops.schema_of(overload)
     outs = [argument.name for argument in schema.arguments if argument.is_out]
     allowed_outs = ["out"] if torch.Tag.pointwise in overload.tags else []
     resizes = torch.Tag.inplace_view in overload.tags or outs not in ([], allowed_outs)
-    if resizes or not torch_private.is_dispatched(overload):
+    if resizes or not torch_ops.is_dispatched(overload):
         return False
-    if torch_private.is_composite(overload):
+    if torch_ops.is_composite(overload):
         return False  # No recording holds one, and it would call other ops unguarded.
     name = schema.name.removeprefix("aten::")
     if name in CONDITIONS or torch.Tag.pointwise in overload.tags:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import DECLARED_FORMS, FALLBACK_FACTS, Args, Op, leaves
 
 # Writes that the schema does not admit to.
@@ -32,7 +32,7 @@ _NO_REQUEST = {
 @functools.cache
 def fallback_op(overload: Any) -> Op:
     """The op for a torch overload, with the facts that its schema and tags give."""
-    schema = torch_private.schema_of(overload)
+    schema = torch_ops.schema_of(overload)
     namespace, name = schema.name.split("::")
     names = {argument.name for argument in schema.arguments}
     first = "tensor" if "input" in names else "input"  # Python's name for what ATen calls self.
@@ -56,7 +56,7 @@ def fallback_op(overload: Any) -> Op:
     # Not every op that takes sizes from an integer tensor has the tag.
     is_data_shaped = torch.Tag.dynamic_output_shape in overload.tags
     fallback = Op(
-        torch_private.kernel_of(overload),
+        torch_ops.kernel_of(overload),
         name=f"{namespace}.{name}" if is_foreign else name,
         signature=inspect.Signature(parameters, __validate_parameters__=False),
         writes=with_statistics if not is_foreign and name in _UNDECLARED_WRITES else written,
@@ -84,7 +84,7 @@ def _parameter(argument: Any, first: str) -> inspect.Parameter:
         inspect.Parameter.KEYWORD_ONLY
         if argument.kwarg_only
         else inspect.Parameter.POSITIONAL_OR_KEYWORD,
-        default=torch_private.default_of(argument),
+        default=torch_ops.default_of(argument),
     )
 
 
@@ -130,7 +130,7 @@ def pure_twin(in_place: Op) -> Op | None:
 
 
 def _parameter_types(overload: Any) -> list[tuple[str, str]]:
-    return [(a.name, str(a.type)) for a in torch_private.schema_of(overload).arguments]
+    return [(a.name, str(a.type)) for a in torch_ops.schema_of(overload).arguments]
 
 
 @functools.cache

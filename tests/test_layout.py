@@ -34,9 +34,9 @@ def test_a_layer_imports_only_those_below(folder):
             assert top != "eagertrace" or (rest and rest[0] in allowed), f"{path} imports {rest}"
 
 
-def test_private_names_of_torch_are_in_one_module():
+def test_private_names_of_torch_are_in_one_folder():
     for path in SOURCES:
-        if path.name != "torch_private.py":
+        if path.parent.name != "private":
             nodes = [n for n in ast.walk(ast.parse(path.read_text())) if type(n) is ast.Attribute]
             names = [*map(ast.unparse, nodes), *imported(path)]
             assert not [name for name in names if re.match(r"torch(\.\w+)*\._[^_]", name)], path

@@ -19,11 +19,7 @@ from eagertrace.graph.passes.pipeline import Passes, built_in, edit
 from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.ops.checks import CheckFailed, check_shape
-from eagertrace.ops.private.torch_private import (
-    FX,
-    IS_FX_TRACING,
-    is_transformed,
-)
+from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.explain import Stats, Story, message

@@ -20,7 +20,7 @@ from eagertrace.graph.runtime.probing import probed, rehearsal, written_tensors
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.fallback import fallback_op
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import CREATION, leaves
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.decorator import trace
@@ -256,7 +256,7 @@ def _copies(tensors: Mapping[str, Any]) -> Tensors:
     return {k: t.detach().clone() if isinstance(t, Tensor) else t for k, t in tensors.items()}
 
 
-class _Keeping(torch_private.DispatchMode):
+class _Keeping(torch_ops.DispatchMode):
     """Keeps what the eager call writes over, so that the graphs can start from the same state."""
 
     supports_higher_order_operators = True
@@ -275,7 +275,7 @@ class _Keeping(torch_private.DispatchMode):
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch_private.is_operator(overload) and overload.namespace != "profiler":
+        if torch_ops.is_operator(overload) and overload.namespace != "profiler":
             op = fallback_op(overload)
             self._keep(op.writes, op.random, op.bind(*args, **kwargs))
         return overload(*args, **kwargs)

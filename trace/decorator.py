@@ -67,7 +67,7 @@ def capture(
             Graph, capture_with_named_sizes(_name_of(target), (target, args, kwargs), dynamic)
         )
     # Libraries then leave out short cuts that depend on values, such as for a mask of ones.
-    with flags.raised(flags.EXPORTING):
+    with flags.EXPORTING.held(True):
         graph = Graph(_name_of(target))
         recorder = Recorder(graph, (target, args, kwargs), Lessons(), guards=False)
         recording = finish(recorder, recorder.run(), standalone=True)

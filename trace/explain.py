@@ -4,7 +4,7 @@ import collections
 import warnings
 
 from eagertrace.graph.ir.printer import amount, cell_name, location, printable
-from eagertrace.graph.runtime import TraceWarning
+from eagertrace.ops.warning import TraceWarning
 from eagertrace.tracing.sources import quoted, user_line
 from eagertrace.tracing.watch.listener import Obstacle
 

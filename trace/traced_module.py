@@ -17,7 +17,7 @@ from torch import fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from eagertrace.graph.passes.pipeline import Passes
-from eagertrace.ops.private.torch_private import FX, IS_FX_TRACING, has_call_hooks
+from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, has_call_hooks
 from eagertrace.ops.symbolic import slot
 from eagertrace.tracing.cache import Entry, GraphCache
 from eagertrace.tracing.record.recorder import ignored

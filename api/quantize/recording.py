@@ -17,15 +17,15 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.in_place import make_pure
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
+from eagertrace.ops.settings import SharedSetting
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.python_state import state_of, unrepeatable
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.watch.listener import Obstacle
-from eagertrace.tracing.watch.settings import SharedSetting
 
 _T = TypeVar("_T")
 # The fast path of torch's attention layers hides their matrix products in one op.
@@ -63,7 +63,7 @@ def record(
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(gradients))
-        stack.enter_context(torch_private.without_autocast())
+        stack.enter_context(torch_modes.without_autocast())
         twin, given, call = copy_of(model, shares_parameters=True), call, call.copied()
         state = state_of(twin)
         devices = {x.device for x in state.values() if not x.is_cpu}

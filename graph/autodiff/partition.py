@@ -25,8 +25,8 @@ from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
-from eagertrace.ops.private import torch_private
-from eagertrace.ops.private.torch_private import storage_id, version_of
+from eagertrace.ops.private import torch_autograd, torch_modes, torch_tensors
+from eagertrace.ops.private.torch_tensors import storage_id, version_of
 from eagertrace.ops.registry import VIEW
 
 _FEWEST_NODES = 4  # Fewer do not repay the call of an autograd function.
@@ -224,7 +224,7 @@ class _ForwardCall:
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    cls, *_, dispatch_keys = torch_private.tensor_metadata(tensor)
+    cls, *_, dispatch_keys = torch_tensors.tensor_metadata(tensor)
     return cls, dispatch_keys
 
 
@@ -246,16 +246,18 @@ class _Joined(torch.autograd.Function):
         try:
             saved = ctx.saved_tensors
         except RuntimeError:  # What has changed may matter only to gradients that nobody asked for.
-            saved = plan.saved_for(torch_private.wanted_inputs(ctx), torch_private.saved_slots(ctx))
+            saved = plan.saved_for(
+                torch_autograd.wanted_inputs(ctx), torch_autograd.saved_slots(ctx)
+            )
         if gradient is None:
             return (None,) * (2 + len(plan.weights))
-        if torch.is_grad_enabled() or _kind(gradient) != _PLAIN or torch_private.is_transformed():
+        if torch.is_grad_enabled() or _kind(gradient) != _PLAIN or torch_modes.is_transformed():
             plan.give_up("its gradient has been differentiated or transformed")
-            return None, None, *ctx.call.gradients(gradient, torch_private.wanted_inputs(ctx))
-        if not torch_private.backward_keeps_graph():
+            return None, None, *ctx.call.gradients(gradient, torch_autograd.wanted_inputs(ctx))
+        if not torch_autograd.backward_keeps_graph():
             ctx.call.release()
         type = plan.gradient_type
         if gradient.stride() != type.strides:
-            dense = torch_private.empty_on_cpu(type.shape, type.strides, type.dtype)
+            dense = torch_tensors.empty_on_cpu(type.shape, type.strides, type.dtype)
             gradient = dense.copy_(gradient)
         return None, None, *plan.backward.run(gradient, *saved)

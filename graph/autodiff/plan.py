@@ -17,7 +17,7 @@ from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
 from eagertrace.graph.runtime.plans import AsRecorded, Compiled, Options
 from eagertrace.graph.runtime.python import Run
-from eagertrace.ops.private.torch_private import have_hooks
+from eagertrace.ops.private.torch_autograd import have_hooks
 
 
 class WithGradients:

@@ -14,8 +14,8 @@ from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.runtime.python import Run, generate
-from eagertrace.ops.private import torch_private
-from eagertrace.ops.private.torch_private import storage_id, version_of
+from eagertrace.ops.private import torch_autograd, torch_layout
+from eagertrace.ops.private.torch_tensors import storage_id, version_of
 from eagertrace.ops.registry import CREATION
 
 
@@ -97,9 +97,8 @@ class Versions:
         if not unchanged():
             from eagertrace.graph.runtime.bridge import stamp
 
-            unchanged = stamp(
-                each for t in self._tensors for each in torch_private.version_words(t)
-            )
+            if torch_layout.version_fields():
+                unchanged = stamp(x for t in self._tensors for x in torch_layout.version_words(t))
             versions = {id(tensor): version_of(tensor) for tensor in self._tensors}
             self._seen = unchanged, versions
         return versions
@@ -218,7 +217,7 @@ class _Hub(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         nothing = (None,) * len(ctx.needs_input_grad)
-        return ctx.waiting.pop(torch_private.backward_number(), nothing)
+        return ctx.waiting.pop(torch_autograd.backward_number(), nothing)
 
 
 class _Deferred(torch.autograd.Function):
@@ -236,8 +235,8 @@ class _Deferred(torch.autograd.Function):
         if gradient is None:
             return None, None
         ctx.call.plan.give_up("a backward has followed one of its calls")
-        number = torch_private.backward_number()
-        found = ctx.call.gradients(gradient, torch_private.wanted_inputs(ctx.hub))
+        number = torch_autograd.backward_number()
+        found = ctx.call.gradients(gradient, torch_autograd.wanted_inputs(ctx.hub))
         if earlier := ctx.hub.waiting.get(number):
             found = [b if a is None else a if b is None else a + b for a, b in zip(earlier, found)]
         ctx.hub.waiting[number] = tuple(found)

@@ -28,7 +28,7 @@ from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.passes.pipeline import PASSES
 from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops import allowlist
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import VIEW, Op, leaves
 
 # What is often found under a model's name, by its first bytes.
@@ -282,7 +282,7 @@ def _shared(node: Node) -> list[Value]:
     if op.views is not None:
         found = [leaf for leaf in leaves({"": node.args[op.views]}) if type(leaf) is Value]
         return found if op.unpacks else found[:1]
-    returns = torch_private.schema_of(op.overload).returns if op.overload else ()
+    returns = torch_ops.schema_of(op.overload).returns if op.overload else ()
     if op.kind is VIEW or any(result.alias_info is not None for result in returns):
         return node.inputs[:1] * len(node.outputs)
     return []

@@ -11,7 +11,7 @@ import torch
 from eagertrace.graph.formats.files import FormatError
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import SIZE
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import POINTWISE, Op, leaves
 
 KEY = "eagertrace"  # Of the graph, in the file's metadata.
@@ -146,6 +146,6 @@ def _takes_tensors(op: Op, name: str) -> bool:
     if op.overload is None:
         spelled = str(op.signature.parameters[name].annotation)
     else:
-        arguments = torch_private.schema_of(op.overload).arguments
+        arguments = torch_ops.schema_of(op.overload).arguments
         spelled = str(arguments[list(op.defaults).index(name)].type)
     return "Tensor" in spelled or "Operand" in spelled

@@ -12,7 +12,7 @@ from eagertrace.graph.formats.files import FormatError
 from eagertrace.graph.formats.schema import NAMED, field, integers, shown, torch_name
 from eagertrace.graph.ir.memory import extent
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.ops.private.torch_private import storage_id
+from eagertrace.ops.private.torch_tensors import storage_id
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import SIZE, TensorType
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
 
 
@@ -40,7 +40,7 @@ def pointwise_type(op: Op, args: Args) -> TensorType:
     """The exact type of a pointwise result, from a real run on operands of at most 2 a side."""
     operands = [leaf for leaf in leaves(args) if isinstance(leaf, Value) and not leaf.is_number]
     shape = np.broadcast_shapes(*(value.shape for value in operands))
-    with torch_private.without_autocast():
+    with torch_modes.without_autocast():
         result = op.run(map_leaves(_miniature, args))
     strides = _dense_strides(shape, result.shape, result.stride())
     return TensorType(result.dtype, shape, strides, result.device)

@@ -15,7 +15,7 @@ from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import F64, I8, I32, I64, Register, pointer
 from eagertrace.graph.runtime import driver
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, torch_catalog, torch_layout, torch_tensors
 
 READ, WRITTEN, NUMBER = range(3)  # What a program takes in a slot.
 _WORDS = pointer(I64)
@@ -36,8 +36,23 @@ def stamp(
 
 def launcher(slots: Sequence[int], holds_gil: bool) -> Callable[..., int]:
     """Takes a frame's address and an operand for each free slot, and gives the failure word."""
+    if torch_layout.data_getters() is None:
+        return functools.partial(_launch_through_ctypes, slots)
     table = [driver.launch_address(), holds_gil, *slots]
     return _bound("enter", array.array("q", table).tobytes())
+
+
+def _launch_through_ctypes(slots: Sequence[int], frame: int, *operands: Any) -> int:
+    first = frame + 8 * driver.FIRST_FREE_SLOT
+    # Asking to write may move memory that is shared copy-on-write, so it comes first.
+    for position in sorted(range(len(slots)), key=lambda position: slots[position] != WRITTEN):
+        kind, operand, slot = slots[position], operands[position], first + 8 * position
+        if kind == NUMBER:
+            ctypes.c_double.from_address(slot).value = operand
+        else:
+            address = operand.data_ptr() if kind == WRITTEN else torch_tensors.read_pointer(operand)
+            ctypes.c_size_t.from_address(slot).value = address
+    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_size_t)(driver.launch_address())(frame)
 
 
 def _bound(name: str, table: bytes) -> Any:
@@ -50,17 +65,16 @@ def _code() -> jit.Code:
 
 
 def _define(module: Module) -> None:
-    for name, emit in (("stamp", _emit_stamp), ("enter", _emit_enter)):
+    emitters = {"stamp": _emit_stamp}
+    if torch_layout.data_getters() is not None:
+        emitters["enter"] = _emit_enter
+    for name, emit in emitters.items():
         b = module.function(name, [I64, _WORDS, I64], I64)
-        emit(b, (b.arguments[0] + cpython_private.BYTES_OFFSET).to(_WORDS))
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        emit(b, _python(b, "PyBytes_AsString", b.arguments[0], returns=_WORDS))
 
 
 def _python(b: Builder, name: str, *arguments: Any, returns: Any = I64) -> Register:
-    return b.call(_address(ctypes.pythonapi[name]), arguments, returns)
+    return b.call(cpython_private.c_function(name), arguments, returns)
 
 
 def _emit_stamp(b: Builder, table: Register) -> None:
@@ -79,17 +93,18 @@ def _emit_stamp(b: Builder, table: Register) -> None:
 def _emit_enter(b: Builder, table: Register) -> None:
     _, arguments, count = b.arguments
     frame = _python(b, "PyLong_AsVoidPtr", arguments[0], returns=_WORDS)
-    slots, library = frame + driver.FIRST_FREE_SLOT, torch_private.native_library()
+    slots, getters = frame + driver.FIRST_FREE_SLOT, torch_layout.data_getters()
+    assert getters is not None
     # Asking to write may move memory that is shared copy-on-write, so it comes first.
     for kind, getter in ((WRITTEN, "mutable"), (READ, "const")):
         with b.loop(count - 1) as i, b.when(table[2 + i] == kind):
-            tensor, base = arguments[1 + i], id(torch_private.TensorBase)
-            cls = tensor.to(_WORDS)[1]
+            tensor, base = arguments[1 + i], id(torch_catalog.TensorBase)
+            cls = (tensor + cpython_private.TYPE_OFFSET).to(_WORDS)[0]
             with b.when(_python(b, "PyType_IsSubtype", cls, base, returns=I32) == 0):
                 _python(b, "PyErr_BadArgument", returns=I32)
                 b.ret(0)
-            get = _address(library[f"torch_get_{getter}_data_ptr"])
-            with b.when(b.call(get, [tensor + torch_private.HANDLE_OFFSET, slots + i], I32) != 0):
+            handle = (tensor + torch_layout.HANDLE_OFFSET).to(_WORDS)
+            with b.when(b.call(getters[getter], [handle, slots + i], I32) != 0):
                 b.ret(_python(b, "PyErr_NoMemory"))
     with b.loop(count - 1) as i, b.when(table[2 + i] == NUMBER):
         slots[i] = _python(b, "PyFloat_AsDouble", arguments[1 + i], returns=F64).bitcast(I64)

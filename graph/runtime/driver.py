@@ -22,7 +22,8 @@ from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import I8, I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.ops.checks import CheckFailed
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import system
+from eagertrace.ops.private.assumptions import Mismatch, assumption
 
 ZERO, ARENA, TABLE, THREADS, FIRST_FREE_SLOT = range(5)
 PRIVATE = -1  # Not in the frame: it differs between threads.
@@ -37,6 +38,9 @@ ERRORS = {
 }
 _SPINS = 1000  # Then a waiting thread gives its core away, in case the awaited one has none.
 _WORDS = pointer(I64)
+# Intel's `ident_t`: four numbers, of which the second says that C calls, and a place in no source.
+_NO_SOURCE = ctypes.create_string_buffer(b";unknown;unknown;0;0;;")
+_SOURCE_PLACE = (ctypes.c_uint64 * 3)(2 << 32, 0, ctypes.addressof(_NO_SOURCE))
 
 
 class Arguments:
@@ -71,14 +75,16 @@ def compile_kernel(kernel: Kernel) -> jit.Code:
     return jit.compile(kernel, define)
 
 
-@functools.cache
+@assumption("Native code runs on one thread.")
 def _team() -> dict[str, int]:
-    """The addresses of torch's own OpenMP functions, or nothing if it was built without them."""
-    library = torch_private.native_library()
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield")
-    if not all(hasattr(library, name) for name in names):
-        return {}
-    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names}
+    """The addresses of torch's own OpenMP functions. GCC's has one way in, and Intel's another."""
+    common = ["omp_get_thread_num", "omp_get_num_threads", system.YIELD]
+    intel = ["__kmpc_fork_call", "__kmpc_global_thread_num", "__kmpc_push_num_threads"]
+    for names in (["GOMP_parallel"], intel):
+        team = {name: system.c_function(name) for name in (*common, *names)}
+        if all(team.values()):
+            return team
+    raise Mismatch("how to start torch's threads")
 
 
 def has_team() -> bool:
@@ -105,16 +111,29 @@ def _define(module: Module) -> None:
     head[FAILURE_OFFSET // 8] = head[_BARRIER_OFFSET // 8] = 0
     for is_parallel in b.branches(frame[THREADS] > 1):
         if is_parallel and team:
-            member = module.function("member", [_WORDS])
-            # The team may be smaller than was asked for.
-            thread = member.call(team["omp_get_thread_num"], [], I32).to(I64)
-            threads = member.call(team["omp_get_num_threads"], [], I32).to(I64)
-            member.call(walk, [member.arguments[0], thread, threads])
-            size, flags = frame[THREADS].to(I32), b.constant(0, I32)
-            b.call(team["GOMP_parallel"], [b.address_of(member), frame, size, flags])
+            _emit_team(b, walk, team)
         else:
             b.call(walk, [frame, 0, 1])
     b.ret(head[FAILURE_OFFSET // 8].to(I32))
+
+
+def _emit_team(b: Builder, walk: Builder, team: dict[str, int]) -> None:
+    (frame,) = b.arguments
+    is_gnu = "GOMP_parallel" in team
+    member = b.module.function("member", [_WORDS] if is_gnu else [I64, I64, _WORDS])
+    # The team may be smaller than was asked for.
+    thread = member.call(team["omp_get_thread_num"], [], I32).to(I64)
+    threads = member.call(team["omp_get_num_threads"], [], I32).to(I64)
+    member.call(walk, [member.arguments[-1], thread, threads])
+    size, start = frame[THREADS].to(I32), b.address_of(member)
+    if is_gnu:
+        b.call(team["GOMP_parallel"], [start, frame, size, b.constant(0, I32)])
+        return
+    place = b.value(ctypes.addressof(_SOURCE_PLACE))
+    caller = b.call(team["__kmpc_global_thread_num"], [place], I32)
+    b.call(team["__kmpc_push_num_threads"], [place, caller, size])
+    fork = b.value(team["__kmpc_fork_call"], pointer(I8))
+    b.do(f"call void (i64, i32, ptr, ...) {fork.name}({place}, i32 1, {start}, {frame})")
 
 
 def _emit_walk(b: Builder) -> None:
@@ -149,4 +168,4 @@ def _emit_barrier(b: Builder, counter: Register, everyone: Register) -> None:
         b.pause()
         if team := _team():
             with b.when(spins.value > _SPINS):
-                b.call(team["sched_yield"], [], I32)
+                b.call(team[system.YIELD], [], I32)

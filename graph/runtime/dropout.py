@@ -20,12 +20,11 @@ from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.region import is_dense
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.private import system, torch_layout
 from eagertrace.ops.registry import Op
 
-_FEWEST = 1024  # Elements that repay fetching and storing the state.
-_WORDS, _LAG, _LANES = 624, 397, 16
-# In a generator's state: the count of words left plus one, the next word's place, and the words.
-_OFFSETS = (8, 16, 24)
+_FEWEST = 1024  # Elements that repay the call through ctypes.
+_WORDS, _LAG, _LANES = torch_layout.TWISTER_WORDS, 397, 16
 
 
 def use_quick_draws(graph: Graph) -> None:
@@ -50,15 +49,15 @@ def _take_over_draw(node: Node) -> bool:
 @functools.cache
 def _bernoulli(dtype: torch.dtype, target: jit.Target) -> Op | None:
     """None if this build of torch draws in another way, as it does through MKL."""
+    if torch_layout.generator_fields() is None:
+        return None
     code = jit.compile(("bernoulli", dtype), functools.partial(_define, dtype), target)
     prototype = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
     def bernoulli_(input: Tensor, p: float, *, generator: torch.Generator | None = None) -> None:
-        generator = generator or torch.default_generator
-        state = generator.get_state()
+        source = torch_layout.generator_address(generator or torch.default_generator)
         fill = prototype(code.address("fill"))
-        fill(state.data_ptr(), input.data_ptr(), input.numel(), math.ceil(p * 2**53))
-        generator.set_state(state)
+        fill(source, input.data_ptr(), input.numel(), math.ceil(p * 2**53))
 
     def outcome(draw: Callable[..., object]) -> list[object]:
         generator = torch.Generator("cpu").manual_seed(1)
@@ -73,13 +72,18 @@ def _bernoulli(dtype: torch.dtype, target: jit.Target) -> Op | None:
 
 def _define(dtype: torch.dtype, module: Module) -> None:
     b = module.function("fill", [I64, pointer(TYPES[dtype]), I64, I64])
-    state, mask, count, threshold = b.arguments
+    generator, mask, count, threshold = b.arguments
+    fields = torch_layout.generator_fields()
+    assert fields is not None
     left, following, saved = (
-        (state + offset).to(pointer(type)) for offset, type in zip(_OFFSETS, (I32, I64, I64))
+        (generator + (fields.twister + offset)).to(pointer(I32))
+        for offset in torch_layout.TWISTER_FIELDS
     )
+    # As in torch's own draws, so that no two threads get the same words.
+    b.call(system.c_function(system.LOCK_MUTEX), [generator + fields.mutex], I32)
     words, drawn = b.stack(I32, 2 * _WORDS), b.stack(I32, _WORDS + 2 * _LANES)
     with b.loop(0, _WORDS, _LANES) as i:
-        b.store(words + i, b.load(saved + i, _LANES).to(I32))
+        b.store(words + i, b.load(saved + i, _LANES))
 
     # An element takes two words, so one may be left over from one round for the next.
     position, done, spare = b.variable(_WORDS + 1 - left[0].to(I64)), b.variable(0), b.variable(0)
@@ -103,9 +107,10 @@ def _define(dtype: torch.dtype, module: Module) -> None:
         done.value += pairs
 
     with b.loop(0, _WORDS, _LANES) as i:
-        b.store(saved + i, b.load(words + i, _LANES).to(I64) & 2**32 - 1)
+        b.store(saved + i, b.load(words + i, _LANES))
     left[0] = (_WORDS + 1 - position.value).to(I32)
-    following[0] = position.value
+    following[0] = position.value.to(I32)
+    b.call(system.c_function(system.UNLOCK_MUTEX), [generator + fields.mutex], I32)
 
 
 def _twist(b: Builder, words: Register) -> None:

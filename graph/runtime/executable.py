@@ -19,7 +19,7 @@ from eagertrace.graph.codegen.program import Program
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.graph.runtime import bridge, driver, threads
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 
 
 class Parameter(NamedTuple):
@@ -81,9 +81,9 @@ def entry(
         "take_seat": take_seat,
         "launch": bridge.launcher(slots, program.holds_gil),
         "team_size": threads.team_size,
-        "empty": torch_private.empty_on_cpu,
-        "read": torch_private.read_pointer,
-        "bump": torch_private.bump_versions,
+        "empty": torch_tensors.empty_on_cpu,
+        "read": torch_tensors.read_pointer,
+        "bump": torch_tensors.bump_versions,
         "conform": _conform,
         "failure": _failure,
     }
@@ -133,7 +133,7 @@ def _conform(tensor: Tensor, parameter: Parameter) -> Tensor:
             f"a tensor that was {type} with strides {type.strides} when recorded "
             f"is now {found} with strides {found.strides}"
         )
-    return torch_private.empty_on_cpu(type.shape, type.strides, type.dtype).copy_(tensor)
+    return torch_tensors.empty_on_cpu(type.shape, type.strides, type.dtype).copy_(tensor)
 
 
 def _failure(bits: int) -> Exception:

@@ -20,7 +20,7 @@ from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.graph.runtime.specialising import Specialiser
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes, torch_tensors
 
 
 class Runner:
@@ -57,13 +57,13 @@ class Runner:
 
     def _fast_plan(self, inputs: Sequence[Any]) -> Any:
         tensors = [item for item in inputs if isinstance(item, Tensor)] + self._constants
-        if torch.get_default_dtype() is not self._default_dtype or torch_private.is_transformed():
+        if torch.get_default_dtype() is not self._default_dtype or torch_modes.is_transformed():
             return None
         wants_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         check, plan = self._fast.get(wants_gradients, (None, None))
         if check is None or not check(*tensors):
             plan = self._new_plan(inputs, wants_gradients)
-            self._fast[wants_gradients] = torch_private.metadata_check(tensors), plan
+            self._fast[wants_gradients] = torch_tensors.metadata_check(tensors), plan
         return plan
 
     def _new_plan(self, inputs: Sequence[Any], wants_gradients: bool) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import span
 from eagertrace.graph.ir.nodes import Value
-from eagertrace.ops.private.torch_private import read_pointer
+from eagertrace.ops.private.torch_tensors import read_pointer
 
 Span = tuple[int, int, bool]  # The first byte, the end, and whether the graph writes there.
 

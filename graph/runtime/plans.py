@@ -9,7 +9,7 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.overlap import overlap_check
 from eagertrace.graph.runtime.python import Run, generate
-from eagertrace.ops.private.torch_private import set_versions, version_of
+from eagertrace.ops.private.torch_tensors import set_versions, version_of
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from eagertrace.graph.autodiff.recompute import reraise
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.graph.runtime.undo import Journal
-from eagertrace.ops.private.torch_private import set_versions, version_of
+from eagertrace.ops.private.torch_tensors import set_versions, version_of
 
 # Takes a node, its kernel and the kernel's arguments. It must call the kernel and give its result.
 Probe = Callable[..., Any]

@@ -11,7 +11,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.runtime.blame import blame
 from eagertrace.graph.runtime.undo import Journal, undo_points
 from eagertrace.graph.weights.derived import Constants, Derived
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 
 Run = Callable[..., Any]  # Takes a graph's inputs; gives a tuple of its outputs.
 
@@ -34,10 +34,10 @@ def generate(
     has_journal = writer.body(undoes=failed is not None)
     lines = writer.lines
     if any(node.op.obeys_modes for node in graph):
-        guards = [] if autograd else [torch_private.below_autograd]
+        guards = [] if autograd else [torch_modes.below_autograd]
         # A recorded graph holds the casts that autocast made. One built by hand leaves it on.
         if graph.is_recorded:
-            guards.append(torch_private.without_autocast)
+            guards.append(torch_modes.without_autocast)
         if guards:
             lines = [f"with {', '.join(writer.bound(g) + '()' for g in guards)}:", *_indent(lines)]
     switches = any(node.op.obeys_modes and node.grad_enabled is not None for node in graph)
@@ -59,7 +59,7 @@ def generate(
         "Journal": Journal,
         "failed": failed,
         "is_grad_enabled": torch.is_grad_enabled,
-        "set_grad_enabled": torch_private.set_grad_enabled,
+        "set_grad_enabled": torch_modes.set_grad_enabled,
     }
     header = f"def replay({', '.join(f'x{n}' for n in range(len(graph.inputs)))}):"
     exec(compile("\n".join([header, *_indent(source)]), "<replay>", "exec"), namespace)

@@ -15,7 +15,7 @@ from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.plans import AsRecorded, Compiled, Options, RunPlan
-from eagertrace.ops.private.torch_private import IS_PROFILING, PROFILER
+from eagertrace.ops.private.torch_modes import IS_PROFILING, PROFILER
 
 
 class Replay:

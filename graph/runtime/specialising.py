@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.ops import allowlist
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import system, torch_modes, torch_tensors
 from eagertrace.ops.registry import REGISTRY, Op, holds, map_leaves
 
 MAX_SIZES = 16  # Sets of input sizes that have a plan at one time.
@@ -43,7 +42,7 @@ class Specialiser:
         self.plans = collections.OrderedDict[Hashable, Run]()
         self._plain = generate(self.graph, autograd=True, failed=reraise)
         self._calls = collections.Counter[Hashable]()
-        self._lock = threading.Lock()
+        self._lock = system.new_lock()
         self._first_calls = 1 if is_optimized else 2
         # Native code rounds otherwise, which state would carry on. So only `optimize` asks for it.
         has_state = any(value.is_written for value in graph.constants)
@@ -59,12 +58,12 @@ class Specialiser:
         inputs = list(given)
         for position in self._loose:
             inputs[position] = inputs[position].contiguous()
-        if not self._stays_plain and not torch_private.is_transformed():
+        if not self._stays_plain and not torch_modes.is_transformed():
             plan = self._plan(inputs)
             if plan is not None:
                 return plan(*inputs)
         _check_named_sizes(self.graph, inputs)
-        with torch_private.without_autocast():  # The graph holds the casts that autocast made.
+        with torch_modes.without_autocast():  # The graph holds the casts that autocast made.
             return self._plain(*inputs)
 
     def _plan(self, inputs: list[Any]) -> Run | None:
@@ -180,7 +179,7 @@ def _rehearse(graph: Graph, inputs: Sequence[Any]) -> dict[Value, Any]:
     with contextlib.ExitStack() as stack:
         if any(node.is_random for node in graph):
             stack.enter_context(torch.random.fork_rng([d for d in devices if d.type != "cpu"]))
-        stack.enter_context(torch_private.without_autocast())
+        stack.enter_context(torch_modes.without_autocast())
         generate(twin, autograd=False, failed=reraise)(*given)
     return numbers
 
@@ -209,9 +208,9 @@ _OBSERVING = inspect.signature(lambda inputs, outputs: None)
 
 def _place(tensor: Tensor, others: list[tuple[Tensor, Value]]) -> tuple[TensorType, Value | None]:
     """A tensor's type, and the owner of its memory if it shares that of one of the others."""
-    storage = torch_private.storage_id(tensor)
+    storage = torch_tensors.storage_id(tensor)
     for other, source in others:
-        if torch_private.storage_id(other) == storage:
+        if torch_tensors.storage_id(other) == storage:
             start = (other.storage_offset() - source.type.offset) * other.itemsize
             offset = int(tensor.storage_offset() - start // tensor.itemsize)
             return TensorType.of(tensor, offset), source.root

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import statistics
 import time
@@ -14,7 +13,7 @@ import torch
 
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I32
+from eagertrace.graph.codegen.llvm.values import I32, I64, pointer
 from eagertrace.graph.codegen.loops.statements import Step
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
@@ -22,6 +21,7 @@ from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.passes.batch_norm import unfold_batch_norms
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.probing import probed, rehearsal
+from eagertrace.ops.private import cpython_private
 
 WARM_RUNS, FEWEST_RUNS, MOST_RUNS = 2, 5, 200
 SECONDS = 0.3  # Runs go on for this long, within those limits.
@@ -42,18 +42,22 @@ class _Clocks:
         self.nodes = [
             [n for n in dict.fromkeys(group[0].nodes) if n is not None] for group in groups
         ]
-        self.readings = np.zeros((len(groups) + 1, 2), np.int64)  # Each is a C `timespec`.
+        self.readings = np.zeros((len(groups) + 1, 1), np.int64)  # In nanoseconds.
         self.steps = []
         for reading, group in zip(self.readings, [*groups, []]):
             self.steps += [Step(Kernel(_emit_clock, ()), [reading.ctypes.data], 0), *group]
 
     def seconds(self) -> list[float]:
-        return (np.diff(self.readings[:, 0] * 10**9 + self.readings[:, 1]) / 1e9).tolist()
+        return (np.diff(self.readings[:, 0]) / 1e9).tolist()
 
 
 def _emit_clock(builder: Builder, call: KernelCall) -> None:
-    address = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-    builder.call(address, [builder.constant(time.CLOCK_MONOTONIC, I32), call.integer()], I32)
+    clock = cpython_private.c_function(cpython_private.CLOCK)
+    reading = call.integer().to(pointer(I64))
+    if cpython_private.CLOCK_STORES:
+        builder.call(clock, [reading], I32)
+    else:
+        reading[0] = builder.call(clock, [], I64)
 
 
 def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:

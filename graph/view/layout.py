@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import collections
 import functools
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eagertrace.graph.view.faces import Face
 from eagertrace.graph.view.wiring import Edge
+from eagertrace.ops.private import system
 
 GAP = 16  # Between neighbours in a row.
 MOST_FOR_GRAPHVIZ = 700  # Items. Its time grows faster than their number.
-_graphviz_lock = threading.Lock()  # It keeps its state in globals.
+_graphviz_lock = system.new_lock()  # It keeps its state in globals.
 
 
 @dataclass(eq=False)

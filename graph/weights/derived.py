@@ -12,7 +12,7 @@ from torch import Tensor
 from eagertrace.graph.ir.nodes import Node, Value, exact_key
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights.snapshots import Comparison, Snapshot, can_follow, snapshot
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import Op, map_leaves
 
 MAX_DEPTH = 40  # Of derivations from derivations; keeps their evaluation's recursion shallow.
@@ -65,7 +65,7 @@ class Derived:
         return self._from({key: source.detach() for key, source in self.sources.items()})
 
     def _from(self, sources: dict[int, Tensor]) -> Tensor:
-        with torch.inference_mode(False), torch.no_grad(), torch_private.without_autocast():
+        with torch.inference_mode(False), torch.no_grad(), torch_modes.without_autocast():
             return _resolve(self, sources)
 
 

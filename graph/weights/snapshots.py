@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.memory import extent, strided_copy
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.ops.private.torch_private import read_pointer, version_of
+from eagertrace.ops.private.torch_tensors import read_pointer, version_of
 
 MOST_COMPARED = 1 << 16  # Bytes. Nothing that is derived from a larger tensor is kept.
 _SAMPLES, _SAMPLE_BYTES = 4, 64

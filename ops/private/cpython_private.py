@@ -1,10 +1,12 @@
 """Everything that eagertrace knows of CPython's insides: frames, bytecode and object layouts.
 
-Memory is only ever read. A *word* is the index of eight bytes of it in `WORDS` and `OBJECTS`.
+`cpython_checks` tries it. Memory is only ever read.
+A *word* is the index of eight bytes of it in `WORDS` and `OBJECTS`.
 """
 
 import ctypes
 import dis
+import functools
 import importlib
 import logging
 import os
@@ -22,6 +24,7 @@ IS_TESTED = (
     and object.__basicsize__ == 16
     and not sysconfig.get_config_var("Py_GIL_DISABLED")
 )
+TYPE_OFFSET = object.__basicsize__ - 8  # An object's header ends with its class.
 
 # Memory starts at 8, since buffers at address 0 count as missing.
 _LENGTH = sys.maxsize >> 10
@@ -143,7 +146,14 @@ def has_raised(frame: FrameType) -> bool:
 # Classes
 
 _IMMUTABLE = 1 << 8
-_DEALLOCATOR = 6
+_DEALLOCATOR = 52  # Py_tp_dealloc
+
+
+def _function(name: str, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *arguments)((name, ctypes.pythonapi))
+
+
+_slot_of = _function("PyType_GetSlot", ctypes.c_void_p, ctypes.c_int)
 
 
 class _Ordinary:
@@ -155,20 +165,18 @@ def is_immutable(cls: type) -> bool:
 
 
 def is_written_in_python(cls: type) -> bool:
-    mine, ordinary = (WORDS[word_at(id(each)) + _DEALLOCATOR] for each in (cls, _Ordinary))
+    mine, ordinary = (_slot_of(id(each), _DEALLOCATOR) for each in (cls, _Ordinary))
     return mine == ordinary and not is_immutable(cls)
 
 
 # Words that change whenever something does. Each lies inside the object that it speaks for.
 
-
-def _function(name: str, *arguments: Any) -> Any:
-    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *arguments)((name, ctypes.pythonapi))
+_private_function = functools.cache(_function)  # A later Python may lack it.
 
 
 def class_word(cls: type) -> int | None:
     """A class's version, which changes when it or one of its bases is edited."""
-    _function("_PyType_Lookup", ctypes.c_void_p, ctypes.py_object)(id(cls), "__doc__")
+    _private_function("_PyType_Lookup", ctypes.c_void_p, ctypes.py_object)(id(cls), "__doc__")
     word = word_at(id(cls)) + 48
     return word if WORDS[word] & 0xFFFFFFFF else None  # A lookup assigns one, while they last.
 
@@ -178,28 +186,32 @@ def dict_word(mapping: dict[Any, Any]) -> int | None:
     return word_at(id(mapping)) + 3 if VERSION <= (3, 12) else None
 
 
-_dict_pointer = _function("_PyObject_GetDictPtr", ctypes.c_void_p)
-
-
 def namespace_word(instance: object) -> int | None:
-    address = _dict_pointer(id(instance))
+    address = _private_function("_PyObject_GetDictPtr", ctypes.c_void_p)(id(instance))
     return word_at(address) if address else None
 
 
 def type_word(instance: object) -> int:
-    return word_at(id(instance)) + 1
+    return word_at(id(instance) + TYPE_OFFSET)
 
 
 def field_word(instance: object, descriptor: Any) -> int | None:
     """Where an attribute that a class defines in C is kept, if that is known."""
     if type(descriptor) is MemberDescriptorType:
-        definition = word_at(WORDS[word_at(id(descriptor)) + 5])
+        definition = word_at(WORDS[word_at(id(descriptor)) + _MEMBER_DEFINITION])
         return word_at(id(instance) + WORDS[definition + 2])
     if type(instance) is FunctionType and descriptor.__name__ in _FUNCTION_FIELDS:
         return word_at(id(instance)) + _FUNCTION_FIELDS[descriptor.__name__]
     return None
 
 
+def is_member_known(descriptor: Any, cls: type) -> bool:
+    """Whether `field_word` would follow the right pointer. A class holds its slots' definitions."""
+    definition = WORDS[word_at(id(descriptor)) + _MEMBER_DEFINITION]
+    return 0 < definition - id(cls) <= type.__basicsize__ + 8 * type.__itemsize__
+
+
+_MEMBER_DEFINITION = 5
 _FUNCTION_FIELDS = {"__name__": 4, "__qualname__": 5, "__code__": 6}
 
 
@@ -219,7 +231,6 @@ def function_words(function: FunctionType) -> list[int]:
 
 # Native code as a builtin function
 
-BYTES_OFFSET = bytes.__basicsize__ - 1  # Where the contents of a bytes object begin.
 _FAST_CALL = 0x80
 _definitions: dict[tuple[str, int], Any] = {}  # A builtin points to its definition for good.
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)(
@@ -241,6 +252,16 @@ def builtin(name: str, address: int, bound: object) -> Any:
     definition = _Definition(name.encode(), address, _FAST_CALL, None)
     definition = _definitions.setdefault((name, address), definition)
     return _new_builtin(ctypes.addressof(definition), bound, "eagertrace")
+
+
+def c_function(name: str) -> int:
+    """The address of a function of Python's C interface."""
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+
+
+# `time.perf_counter_ns` for a thread without the GIL. From 3.13 on it stores through a pointer.
+CLOCK_STORES = VERSION >= (3, 13)
+CLOCK = "PyTime_PerfCounterRaw" if CLOCK_STORES else "_PyTime_GetPerfCounter"
 
 
 # Private parts of the standard library

@@ -9,7 +9,7 @@ from torch import nn
 
 import eagertrace as et
 from eagertrace.graph import progress
-from eagertrace.ops.private.torch_private import IS_PROFILING, PROFILER
+from eagertrace.ops.private.torch_modes import IS_PROFILING, PROFILER
 
 
 class Lookup(nn.Module):

@@ -24,14 +24,14 @@ from traitlets.config import Config
 
 from eagertrace import trace
 from eagertrace.ops import symbolic
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 
 X = torch.ones(2)
 
 
 def hooks():
     tools = [sys.monitoring.get_tool(n) for n in range(6)] if hasattr(sys, "monitoring") else []
-    modes = torch_private.is_transformed(), torch.autograd.is_multithreading_enabled()
+    modes = torch_modes.is_transformed(), torch.autograd.is_multithreading_enabled()
     return sys.gettrace(), sys.getprofile(), gc.isenabled(), tools, modes, symbolic.slot.recorder
 
 
@@ -209,7 +209,7 @@ def test_coverage_sees_a_capture(core, monkeypatch):
 def test_threads_capture_and_replay_at_once():
     import torch._dynamo
 
-    stance, interval = torch_private.compiler_stance(), sys.getswitchinterval()
+    stance, interval = torch_modes.compiler_stance(), sys.getswitchinterval()
     shared, barrier = trace(lambda x: x.exp() + 1), threading.Barrier(4, timeout=60)
 
     def work(_):
@@ -224,7 +224,7 @@ def test_threads_capture_and_replay_at_once():
             list(pool.map(work, range(4)))
     finally:
         sys.setswitchinterval(interval)
-    assert torch_private.compiler_stance() is stance
+    assert torch_modes.compiler_stance() is stance
 
 
 def test_a_first_call_keeps_no_argument_alive():

@@ -10,7 +10,7 @@ import eagertrace as et
 from eagertrace.graph.codegen import program
 from eagertrace.graph.compile import lower
 from eagertrace.graph.runtime.python import generate
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.registry import VIEW
 
 
@@ -44,7 +44,7 @@ def is_one_program(graph):
 
 def check(fn, *args, whole=True, team_sizes=(1, 2, 5), **tolerance):
     """Compare results, strides and writes to the arguments. Returns the lowered graph."""
-    with mock.patch.object(torch_private, "empty_on_cpu", fenced):
+    with mock.patch.object(torch_tensors, "empty_on_cpu", fenced):
         graph, run = lowered(fn, *args, always_parallel=True)
     assert is_one_program(graph) or not whole, graph.log
     written = [fenced_copy(x, False) for x in args]

@@ -15,7 +15,7 @@ from torch import nn, randn
 from eagertrace.graph.codegen.cpu import bands
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.runtime import executable
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 
 
 def _fenced_arena(size):
@@ -36,7 +36,7 @@ def chains_of(fn, *args, rooms=(0, 0.05)):
         with (
             mock.patch.multiple(bands, _LARGE=0, _FEWEST_PARTS=0, _ROOM=room),
             mock.patch.object(bands, "_joined", wraps=bands._joined) as joined,
-            mock.patch.object(torch_private, "empty_on_cpu", fenced),
+            mock.patch.object(torch_tensors, "empty_on_cpu", fenced),
         ):
             _, run = lowered(fn, *args, always_parallel=True)
         for count in (1, 2, 5):

@@ -14,7 +14,7 @@ from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights import derived, snapshots
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.registry import map_leaves
 
 _mprotect = ctypes.CDLL(None).mprotect
@@ -80,7 +80,7 @@ def check(op, *args, constants=(), **kwargs):
     """Hold native code to eager's result, at several numbers of threads."""
     program = "eagertrace.graph.codegen.program"
     with (
-        mock.patch.object(torch_private, "empty_on_cpu", fenced),
+        mock.patch.object(torch_tensors, "empty_on_cpu", fenced),
         mock.patch.multiple(program, WORK_PER_THREAD=1, WORK_FOR_A_TEAM=0),
     ):
         graph, feed = lowered(op, *args, constants=constants, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 from eagertrace.tracing.guards import differences, fast_checks
 from eagertrace.tracing.guards.plan import GuardPlan, Lessons, Number
 from eagertrace.tracing.guards.source import Source
@@ -122,7 +122,7 @@ class Binding:
             MISS=MISS,
             modes=modes,
             is_inference=torch.is_inference_mode_enabled,
-            mode_count=torch_private.torch_function_mode_count,
+            mode_count=torch_modes.torch_function_mode_count,
             metadata=fast_checks.Metadata(loose),
             pinned=fast_checks.PinnedMetadata(pinned),
             pinned_places=fast_checks.PinnedPlaces(plan.pinned_places),

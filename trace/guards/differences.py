@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 from eagertrace.tracing.guards import fast_checks
 from eagertrace.tracing.guards.plan import Alias, Bind, Expected, GuardPlan, Lessons, Number, Same
 from eagertrace.tracing.watch import places
@@ -32,7 +32,7 @@ def differences(
                 lines.append(f"{places.name_of(known)}  is now the same object as {name}")
     for known in plan.inspected:
         if known in loaded or known not in plan.loose:
-            now = torch_private.tensor_metadata(loaded.get(known, known.value))
+            now = torch_tensors.tensor_metadata(loaded.get(known, known.value))
             if now != known.metadata:
                 lines += _compare_metadata(places.name_of(known), known.metadata, now)
     for name, now in fast_checks.modes().items():

@@ -7,14 +7,14 @@ passes. So the fast test only ever has to show that nothing has changed since.
 import collections
 import itertools
 import operator
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, system, torch_layout, torch_modes, torch_tensors
+from eagertrace.ops.private.cpython_checks import objects_are_known
 from eagertrace.ops.private.cpython_private import WORDS
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.places import Known, Place
@@ -30,13 +30,13 @@ def _never(*_: Any) -> bool:
 
 
 def modes() -> dict[str, Any]:
-    stack = torch_private.torch_function_modes()
+    stack = torch_modes.torch_function_modes()
     found = {
         "torch.is_grad_enabled()": torch.is_grad_enabled(),
         "torch.is_inference_mode_enabled()": torch.is_inference_mode_enabled(),
         "torch.get_default_dtype()": torch.get_default_dtype(),
         "the default device": tuple(str(getattr(mode, "device", type(mode))) for mode in stack),
-        "__torch_function__ is enabled": torch_private.torch_function_is_enabled(),
+        "__torch_function__ is enabled": torch_modes.torch_function_is_enabled(),
         "torch.is_autocast_cache_enabled()": torch.is_autocast_cache_enabled(),
     }
     for device in ("cpu", "cuda", "mps", "xpu"):
@@ -54,8 +54,8 @@ class Modes:
     def slow(self) -> bool:
         if modes() != self.expected:
             return False
-        if not torch_private.torch_function_mode_count():
-            self.fast = torch_private.modes_check()
+        if not torch_modes.torch_function_mode_count():
+            self.fast = torch_modes.modes_check()
         return True
 
 
@@ -65,9 +65,9 @@ class Metadata:
         self.fast: Callable[..., bool] = _never
 
     def slow(self, *tensors: torch.Tensor) -> bool:
-        if not all(map(operator.eq, map(torch_private.tensor_metadata, tensors), self.expected)):
+        if not all(map(operator.eq, map(torch_tensors.tensor_metadata, tensors), self.expected)):
             return False
-        self.fast = torch_private.metadata_check(tensors)
+        self.fast = torch_tensors.metadata_check(tensors)
         return True
 
 
@@ -84,12 +84,12 @@ class PinnedMetadata:
 
         found = []
         for tensor, expected in zip(self.tensors, self.expected):
-            found.append(torch_private.metadata_words(tensor))  # First, in case a thread writes.
-            if torch_private.tensor_metadata(tensor) != expected:
+            found.append(torch_layout.metadata_words(tensor))  # First, in case a thread writes.
+            if torch_tensors.tensor_metadata(tensor) != expected:
                 return False
         self.fast = unchanged = stamp(itertools.chain(*found))
         if others := [tensor for tensor, words in zip(self.tensors, found) if not words]:
-            check = torch_private.metadata_check(others)
+            check = torch_tensors.metadata_check(others)
             self.fast = lambda: unchanged() and check(*others)
         return True
 
@@ -163,7 +163,7 @@ class PinnedPlaces:
 
     def __init__(self, pinned_places: list[Place]) -> None:
         self.fast: Callable[[], bool] = _never
-        self.lock = threading.RLock()
+        self.lock = system.new_lock()
         self.behind: dict[int, list[Place]] = collections.defaultdict(list)
         self.classes: dict[int, type] = {}
         self.verified: dict[int, int] = {}  # What each word held when its places last did.
@@ -172,7 +172,9 @@ class PinnedPlaces:
         self.each_time: list[Place] = []
         class_words: dict[Known, int | None] = {}
         for place in pinned_places:
-            if place.reader not in _CLASS_READERS:
+            if not objects_are_known():
+                words: list[int | None] = [None]
+            elif place.reader not in _CLASS_READERS:
                 words = _words(place)
             elif cpython_private.is_immutable(place.owner.value):
                 continue

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.places import Known, Place, Reader
@@ -282,7 +282,7 @@ def _add_tensors(plan: GuardPlan, notes: Notes, used: set[Known], arguments: set
                 f"{places.name_of(known)} is a sparse or nested tensor",
                 "Only dense tensors can be guarded.",
             )
-        now = known.metadata if known in arguments else torch_private.tensor_metadata(known.value)
+        now = known.metadata if known in arguments else torch_tensors.tensor_metadata(known.value)
         if now[:5] != known.metadata[:5] and notes.guards:  # The recorder replays requires_grad.
             raise Refused(
                 f"it changes the shape or dtype of {places.name_of(known)}",

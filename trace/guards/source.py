@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_tensors
 from eagertrace.tracing.guards.plan import Alias, Bind, Check, Expected, GuardPlan, Number, Same
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, namespace_place
@@ -240,9 +240,9 @@ class ResultWriter:
         if type(tensor) is not torch.Tensor:
             raise _unbuildable(f"a new {title(type(tensor))}")
         output = f"outputs[{len(self.outputs)}]"
-        if self.notes.guards and not torch_private.is_view(tensor):
+        if self.notes.guards and not torch_tensors.is_view(tensor):
             # Below autograd, the same ops may give a view.
-            output = f"{self.source.constant(torch_private.unviewed)}({output})"
+            output = f"{self.source.constant(torch_tensors.unviewed)}({output})"
         name = self._name(tensor, output)
         self.outputs.append(tensor)
         self._attributes(name, tensor, depth)

@@ -13,7 +13,6 @@ from torch import Tensor
 from eagertrace.graph.ir.memory import extent
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.ops.private.torch_private import has_plain_memory
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 
 
@@ -33,7 +32,7 @@ class Arrays:
             self.tape.bind(tensor, self.tape.detached(self.tape.value(followed)))
             return
         value = self.tape.literal(tensor).output
-        is_own = is_copied or has_plain_memory(tensor.untyped_storage())
+        is_own = is_copied or tensor.untyped_storage().resizable()  # Borrowed memory is not.
         if not is_own and tensor.numel() and tensor.is_cpu:
             if tensor.clone().stride() != tensor.stride():
                 raise _shares_memory()

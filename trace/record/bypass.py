@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_catalog, torch_ops
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.watch.listener import After
@@ -33,7 +33,7 @@ def before_call(
     try:
         return _before_call(recorder, name, args, kwargs)
     except Unrecordable:
-        torch_private.remove_mode(recorder)  # Parts of torch go another way under any mode.
+        torch_ops.remove_mode(recorder)  # Parts of torch go another way under any mode.
         raise
 
 
@@ -45,7 +45,7 @@ def _before_call(
             "it calls matrix_rank with out=",
             "Torch leaves that tensor unwritten while ops are recorded. Use the result.",
         )
-    if name in torch_private.BYPASSING or name.startswith(torch_private.RAW_WRITERS):
+    if name in torch_catalog.BYPASSING or name.startswith(torch_catalog.RAW_WRITERS):
         raise _unseen(f"calls {name}()")
     recorder.uninitialised.is_asked_for = "empty" in name
     recorder.copies_data = name in ("tensor", "new_tensor")
@@ -91,7 +91,7 @@ def _after_call(recorder: Recorder, name: str, tensors: list[Tensor], result: An
     for tensor in unconsumed:
         if id(tensor) not in returned:
             _check_values(recorder, name, tensor)
-    if name == torch_private.PACK:
+    if name == torch_catalog.PACK:
         _check_values(recorder, name, result[1])
 
 
@@ -109,9 +109,9 @@ def _check_values(recorder: Recorder, name: str, tensor: Tensor) -> None:
 def before_attribute(
     recorder: Recorder, tensor: Tensor, name: str, store: bool, value: Any
 ) -> None:
-    if name in torch_private.BYPASSING:
+    if name in torch_catalog.BYPASSING:
         raise _unseen(f"reads {name}")
-    if not store or name in (*torch_private.GRAD_NAMES, "real", "imag"):
+    if not store or name in (*torch_catalog.GRAD_NAMES, "real", "imag"):
         return
     if name == "requires_grad":
         recorder.history.before_flag_is_set(tensor, value)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.fallback import declared_form
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import Args, Op, holds, leaves, map_leaves
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sources import Line, user_line
@@ -109,7 +109,7 @@ class Compounds:
         compound.grad_enabled = self.tape.grad_mode()
         if len(outputs) < len(results) or not all(isinstance(x, _PLAIN) for x in leaves(values)):
             compound.problem = "takes or returns something other than tensors and plain values"
-        elif changed_reads > changed_before or torch_private.autocast_is_on():
+        elif changed_reads > changed_before or torch_modes.autocast_is_on():
             compound.problem = "depends on a setting that the call changes, such as autocast"
         self._closed.append((start, compound))
         return compound

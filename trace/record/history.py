@@ -11,7 +11,7 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_autograd, torch_tensors
 from eagertrace.ops.registry import Op
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.watch.watch import Watch
@@ -50,7 +50,7 @@ class History:
         elif tensor.requires_grad and not value.requires_grad and torch.is_grad_enabled():
             if tensor.grad_fn is not None:
                 self._reconnect(tensor, value)
-            elif not torch_private.follows_its_base(tensor):
+            elif not torch_tensors.follows_its_base(tensor):
                 self._set_flag(value, True)
 
     def after_op(self, node: Node) -> None:
@@ -151,7 +151,7 @@ class History:
                 leaves.append(node.variable)
         for leaf in leaves:
             if self.tape.value(leaf).node is None:
-                for name in torch_private.LEAF_STATE:
+                for name in torch_autograd.LEAF_STATE:
                     watch.touch(leaf, name)
 
     def classify(self, outputs: Sequence[Tensor]) -> tuple[list[int], list[int]]:
@@ -164,7 +164,7 @@ class History:
                     "Use an out-of-place op.",
                 )
         histories = [tensor.grad_fn for tensor in outputs] if self.tape.reshapes_in_place else []
-        if any(map(torch_private.is_overwritten, _walk(histories, lambda _: False))):
+        if any(map(torch_autograd.is_overwritten, _walk(histories, lambda _: False))):
             raise Unrecordable(
                 "it reshapes a tensor in place, and has changed one that its backward needs",
                 "That backward raises, but a replay's might not. Use ops without the underscore.",
@@ -174,7 +174,7 @@ class History:
             if not tensor.requires_grad:
                 continue
             if tensor.grad_fn is None:
-                if torch_private.follows_its_base(tensor):
+                if torch_tensors.follows_its_base(tensor):
                     continue
                 if tensor.grad is not None:
                     raise Unrecordable(
@@ -198,8 +198,8 @@ def _refuse_compiled_function(tensor: Tensor, value: Value) -> None:
 
 
 def _is_spent(tensor: Tensor) -> bool:
-    nodes = list(_walk([tensor.grad_fn], torch_private.is_freed))
-    if not any(map(torch_private.is_freed, nodes)):
+    nodes = list(_walk([tensor.grad_fn], torch_autograd.is_freed))
+    if not any(map(torch_autograd.is_freed, nodes)):
         return False
     if any(hasattr(node, "variable") for node in nodes):
         raise Unrecordable(

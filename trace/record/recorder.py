@@ -17,8 +17,9 @@ from eagertrace.graph.runtime.fetching import Session
 from eagertrace.ops import symbolic
 from eagertrace.ops.collectives import collectives
 from eagertrace.ops.fallback import fallback_op
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_catalog, torch_modes, torch_ops
 from eagertrace.ops.registry import Args, Op, leaves
+from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record import bypass, optimizers
 from eagertrace.tracing.record.arrays import Arrays
@@ -29,14 +30,13 @@ from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
-from eagertrace.tracing.watch.settings import SharedSetting, recover
 from eagertrace.tracing.watch.watch import Watch
 
 aten = torch.ops.aten
 # Frames that the watcher of Python state skips, with all that they call.
 IGNORED: set[CodeType] = {symbolic.active_recorder.__code__}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
-_STANCE = SharedSetting(torch_private.compiler_stance, torch_private.set_compiler_stance)
+_STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
 _GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
 
 
@@ -45,7 +45,7 @@ def ignored(function: Any) -> Any:
     return function
 
 
-class Recorder(torch_private.DispatchMode):
+class Recorder(torch_ops.DispatchMode):
     """Puts each op on the tape. As the watcher's listener it also learns what bypasses dispatch."""
 
     supports_higher_order_operators = True  # They are refused, which is better than an error.
@@ -71,8 +71,8 @@ class Recorder(torch_private.DispatchMode):
         self._default_dtype = torch.get_default_dtype()
         self.ignored: Collection[CodeType] = IGNORED
         self.intercepts: Mapping[CodeType, Callable[[FrameType], After | None]] = {
-            torch_private.MODULE_CALL: self._module_starts,
-            torch_private.LIBRARY_OP_CALL: self._library_op_starts,
+            torch_catalog.MODULE_CALL: self._module_starts,
+            torch_ops.LIBRARY_OP_CALL: self._library_op_starts,
             **dict.fromkeys(_GRAPH_CALLS, lambda _: self.watch.may_fill_cache()),
             **dict.fromkeys(optimizers.step_codes(), self._step_starts),
             **dict.fromkeys(optimizers.group_codes(), self._group_starts),
@@ -100,15 +100,15 @@ class Recorder(torch_private.DispatchMode):
 
     def _install(self) -> None:
         if "torch._dynamo" in sys.modules:
-            _STANCE.hold(self, torch_private.eager_stance())
+            _STANCE.hold(self, torch_modes.eager_stance())
         symbolic.slot.recorder = self
         torch.clear_autocast_cache()  # A cached cast would never reach the tape.
         # A backward on a GPU would run hooks in another thread, which nothing watches.
         torch.autograd.set_multithreading_enabled(False)
-        torch_private.push_mode(self)
+        torch_ops.push_mode(self)
 
     def _remove(self, is_multithreaded: bool) -> None:
-        torch_private.remove_mode(self)
+        torch_ops.remove_mode(self)
         torch.autograd.set_multithreading_enabled(is_multithreaded)
         symbolic.slot.recorder = None
         _STANCE.release(self)
@@ -148,18 +148,18 @@ class Recorder(torch_private.DispatchMode):
         return self.watch.unwatched(self._dispatch, overload, args, kwargs or {})
 
     def _dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
-        if not torch_private.is_operator(overload):
+        if not torch_ops.is_operator(overload):
             self.attempt(_refuse, f"it calls {overload}", "Higher-order ops are not replayed.")
             return overload(*args, **kwargs)
         if overload.namespace == "profiler":
             return overload(*args, **kwargs)
-        if torch_private.is_composite(overload):
-            return torch_private.run_composite(self, overload, args, kwargs)
+        if torch_ops.is_composite(overload):
+            return torch_ops.run_composite(self, overload, args, kwargs)
         op = fallback_op(overload)
         noted = self.attempt(self._before, op, args, kwargs)
         try:
-            if op.writes and not torch_private.schema_of(overload).returns:
-                with torch_private.counting_versions():
+            if op.writes and not torch_ops.schema_of(overload).returns:
+                with torch_ops.counting_versions():
                     result = overload(*args, **kwargs)
             else:
                 result = overload(*args, **kwargs)
@@ -222,7 +222,7 @@ class Recorder(torch_private.DispatchMode):
     def torch_call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> After | None:
-        if cls := torch_private.applied_function(function):
+        if cls := torch_catalog.applied_function(function):
             return self.attempt(self._function_starts, cls, args, kwargs)
         return self.attempt(bypass.before_call, self, function, args, kwargs)
 

@@ -16,7 +16,7 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Signature
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.runtime.python import Run
-from eagertrace.ops.private.torch_private import version_of
+from eagertrace.ops.private.torch_tensors import version_of
 from eagertrace.tracing.guards.binding import Binding, Layout
 from eagertrace.tracing.record import naming, optimizers
 from eagertrace.tracing.record.recorder import Recorder

@@ -13,8 +13,8 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.ops.fallback import fallback_op, pure_twin
-from eagertrace.ops.private import torch_private
-from eagertrace.ops.private.torch_private import storage_id
+from eagertrace.ops.private import torch_tensors
+from eagertrace.ops.private.torch_tensors import storage_id
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing.sources import user_line
 
@@ -57,7 +57,7 @@ class Tape:
             value.requires_grad = tensor.requires_grad
             self.outside[value], self._first[id(tensor)] = tensor, value
             if not tensor.is_inference():
-                self.versions[value] = torch_private.version_of(tensor)
+                self.versions[value] = torch_tensors.version_of(tensor)
             self.bind(tensor, value)
         return value
 
@@ -195,7 +195,7 @@ def _type_of(tensor: Tensor, offset: int = 0) -> TensorType:
             f"it uses a {type(tensor).__name__}", "A subclass of Tensor can redefine any op."
         )
     odd = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
-    if odd or tensor.is_meta or torch_private.is_zero_tensor(tensor):
+    if odd or tensor.is_meta or torch_tensors.is_zero_tensor(tensor):
         raise Unrecordable(
             "it uses a sparse, nested, quantized or meta tensor", "Only dense tensors are replayed."
         )

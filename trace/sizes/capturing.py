@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Signature, Slot, build, describe, parts
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_fakes
 from eagertrace.tracing import flags
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.record.tape import Unrecordable
@@ -36,7 +36,7 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 def capture_with_named_sizes(name: str, call: Call, dynamic: Any) -> Graph:
     try:
-        with flags.raised(flags.EXPORTING):
+        with flags.EXPORTING.held(True):
             return _Capture(name, call, dynamic).graph()
     except Unrecordable as refusal:
         text = message(name, Obstacle(*refusal.args), "cannot be captured with named sizes")
@@ -225,7 +225,7 @@ def _refuse_fixed(conditions: list[Condition], sizes: terms.Sizes) -> None:
 def _refusal(error: Exception) -> Unrecordable:
     """The real call went well, so the error comes of the sizes or of there being no data."""
     line = raising_line(error)
-    if torch_private.needs_data(error):
+    if torch_fakes.needs_data(error):
         return Unrecordable("a shape in it depends on values", "Use masks and torch.where.", line)
     cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
     return Unrecordable(

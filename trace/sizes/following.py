@@ -21,7 +21,14 @@ from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.runtime.probing import rehearsal
 from eagertrace.ops import symbolic
 from eagertrace.ops.fallback import fallback_op, pure_twin
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import (
+    system,
+    torch_autograd,
+    torch_fakes,
+    torch_modes,
+    torch_ops,
+    torch_tensors,
+)
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing import flags
 from eagertrace.tracing.graph import Graph
@@ -35,7 +42,7 @@ from eagertrace.tracing.sources import Line, user_line
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 LONGEST_NAME = 40  # Of a size that is worked out from others.
-_PATCHING = threading.RLock()
+_PATCHING = system.new_lock()
 _ASKING = ("torch", "torch.fx.experimental.symbolic_shapes")  # Where Python's questions pass.
 
 
@@ -63,7 +70,7 @@ class Decisions(ShapeEnv):
     def named(self, name: str, size: int) -> Any:
         symbol = sympy.Symbol(name, integer=True, positive=True)
         self.sizes[symbol] = size
-        return torch_private.symbolic_size(self, symbol, size)
+        return torch_fakes.symbolic_size(self, symbol, size)
 
     def evaluate_expr(self, term: Term, hint: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if not term.free_symbols:
@@ -131,7 +138,7 @@ class SymbolicTape(Tape):
         self.custom: dict[Value, str] = {}  # The results of autograd functions, with their names.
 
     def value(self, tensor: Tensor) -> Value:
-        if torch_private.is_fake(tensor) and self.find(tensor) is None:
+        if torch_fakes.is_fake(tensor) and self.find(tensor) is None:
             raise Unrecordable("it makes a tensor without an op", "Use torch ops.")
         value = super().value(tensor)
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
@@ -156,12 +163,12 @@ def _name(term: Term) -> str | None:
     return name if len(name := terms.text(term)) <= LONGEST_NAME or term.is_Symbol else None
 
 
-class Follower(torch_private.DispatchMode):
+class Follower(torch_ops.DispatchMode):
     def __init__(self, name: str, forced: Mapping[Term, bool]) -> None:
         super().__init__()
         self.tape, self.decisions = SymbolicTape(name), Decisions(forced)
         self.modules, self.compounds = Modules(self.tape), Compounds(self.tape)
-        self.fake_mode = torch_private.fake_mode(self.decisions)
+        self.fake_mode = torch_fakes.fake_mode(self.decisions)
         self.examples: dict[Value, Tensor] = {}  # The real tensor behind each input.
         self.roots: dict[int, nn.Module] = {}  # The outermost modules that ran.
         self._twins: dict[Value, Tensor] = {}  # Real tensors must not reach an op that writes.
@@ -216,9 +223,9 @@ class Follower(torch_private.DispatchMode):
             symbolic.slot.recorder = self
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
-            stack.enter_context(flags.raised(flags.COMPILING))
+            stack.enter_context(flags.COMPILING.held(True))
             stack.enter_context(self.fake_mode)
-            stack.enter_context(torch_private.python_dispatcher())
+            stack.enter_context(torch_fakes.python_dispatcher())
             stack.enter_context(Spelling())
             stack.enter_context(self)
             yield
@@ -227,13 +234,13 @@ class Follower(torch_private.DispatchMode):
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not torch_private.is_operator(overload):
+        if not torch_ops.is_operator(overload):
             raise Unrecordable(f"it calls {overload}", "Higher-order ops are not recorded.")
         if overload.namespace in ("prim", "profiler"):
             return overload(*args, **kwargs)
-        if torch_private.is_composite(overload) and not overload.name().startswith("aten::sym_"):
-            return torch_private.run_composite(self, overload, args, kwargs)
-        if torch_private.backward_number() >= 0:
+        if torch_ops.is_composite(overload) and not overload.name().startswith("aten::sym_"):
+            return torch_ops.run_composite(self, overload, args, kwargs)
+        if torch_autograd.backward_number() >= 0:
             raise Unrecordable("it runs a backward", "Capture the forward pass, and train on that.")
         if overload is torch.ops.aten.mkldnn_rnn_layer.default and args[5].ndim == 3:
             with self:
@@ -241,7 +248,7 @@ class Follower(torch_private.DispatchMode):
         op, tape = fallback_op(overload), self.tape
         tape.source = user_line()
         given = op.bind(*args, **kwargs)
-        if overload is torch.ops.aten.lift_fresh.default and not torch_private.is_fake(args[0]):
+        if overload is torch.ops.aten.lift_fresh.default and not torch_fakes.is_fake(args[0]):
             literal = tape.graph.add_constant(args[0], TensorType.of(args[0]), "literal")
             op = fallback_op(torch.ops.aten.clone.default)
             tape.bind(args[0], literal)
@@ -252,7 +259,7 @@ class Follower(torch_private.DispatchMode):
         fakes = map_leaves(self._fake, given)
         self.decisions.in_kernel = asked = list[Term]()
         try:
-            with torch_private.python_dispatcher():
+            with torch_fakes.python_dispatcher():
                 result = op.run(fakes)
         finally:
             self.decisions.in_kernel = None
@@ -264,7 +271,7 @@ class Follower(torch_private.DispatchMode):
         return next((real for real, fake in twins if fake is result and op.writes), result)
 
     def _fake(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or torch_private.is_fake(leaf):
+        if not isinstance(leaf, Tensor) or torch_fakes.is_fake(leaf):
             return leaf
         value = self.tape.value(leaf)
         if value not in self._twins:
@@ -292,8 +299,8 @@ class Follower(torch_private.DispatchMode):
         for tensor, value in zip(results, node.outputs):
             if isinstance(tensor, Tensor):
                 tape.describe(value, tensor)
-                storage = torch_private.storage_id(tensor)
-                shared = (v.root for t, v in pairs if torch_private.storage_id(t) == storage)
+                storage = torch_tensors.storage_id(tensor)
+                shared = (v.root for t, v in pairs if torch_tensors.storage_id(t) == storage)
                 value.base = next(shared, None)
                 tape.bind(tensor, value)
         return node
@@ -305,7 +312,7 @@ class Follower(torch_private.DispatchMode):
             for each, example in self.examples.items()
             for term, size in zip(self.tape.shapes[each], example.shape)
         }
-        with torch_private.without_modes(), rehearsal(self.tape.graph, ()):
+        with torch_modes.without_modes(), rehearsal(self.tape.graph, ()):
             known = {**self.examples, **self.tape.outside}
             known |= {each: each.data for each in self.tape.graph.constants}
             known = {each: x.clone() if each.is_written else x for each, x in known.items()}

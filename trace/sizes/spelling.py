@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_fakes
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: None}
 # Torch's Python stand-ins for these call other ops than a real call does.
@@ -45,7 +45,7 @@ class Spelling(TorchFunctionMode):
         elif function is F.interpolate:
             result = _interpolate(*args, **kwargs)
         elif function in _KEPT_WHOLE:
-            with torch_private.without_python_dispatcher():
+            with torch_fakes.without_python_dispatcher():
                 result = function(*args, **kwargs)
         return function(*args, **kwargs) if result is None else result
 
@@ -93,7 +93,7 @@ def _interpolate(
         listed = [_scaled(length, scale) for length, scale in zip(input.shape[2:], listed)]
     corners = [] if mode == "nearest" else [bool(align_corners)]
     overload = getattr(torch.ops.aten, _UPSAMPLING[mode, rank]).default
-    with torch_private.without_python_dispatcher():
+    with torch_fakes.without_python_dispatcher():
         return overload(input, listed, *corners, *scales)
 
 

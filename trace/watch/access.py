@@ -9,7 +9,7 @@ import weakref
 from importlib.util import resolve_name
 from typing import Any
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, hidden_state
 from eagertrace.tracing.watch.places import Known
@@ -56,7 +56,7 @@ def read_attribute(notes: Notes, owner: Any, name: str) -> None:
         class_attribute(notes, owner, name)
     elif found is ABSENT and cls is types.MethodType:
         read_attribute(notes, owner.__func__, name)
-    elif cls in weakref.ProxyTypes or (kind is OPAQUE and torch_private.is_autograd_node(cls)):
+    elif cls in weakref.ProxyTypes or (kind is OPAQUE and torch_catalog.is_autograd_node(cls)):
         raise _unguardable(cls, name)
     elif known is not None:
         _read_own(notes, known, name, is_inherited=found is not ABSENT)
@@ -96,7 +96,7 @@ def _check_property(notes: Notes, owner: Any, found: Any) -> None:
     elif type(found.fget) not in (types.FunctionType, type(None)):
         if notes.kind(type(owner)) is OPAQUE or type(found.fget) is operator.itemgetter:
             notes.hand(owner)
-        elif not torch_private.is_harmless(type(owner)):
+        elif not torch_catalog.is_harmless(type(owner)):
             raise _unguardable(type(owner), "a property")
 
 
@@ -129,7 +129,7 @@ def read_field(notes: Notes, owner: Any, descriptor: Any) -> None:
     kind = notes.kind(type(owner))
     if name == "__class__":
         return
-    if kind is TENSOR and descriptor.__objclass__ is torch_private.TensorBase:
+    if kind is TENSOR and descriptor.__objclass__ is torch_catalog.TensorBase:
         notes.listener.tensor_attribute(owner, name, store=False)
         if known is not None:
             read_tensor_field(notes, known, descriptor)
@@ -138,18 +138,18 @@ def read_field(notes: Notes, owner: Any, descriptor: Any) -> None:
     elif known is not None:
         if kind is not FROZEN or name == "__dict__" or descriptor in slots_of(known.cls):
             notes.note(places.field, known, descriptor)
-    elif type(owner) is types.FrameType or torch_private.is_autograd_node(type(owner)):
+    elif type(owner) is types.FrameType or torch_catalog.is_autograd_node(type(owner)):
         raise _unguardable(type(owner), name)
 
 
 def read_tensor_field(notes: Notes, known: Known, descriptor: Any) -> None:
     known.inspected = True
-    if descriptor.__name__ in torch_private.GRAD_NAMES:
+    if descriptor.__name__ in torch_catalog.GRAD_NAMES:
         if notes.note(places.grad, known) is ABSENT:
             raise _unguardable(known.cls, "the grad, which autograd does not keep,")
-    elif descriptor.__name__ in torch_private.GRAD_FN_NAMES:
+    elif descriptor.__name__ in torch_catalog.GRAD_FN_NAMES:
         notes.note(places.grad_fn_name, known)
-    elif descriptor.__name__ in torch_private.TENSOR_STATE_NAMES:
+    elif descriptor.__name__ in torch_catalog.TENSOR_STATE_NAMES:
         notes.note(places.field, known, descriptor)
 
 
@@ -206,11 +206,11 @@ def write_attribute_directly(notes: Notes, owner: Any, name: str, value: Any = A
 
 def write_field(notes: Notes, owner: Any, descriptor: Any, value: Any) -> None:
     known = notes.outside.get(id(owner))
-    if descriptor.__objclass__ is torch_private.TensorBase:
+    if descriptor.__objclass__ is torch_catalog.TensorBase:
         notes.listener.tensor_attribute(
             owner, descriptor.__name__, store=True, value=None if value is ABSENT else value
         )
-        if known is not None and descriptor.__name__ in torch_private.GRAD_NAMES:
+        if known is not None and descriptor.__name__ in torch_catalog.GRAD_NAMES:
             known.inspected = True
             notes.write(places.grad, known)
         elif known is not None:

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.tracing.watch import access, effects, rules
 from eagertrace.tracing.watch.effects import Call
 from eagertrace.tracing.watch.notes import Notes
@@ -81,7 +81,7 @@ def resolve(notes: Notes, call: Call) -> Rule | None:
             return _function_rule(notes, call)
         elif cls in C_METHODS:
             return _method_rule(function.__objclass__, function.__name__)
-        elif torch_private.is_op_class(cls):
+        elif torch_catalog.is_op_class(cls):
             return effects.tensor_function
         else:
             kind = notes.kind(cls)
@@ -125,7 +125,7 @@ def _function_rule(notes: Notes, call: Call) -> Rule:
             return _method_rule(base, name)
     if not issubclass(type(owner), type):
         return impure
-    if torch_private.applied_function(function):
+    if torch_catalog.applied_function(function):
         return effects.autograd_function
     if name in ("__class_getitem__", "__subclasshook__", "__init_subclass__"):
         return blind
@@ -138,7 +138,7 @@ def _is_numpy(named: Any) -> bool:
 
 
 def _method_rule(owner: type, name: str) -> Rule:
-    if owner is torch_private.TensorBase or torch_private.is_engine(owner):
+    if owner is torch_catalog.TensorBase or torch_catalog.is_engine(owner):
         return effects.tensor_function
     if name in _ATTRIBUTE_METHODS and owner not in weakref.ProxyTypes:
         return _ATTRIBUTE_METHODS[name]
@@ -151,7 +151,7 @@ def _method_rule(owner: type, name: str) -> Rule:
         return deep
     if _is_numpy(owner):
         return deep
-    return blind if torch_private.is_harmless(owner) else impure
+    return blind if torch_catalog.is_harmless(owner) else impure
 
 
 def _constructor_rule(notes: Notes, cls: type) -> Rule | None:
@@ -172,16 +172,16 @@ def _constructor_rule(notes: Notes, cls: type) -> Rule | None:
 
 
 def _native_constructor_rule(base: type) -> Rule:
-    is_legacy = base is torch_private.VariableBase or base.__name__.endswith("Tensor")
-    if is_legacy or issubclass(base, torch_private.TensorBase):
+    is_legacy = base is torch_catalog.VariableBase or base.__name__.endswith("Tensor")
+    if is_legacy or issubclass(base, torch_catalog.TensorBase):
         return effects.tensor_function
-    if issubclass(base, (BaseException, torch_private.FunctionBase)):
+    if issubclass(base, (BaseException, torch_catalog.FunctionBase)):
         return blind
     if base in _CONSTRUCTORS:
         return _CONSTRUCTORS[base]
     if base in PLAIN_CLASSES or base.__module__ == "itertools" or _is_numpy(base):
         return deep if base is not np.datetime64 else impure
-    return blind if torch_private.is_harmless(base) else impure
+    return blind if torch_catalog.is_harmless(base) else impure
 
 
 def deep(notes: Notes, call: Call) -> None:
@@ -297,7 +297,7 @@ _METHODS: dict[type, tuple[dict[str, Rule], Rule]] = {
     **dict.fromkeys((list, collections.deque), (_LIST_METHODS, deep)),
     **dict.fromkeys((set, frozenset, tuple), (_CONTAINER_METHODS, inspect)),
     **dict.fromkeys((slice, re.Match, types.SimpleNamespace), ({}, inspect)),
-    **dict.fromkeys((BaseException, torch_private.FunctionBase), ({}, inspect)),
+    **dict.fromkeys((BaseException, torch_catalog.FunctionBase), ({}, inspect)),
     **dict.fromkeys(_BINDERS, (_rules(blind, "__get__"), impure)),
     **dict.fromkeys(FIELDS, (_rules(rules.descriptor, "__get__ __set__"), impure)),
     **dict.fromkeys((property, *TYPE_FORMS), ({}, blind)),
@@ -374,5 +374,5 @@ def _function_rules() -> dict[int, Rule]:
         warnings.warn: effects.warn,
     }
     # Aliases such as `mm` and `spmm` are different objects, but would be one key of a dict.
-    by_id = dict.fromkeys(map(id, torch_private.tensor_functions()), effects.tensor_function)
+    by_id = dict.fromkeys(map(id, torch_catalog.tensor_functions()), effects.tensor_function)
     return by_id | {id(function): rule for function, rule in known.items()}

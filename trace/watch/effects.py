@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.watch import access, places, readings
 from eagertrace.tracing.watch.listener import RAISED, After
 from eagertrace.tracing.watch.notes import Notes
@@ -41,7 +41,7 @@ def tensor_function(notes: Notes, call: Call) -> None:
     call.consumes = True
     notes.hand(*call.args[_follows_array(notes, call) :], *call.kwargs.values())
     if call.function is torch.nn.functional.scaled_dot_product_attention:
-        for getter in torch_private.ATTENTION_SWITCHES:  # They decide which ops it comes down to.
+        for getter in torch_catalog.ATTENTION_SWITCHES:  # They decide which ops it comes down to.
             access.ask_again(notes, getter, (), {}, title(getter))
     call.after = notes.listener.torch_call(call.function, call.args, call.kwargs)
 
@@ -123,7 +123,7 @@ def torch_rule(function: Any) -> Callable[[Notes, Call], None] | None:
     """The rule of a function of torch's C side that is not about tensors."""
     name = function.__name__
     is_method = name[:2] == "__" or type(function.__self__).__module__ == "pybind11_builtins"
-    if name in torch_private.COVERED_FUNCTIONS or torch_private.is_op_kernel(function):
+    if name in torch_catalog.COVERED_FUNCTIONS or torch_catalog.is_op_kernel(function):
         return covered
     if _SETTER.fullmatch(name):
         return _setter
@@ -134,7 +134,7 @@ def torch_rule(function: Any) -> Callable[[Notes, Call], None] | None:
 
 def _harmless_method(notes: Notes, call: Call) -> None:
     cls, name = type(call.args[0]) if call.args else object, call.function.__name__
-    if not (torch_private.is_harmless(cls) or torch_private.never_changes(cls, name)):
+    if not (torch_catalog.is_harmless(cls) or torch_catalog.never_changes(cls, name)):
         raise _changes_torch(call)
 
 
@@ -149,7 +149,7 @@ def _setter(notes: Notes, call: Call) -> None:
     assert match is not None
     for verb in ("get", "is"):
         name = f"{match[1]}{verb}{match[2]}"
-        for candidate in (name, f"{name}_enabled", torch_private.GETTERS.get(match[0], name)):
+        for candidate in (name, f"{name}_enabled", torch_catalog.GETTERS.get(match[0], name)):
             getter = getattr(module, candidate, None)
             if getter is not None and not call.kwargs and _takes(getter, call.args[:-1]):
                 access.ask_again(notes, getter, call.args[:-1], {}, title(getter))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from eagertrace.ops.private import cpython_private
+from eagertrace.ops.private import cpython_private, system
 from eagertrace.tracing.watch import steps
 from eagertrace.tracing.watch.listener import RAISED
 from eagertrace.tracing.watch.values import Refused
@@ -101,7 +101,7 @@ monitoring: Any = getattr(sys, "monitoring", None)
 class Monitor:
     """One tool serves all threads, for as long as any of them is watched."""
 
-    lock = threading.RLock()
+    lock = system.new_lock()
     users: set["Monitor"] = set()  # noqa: RUF012
     codes: dict[int, CodeType] = {}  # noqa: RUF012  # Those that report their instructions.
     tool: int | None = None
@@ -200,3 +200,13 @@ _CALLBACKS = {
 }
 _LOCAL_EVENTS = monitoring and monitoring.events.INSTRUCTION | monitoring.events.LINE
 Events = Monitor if monitoring else TraceFunction
+
+
+def _forget_other_threads() -> None:
+    """In a forked child, a new thread may get the number of one that was being watched."""
+    for thread in WATCHERS.keys() - {threading.get_ident()}:
+        if isinstance(source := WATCHERS.pop(thread).events, Monitor):
+            source.remove()
+
+
+system.at_fork(after_in_child=_forget_other_threads)

@@ -3,7 +3,6 @@
 A frame is watched if the frame that called it is.
 """
 
-import gc
 import sys
 import threading
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.ops.private.cpython_private import (
     FUNCTION_OFFSET,
     LOCALS_OFFSET,
@@ -21,10 +20,10 @@ from eagertrace.ops.private.cpython_private import (
     STACK_TOP_OFFSET,
     WORDS,
 )
+from eagertrace.ops.settings import COLLECTOR, recover
 from eagertrace.tracing.watch import access, events, readings, steps
 from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
 from eagertrace.tracing.watch.notes import Notes, watched_line
-from eagertrace.tracing.watch.settings import SharedSetting, recover
 from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused
 
 MAX_IDLE_STEPS = 1_000_000  # Steps in a row without a tensor operation.
@@ -47,8 +46,6 @@ _OBSTACLES = {
         ),
     ),
 }
-# The garbage collector is off while a call is watched, for finalizers would be watched too.
-_COLLECTOR = SharedSetting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable())
 _INTERRUPTED = Obstacle("it was interrupted", "Other calls may not be.", may_settle=True)
 _DISPLACED = Obstacle(
     "a debugger or another tool took over tracing during the call",
@@ -148,7 +145,7 @@ class FrameWatcher:
         self.has_begun = False
         self.steps_left, self.activity = MAX_IDLE_STEPS, -1
         self.ignored = {
-            id(code) for code in (*notes.listener.ignored, *torch_private.housekeeping_code())
+            id(code) for code in (*notes.listener.ignored, *torch_catalog.housekeeping_code())
         }
         self.intercepts = {id(code): told for code, told in notes.listener.intercepts.items()}
 
@@ -162,7 +159,7 @@ class FrameWatcher:
                     self.refuse(_DISPLACED)
                 self.stop()
         except BaseException:  # Ctrl-C may have cut the stop short.
-            recover(_COLLECTOR.lock)
+            recover(COLLECTOR.lock)
             recover(events.Monitor.lock)
             self.stop()
             raise
@@ -174,7 +171,7 @@ class FrameWatcher:
             self.events = events.Events(self)
             self.notes.route = self._route
             events.WATCHERS[self.thread] = self
-            _COLLECTOR.hold(self, False)
+            COLLECTOR.hold(self, False)  # Finalizers would be watched too.
             self.events.install()
         except Exception as error:
             self.fail(error)
@@ -210,7 +207,7 @@ class FrameWatcher:
             self.top = self.notes.route = None
             self.events.remove()
             events.WATCHERS.pop(self.thread, None)
-            _COLLECTOR.release(self)
+            COLLECTOR.release(self)
             self.events = None
 
     def notice(self, error: BaseException) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, torch_tensors
 from eagertrace.tracing import sources
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.listener import Listener
@@ -111,7 +111,7 @@ class Notes:
             if torch.nn.parameter.is_lazy(value):
                 advice = "A replay would not. Call the module once before."
                 raise Refused("it initialises a lazy module", advice, may_settle=True)
-            known.metadata = torch_private.tensor_metadata(value)
+            known.metadata = torch_tensors.tensor_metadata(value)
         elif kind is FROZEN:
             self.whole(known)
         elif known.cls is types.FunctionType:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.tracing.watch.values import (
     ABSENT,
     class_dict,
@@ -265,7 +265,7 @@ def is_namespace(known: Known) -> bool:
 def is_registry(known: Known) -> bool:
     """Whether this is the dict in which a module keeps its layers or its weights."""
     is_attribute = known.parent is not None and is_namespace(known.parent)
-    return is_attribute and type(known.key) is str and known.key in torch_private.MODULE_REGISTRIES
+    return is_attribute and type(known.key) is str and known.key in torch_catalog.MODULE_REGISTRIES
 
 
 def _extend(name: str, owner: Known, reader: Reader | None, key: Any) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, TypeVarTuple
 import numpy as np
 import torch
 
-from eagertrace.ops.private import cpython_private, torch_private
+from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.tracing.watch.listener import Obstacle
 
 
@@ -84,7 +84,7 @@ _KINDS: dict[type, str] = {
     **dict.fromkeys((types.FunctionType, types.CellType, CACHED_FUNCTION, np.ufunc), OBJECT),
     **dict.fromkeys((weakref.ref, super), OBJECT),
     **dict.fromkeys(TYPE_FORMS, OBJECT),
-    **dict.fromkeys((contextvars.ContextVar, torch.Generator, torch_private.FunctionBase), OBJECT),
+    **dict.fromkeys((contextvars.ContextVar, torch.Generator, torch_catalog.FunctionBase), OBJECT),
     **dict.fromkeys((operator.itemgetter, operator.attrgetter, type(np.sum)), OBJECT),
     **dict.fromkeys((*C_METHODS, *FIELDS, types.ClassMethodDescriptorType, *PLAIN_CLASSES), OBJECT),
 }
@@ -108,11 +108,11 @@ def native_base(cls: type) -> type:
 def kind_of(cls: type) -> str:
     if cls in PLAIN_CLASSES:
         return PLAIN
-    if issubclass(cls, torch_private.TensorBase):
+    if issubclass(cls, torch_catalog.TensorBase):
         return TENSOR
     if issubclass(cls, type):
         return CLASS
-    if issubclass(cls, BaseException) or torch_private.is_harmless(cls):
+    if issubclass(cls, BaseException) or torch_catalog.is_harmless(cls):
         return OBJECT
     return _KINDS.get(native_base(cls), OPAQUE)
 

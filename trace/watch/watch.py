@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.private import cpython_private
+from eagertrace.ops.private.cpython_checks import frames_are_known
 from eagertrace.tracing.guards import fast_checks, plan
 from eagertrace.tracing.guards.binding import Binding, Layout
 from eagertrace.tracing.guards.source import ResultWriter, Source
@@ -213,6 +214,9 @@ def _check_interpreter() -> None:
             f"eagertrace cannot watch calls on this Python ({sys.version.split()[0]})",
             "It needs CPython 3.11 to 3.14, for 64 bits and with the GIL.",
         )
+    if not frames_are_known():
+        advice = f"Here {frames_are_known.mismatch}. Use a standard build of CPython."
+        raise Refused("eagertrace cannot watch calls on this Python", advice)
     other = sys.gettrace()
     owner = type(getattr(other, "__self__", other))
     if any(base.__module__.startswith(("bdb", "_pydevd", "pydevd")) for base in owner.__mro__):

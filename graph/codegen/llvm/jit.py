@@ -7,7 +7,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,27 +16,24 @@ import torch
 
 from eagertrace.graph.codegen.llvm.builder import Module
 from eagertrace.graph.codegen.llvm.values import Type
-
-# Those whose handlers commonly raise: Ctrl-C, time limits and requests to end.
-_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGALRM", "SIGTERM")]
+from eagertrace.ops.private import system
 
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
     """An exception such as Ctrl-C's, raised inside llvmlite, can crash it or leave it locked."""
     is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    handlers = {number: signal.getsignal(number) for number in signal.Signals if is_main}
     replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
-    arrived: list[Any] = []
-    try:
-        for number in replaced:
-            signal.signal(number, lambda number, frame: arrived.append(number))
-        yield
-    finally:
+    with ExitStack() as delivery, ExitStack() as restoring:
+
+        def put_off(number: Any, frame: Any) -> None:
+            delivery.callback(replaced[number], number, frame)
+
         for number, handler in replaced.items():
-            signal.signal(number, handler)
-        for number in arrived:
-            replaced[number](number, None)
+            restoring.callback(system.swap_handler, number, handler)
+            system.swap_handler(number, put_off)
+        yield
 
 
 class Target(NamedTuple):
@@ -124,10 +121,12 @@ def _close(engine: llvm.ExecutionEngine) -> None:
 _compiled: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM in the middle of another thread's compilation.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+
+# A child must not inherit LLVM in the middle of a call. Any thread may be freeing code under
+# llvmlite's own lock. Those registered last are taken first.
+for _each in (llvm.ffi.lib._lock._lock, _lock):
+    system.at_fork(
+        before=_each.acquire, after_in_parent=_each.release, after_in_child=_each.release
     )
 
 

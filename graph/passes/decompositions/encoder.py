@@ -12,17 +12,17 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.decompositions.decomposer import Decomposer
-from eagertrace.ops.private import torch_private
+from eagertrace.ops.private import torch_ops
 
 _PADDING = 1  # The `mask_type` of a mask that is [batch, keys].
 
 
 def decompose_encoders(graph: Graph) -> None:
     for node in graph:
-        if node.op.overload is torch_private.ENCODER_LAYER:
+        if node.op.overload is torch_ops.ENCODER_LAYER:
             if _is_plain(node, node.args["src"], node.args["num_heads"]):
                 _layer(Decomposer(graph, node))
-        elif node.op.overload is torch_private.SELF_ATTENTION:
+        elif node.op.overload is torch_ops.SELF_ATTENTION:
             x, heads = node.args["query"], node.args["num_head"]
             is_self = x is node.args["key"] and x is node.args["value"]
             if is_self and _is_plain(node, x, heads) and not any(map(is_needed, node.outputs[1:])):

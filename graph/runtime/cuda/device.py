@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from eagertrace.ops.settings import COLLECTOR
 
 
 class Gpu:
@@ -73,7 +74,8 @@ class Gpu:
     ) -> Iterator[None]:
         """Unlike `torch.cuda.graph`, this restores the stream if ending the capture fails."""
         self._side.wait_stream(self._stream)
-        with _without_collecting(), torch.cuda.stream(self._side):
+        # The collector could destroy an old CUDA graph, which is an error during a capture.
+        with COLLECTOR.held(False), torch.cuda.stream(self._side):
             pool = None if sibling is None else sibling.pool()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -81,18 +83,6 @@ class Gpu:
             finally:
                 graph.capture_end()
         self._stream.wait_stream(self._side)
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The collector could destroy an old CUDA graph, which is an error during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 get = functools.cache(Gpu)

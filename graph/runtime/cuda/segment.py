@@ -13,11 +13,11 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import stretch, strided_copy
-from eagertrace.graph.runtime import TraceWarning
 from eagertrace.graph.runtime.cuda import device as devices
 from eagertrace.graph.runtime.python import generate
 from eagertrace.graph.runtime.undo import Journal
-from eagertrace.ops.private.torch_private import bump_versions, read_pointer
+from eagertrace.ops.private.torch_tensors import bump_versions, read_pointer
+from eagertrace.ops.warning import TraceWarning
 
 MAX_CAPTURES = 4  # Weights that have moved this often are copied in from then on.
 Tensors = Sequence[Tensor]

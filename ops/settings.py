@@ -1,10 +1,11 @@
 """Settings of the whole process that are changed for as long as any thread captures."""
 
 import contextlib
-import os
-import threading
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from eagertrace.ops.private import system
 
 
 def recover(lock: Any) -> None:
@@ -20,8 +21,8 @@ class SharedSetting:
         self._read, self._write = read, write
         self._holders: set[int] = set()
         self._before: list[Any] = []  # The user's value, while it is replaced.
-        self.lock = threading.RLock()
-        os.register_at_fork(after_in_child=self._forget_other_threads)
+        self.lock = system.new_lock()
+        system.at_fork(after_in_child=self._forget_other_threads)
 
     def hold(self, holder: object, value: Any) -> None:
         with self.lock:
@@ -36,6 +37,18 @@ class SharedSetting:
                 self._write(self._before[0])
                 self._before = []
 
+    @contextlib.contextmanager
+    def held(self, value: Any) -> Iterator[None]:
+        holder = object()
+        try:
+            self.hold(holder, value)
+            yield
+        finally:
+            self.release(holder)
+
     def _forget_other_threads(self) -> None:
-        self.lock, self._holders = threading.RLock(), set()
+        self._holders = set()
         self.release(None)
+
+
+COLLECTOR = SharedSetting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable())

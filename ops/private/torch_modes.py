@@ -1,0 +1,81 @@
+"""The modes, flags and hooks that a call runs under, by torch's private names."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+without_modes: Callable[[], Any] = torch.utils._python_dispatch._disable_current_modes
+# `PROFILER[IS_PROFILING]` tells whether torch's profiler runs, for the price of one lookup.
+PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
+FX, IS_FX_TRACING = vars(torch.fx._symbolic_trace), "_is_fx_tracing_flag"
+autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
+without_torch_function = _C.DisableTorchFunction
+torch_function_is_enabled = _C._is_torch_function_enabled
+torch_function_mode_count = _C._len_torch_function_stack
+_forward_ad = torch.autograd.forward_ad
+_saved_hooks = _C._autograd._top_saved_tensors_default_hooks
+_MODULES: Any = torch.nn.modules.module
+
+
+def compiler_flag(name: str) -> tuple[Callable[[], bool], Callable[[bool], None]]:
+    """How to read and set what `torch.compiler.is_exporting()`, or `is_compiling()`, gives."""
+    place = torch.compiler, f"_is_{name}_flag"
+    return functools.partial(getattr, *place), functools.partial(setattr, *place)
+
+
+def modes_check() -> Any:
+    """A fast test that grad mode, autocast and the default dtype are what they are now."""
+    return _C._dynamo.guards.GlobalStateGuard().check
+
+
+def torch_function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def is_transformed() -> bool:
+    """Whether something other than plain autograd is following the ops of this thread."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _forward_ad._current_level >= 0
+        or (_C._len_torch_function_stack() and not _only_default_device())
+        or (torch.is_grad_enabled() and (_saved_hooks(False) or torch.is_anomaly_enabled()))
+    )
+
+
+def _only_default_device() -> bool:
+    return all(type(mode).__name__ == "DeviceContext" for mode in torch_function_modes())
+
+
+def compiler_stance() -> Any:
+    return torch._dynamo.eval_frame._stance
+
+
+def set_compiler_stance(stance: Any) -> None:
+    torch._dynamo.eval_frame._stance = stance
+
+
+def eager_stance() -> Any:
+    return torch._dynamo.eval_frame.DynamoStance("force_eager")
+
+
+def has_call_hooks(attributes: dict[str, Any]) -> bool:
+    """Whether calling the module with this `__dict__` runs hooks, its own or global ones."""
+    return bool(
+        attributes["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
+        or _MODULES._global_forward_hooks
+        or _MODULES._global_forward_pre_hooks
+        or _MODULES._global_backward_hooks
+        or _MODULES._global_backward_pre_hooks
+    )

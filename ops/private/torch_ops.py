@@ -1,0 +1,84 @@
+"""Torch's operators, by its private names: their schemas, and dispatch modes that see them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# What stock encoder layers and attention become in inference.
+ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
+SELF_ATTENTION = torch.ops.aten._native_multi_head_attention.default
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+# The autograd kernel of any op of `torch.library`. It has `op`, `args` and `keyword_only_args`.
+(LIBRARY_OP_CALL,) = (
+    code
+    for code in torch._library.autograd.make_autograd_impl.__code__.co_consts
+    if inspect.iscode(code) and code.co_name == "autograd_impl"
+)
+_KEYS = _C.DispatchKey
+# Entering a mode with `with` also sets flags of the whole process, which threads would mix up.
+push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def kernel_of(overload: Any) -> Any:
+    """What calling an overload comes down to, without the Python frame around it."""
+    return overload._op
+
+
+def default_of(argument: Any) -> Any:
+    """The default of a schema's argument. Schemas give dtypes and memory formats as numbers."""
+    if not argument.has_default_value():
+        return inspect.Parameter.empty
+    default, kind = argument.default_value, str(argument.real_type)
+    if "ScalarType" in kind and default == 4:
+        return torch.int64
+    if "MemoryFormat" in kind and default == 0:
+        return torch.contiguous_format
+    return default
+
+
+def is_dispatched(overload: Any) -> bool:
+    """False for TorchScript's own functions, such as `aten.add.t` on lists."""
+    return _C._dispatch_has_kernel(overload.name())
+
+
+def is_operator(function: Any) -> bool:
+    """False for a higher-order op such as `cond`."""
+    return isinstance(function, torch._ops.OpOverload)
+
+
+@functools.cache
+def is_composite(overload: Any) -> bool:
+    """Whether it is only ever a sequence of other ops. Inference mode lets these arrive whole."""
+    name, has = overload.name(), _C._dispatch_has_kernel_for_dispatch_key
+    if not _C._dispatch_has_kernel(name) or not has(name, "CompositeImplicitAutograd"):
+        return False
+    return not any(has(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+
+
+def remove_mode(mode: Any) -> None:
+    """Take a mode off this thread's stack, if it is on top."""
+    count = _C._len_torch_dispatch_stack()
+    if count and _C._get_dispatch_stack_at(count - 1) is mode:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def run_composite(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        return overload._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def counting_versions() -> Any:
+    """Below a mode, the writes that `_foreach_*_` makes would leave the version counters alone."""
+    return _C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False)

@@ -1,0 +1,57 @@
+"""A tensor's memory, version and metadata, by torch's private names."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagertrace.ops.private.torch_modes import without_torch_function
+
+_C: Any = torch._C
+
+read_pointer: Callable[[Tensor], int] = _C.TensorBase.const_data_ptr
+bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
+# Takes tuples of sizes and strides, and a dtype. It skips the dispatcher.
+empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+set_versions: Callable[[Sequence[Tensor], Sequence[int]], None] = (
+    _C._autograd._unsafe_set_version_counter
+)
+is_view = torch.Tensor._is_view
+
+
+def storage_id(tensor: Tensor) -> int:
+    return _C._storage_id(tensor)
+
+
+def unviewed(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd restricts writes to what it takes for a view. This is the tensor as no view."""
+    return tensor.detach() if tensor._is_view() and not tensor.requires_grad else tensor
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def follows_its_base(view: Tensor) -> bool:
+    """A view made under `no_grad` says that it requires a gradient if its base does."""
+    return view._base is not None and view._base.requires_grad
+
+
+def tensor_metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Class, dtype, device, shape, strides, requires_grad and dispatch keys."""
+    with without_torch_function():
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        shape, strides = (tuple(tensor.shape), tensor.stride()) if is_dense else (None, None)
+        keys = _C._dispatch_keys(tensor).raw_repr()
+        return type(tensor), tensor.dtype, tensor.device, shape, strides, tensor.requires_grad, keys
+
+
+def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that tensors have the type, dtype, device, sizes, strides and flags of these."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
