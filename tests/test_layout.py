@@ -57,6 +57,6 @@ traced = eagertrace.trace(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Re
 for _ in range(3):
     traced(torch.ones(2, 3))
 assert "llvmlite" in sys.modules
-assert "torch._dynamo" not in sys.modules and "sympy" not in sys.modules
+assert not {"torch._dynamo", "sympy", "onnx", "pygraphviz"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

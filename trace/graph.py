@@ -13,7 +13,6 @@ from eagertrace.eager.data import as_tensor
 from eagertrace.eager.names import name_of, scoped
 from eagertrace.graph.formats.files import FilePath
 from eagertrace.graph.formats.loading import read_graph
-from eagertrace.graph.formats.onnx import export
 from eagertrace.graph.formats.saving import save
 from eagertrace.graph.ir import graph as ir
 from eagertrace.graph.ir.nodes import Value
@@ -141,6 +140,8 @@ class Graph(ir.Graph):
         A graph with a check on its inputs' values is refused, unless `keep_checks`: then the model
         fails where the graph would raise.
         """
+        from eagertrace.graph.formats.onnx import export  # It loads that package.
+
         export(self, path, keep_checks)
 
 
