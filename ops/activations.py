@@ -102,11 +102,16 @@ def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
     return F.gelu(input, approximate=approximate)
 
 
+def gelu_switch(math: Math, x: Array, approximate: str) -> Array:
+    """Twice the normal probability, less one."""
+    if approximate == "tanh":
+        return math.tanh(0.7978845608028654 * math.fma(0.044715, x * x * x, x))
+    return math.erf(x * 0.7071067811865476)
+
+
 @gelu.scalar
 def _(math: Math, x: Array, approximate: str) -> Array:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + math.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + math.erf(x * 0.7071067811865476))
+    return 0.5 * x * (1 + gelu_switch(math, x, approximate))
 
 
 gelu.exports(lambda onnx, x, approximate: onnx("Gelu", x, approximate=approximate))

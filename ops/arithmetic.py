@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.ops.formula import Array, Math, clip
+from eagertrace.ops.formula import Array, Math, clip, larger, smaller
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
 from eagertrace.ops.registry import (
     POINTWISE,
@@ -58,7 +58,7 @@ def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 @add.scalar
 def _(math: Math, a: Array, b: Array, alpha: Number) -> Array:
-    return a + b if _is_exactly(alpha, 1.0) else a + b * alpha
+    return a + b if _is_exactly(alpha, 1.0) else math.fma(b, alpha, a)
 
 
 @add.stands_for("add.Scalar")
@@ -74,7 +74,7 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
 
 @sub.scalar
 def _(math: Math, a: Array, b: Array, alpha: Number) -> Array:
-    return a - b if _is_exactly(alpha, 1.0) else a - b * alpha
+    return a - b if _is_exactly(alpha, 1.0) else math.fma(b, -alpha, a)
 
 
 @sub.stands_for("sub.Scalar")
@@ -198,23 +198,13 @@ def _(math: Math, x: Array, exponent: Array) -> Array:
 pow.exports("Pow")
 
 
-@op(
-    POINTWISE,
-    "maximum",
-    samples=binary(numbers=False),
-    formula=lambda math, a, b: math.maximum(a, b),
-)
+@op(POINTWISE, "maximum", samples=binary(numbers=False), formula=larger)
 def maximum(input: Tensor, other: Tensor) -> Tensor:
     """The larger of each pair of elements; NaN if either is."""
     return torch.maximum(input, other)
 
 
-@op(
-    POINTWISE,
-    "minimum",
-    samples=binary(numbers=False),
-    formula=lambda math, a, b: math.minimum(a, b),
-)
+@op(POINTWISE, "minimum", samples=binary(numbers=False), formula=smaller)
 def minimum(input: Tensor, other: Tensor) -> Tensor:
     """The smaller of each pair of elements; NaN if either is."""
     return torch.minimum(input, other)
@@ -253,17 +243,18 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @lerp.scalar
 def _(math: Math, start: Array, end: Array, weight: Array) -> Array:
-    gap = end - start  # Measuring from the nearer end makes both ends exact.
-    return math.where(
-        (weight < 0.5) & (weight > -0.5), start + weight * gap, end - gap * (1 - weight)
-    )
+    """Measuring from the nearer end makes both ends exact."""
+    weight = math.full(getattr(weight, "shape", ()), weight, start.dtype)
+    is_near = math.abs(weight) < 0.5
+    share, base = math.where(is_near, weight, weight - 1), math.where(is_near, start, end)
+    return math.fma(share, end - start, base)
 
 
 @op(
     POINTWISE,
     "addcmul",
     samples=lambda: [call(floats(3, 19), floats(19), positives(3, 1), value=0.3)],
-    formula=lambda math, x, a, b, value: x + a * value * b,
+    formula=lambda math, x, a, b, value: math.fma(a * value, b, x),
 )
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """Compute `input + value * tensor1 * tensor2`."""

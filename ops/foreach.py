@@ -40,6 +40,7 @@ def _each(op: Op, in_place: bool, math: Math, tensors: list[Array], *args: Any) 
         dtypes = {getattr(other, "dtype", x.dtype) for other in others}
         if not x.dtype.is_floating_point or dtypes - {x.dtype}:
             return NotImplemented
+        math.dtype, math.shape = x.dtype, x.shape
         results.append(op.formula(math, x, *others, *defaults))
         if in_place:
             math.write(x, results[-1])

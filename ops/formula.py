@@ -6,9 +6,13 @@ types that the op gave, and may keep dimensions of size 1 that it drops.
 
 A pointwise op's operands arrive in the dtype that it computes in, except that bools stay bools.
 So its formula reads as one on scalars. A creation op's tensors arrive as None.
+
+Each operator rounds by itself. Where torch's kernel for the op rounds once, say `math.fma`.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +21,8 @@ import torch
 # with numbers, and broadcasts. It has torch's shape, ndim, dtype, to, reshape, expand, permute,
 # unsqueeze and narrow; and sum, mean, amax and amin, which keep the dimensions that they reduce.
 Array = Any
+
+_LONGEST_STEP = 64  # No vector loop of torch's takes more elements at a time.
 
 
 class Math(Protocol):
@@ -47,10 +53,10 @@ class Math(Protocol):
         """To the nearest integer, ties to even."""
 
     def maximum(self, a: Array, b: Array) -> Array:
-        """NaN if either is."""
+        """NaN if either is, and `b` if they are equal."""
 
     def minimum(self, a: Array, b: Array) -> Array:
-        """NaN if either is."""
+        """NaN if either is, and `b` if they are equal."""
 
     def library(self, name: str, *operands: Array) -> Array:
         """A function of the C library, such as "atan2". Large tensors then stay with torch."""
@@ -88,17 +94,60 @@ class Math(Protocol):
         """Raise `CheckFailed`, `IndexError` or `ValueError` unless every element is true."""
 
 
+def torch_gives(math: Math, kernel: Callable[..., torch.Tensor], *numbers: float) -> float:
+    """What a pointwise kernel makes of these numbers, in tensors as long as the op's result.
+
+    At NaN and at a tie of zeros, some of torch's vector loops answer otherwise than their scalar
+    loops, which take short tensors. Which are short depends on the op and the processor.
+    """
+    length = min(prod(math.shape), _LONGEST_STEP)
+    return _first_result(kernel, math.dtype, length, *map(repr, numbers))
+
+
+@functools.cache
+def _first_result(kernel: Any, dtype: torch.dtype, length: int, *numbers: str) -> float:
+    """The numbers come as text, since 0.0 and -0.0 are one key."""
+    tensors = (torch.full([length], float(x), dtype=dtype, device="cpu") for x in numbers)
+    return kernel(*tensors)[0].item()
+
+
+def larger(math: Math, a: Array, b: Array) -> Array:
+    """The maximum, and of two zeros the one that torch picks."""
+    return math.maximum(b, a) if _keeps_first_zero(math, torch.maximum) else math.maximum(a, b)
+
+
+def smaller(math: Math, a: Array, b: Array) -> Array:
+    """The minimum, and of two zeros the one that torch picks."""
+    return math.minimum(b, a) if _keeps_first_zero(math, torch.minimum) else math.minimum(a, b)
+
+
+def _keeps_first_zero(math: Math, kernel: Any) -> bool:
+    return math.dtype.is_floating_point and repr(torch_gives(math, kernel, -0.0, 0.0)) == "-0.0"
+
+
 def clip(math: Math, x: Array, low: Any, high: Any) -> Array:
     """Limit to a range, keeping NaN and the sign of a zero. A bound may be None."""
     if low is not None:
         is_plain = isinstance(low, int | float) and low == low
-        x = math.where(x < low, low, x) if is_plain else math.maximum(x, low)
+        x = math.where(x < low, low, x) if is_plain else larger(math, x, low)
     if high is not None:
         is_plain = isinstance(high, int | float) and high == high
         if is_plain and x.dtype.is_floating_point:
             high = math.full((), high, x.dtype)  # One number used twice makes it one instruction.
-        x = math.where(x > high, high, x) if is_plain else math.minimum(x, high)
+        x = math.where(x > high, high, x) if is_plain else smaller(math, x, high)
     return x
+
+
+def centre(math: Math, x: Array, dims: Any) -> Array:
+    """The mean in float64. Of equal elements it is exactly that element, however large.
+
+    Torch gets that from Welford's method. A plain mean is an ULP off, which a norm then magnifies.
+    """
+    if x.dtype is not torch.float64:
+        return x.mean(dims, torch.float64)
+    largest = torch.finfo(x.dtype).max
+    rough = clip(math, (x * (1 / x.size(dims))).sum(dims), -largest, largest)
+    return rough + (x - rough).mean(dims)
 
 
 def along(vector: Array, dim: int, rank: int) -> Array:

@@ -6,10 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from eagertrace.ops.formula import Array, Math
+from eagertrace.ops.activations import gelu_switch
+from eagertrace.ops.formula import Array, Math, torch_gives
 from eagertrace.ops.losses import REDUCTIONS, class_weights
 from eagertrace.ops.registry import OTHER, POINTWISE, aten
+
+_hardswish_kernel = torch.ops.aten.hardswish_backward
+
+
+def _hardtanh_kernel(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.ops.aten.hardtanh_backward(grad, x, -1, 1)
+
+
+def _elu_kernel(grad: Tensor, x: Tensor) -> Tensor:
+    return torch.ops.aten.elu_backward(grad, 1, 1, 1, False, x)
 
 
 @aten(POINTWISE, "threshold_backward")
@@ -24,29 +36,30 @@ def _(math: Math, grad: Array, y: Array) -> Array:
 
 @aten(POINTWISE, "tanh_backward")
 def _(math: Math, grad: Array, y: Array) -> Array:
-    return grad * (1 - y * y)
+    return grad * math.fma(-y, y, 1)
 
 
 @aten(POINTWISE, "silu_backward")
 def _(math: Math, grad: Array, x: Array) -> Array:
     sigmoid = math.sigmoid(x)
-    return grad * sigmoid * (1 + x * (1 - sigmoid))
+    return grad * sigmoid * math.fma(x, 1 - sigmoid, 1)
 
 
 @aten(POINTWISE, "mish_backward")
 def _(math: Math, grad: Array, x: Array) -> Array:
     tanh = math.tanh(math.log1p(math.exp(x)))
-    return grad * (tanh + x * math.sigmoid(x) * (1 - tanh * tanh))
+    return grad * math.fma(x * math.sigmoid(x), math.fma(-tanh, tanh, 1), tanh)
 
 
 @aten(POINTWISE, "gelu_backward")
 def _(math: Math, grad: Array, x: Array, approximate: str) -> Array:
+    switch = gelu_switch(math, x, approximate)
     if approximate == "tanh":
-        tanh = math.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x)))
-        slope = 0.7978845608028654 * (1 + 3 * 0.044715 * (x * x))
-        return grad * (0.5 * (1 + tanh) + 0.5 * x * (1 - tanh * tanh) * slope)
-    density = 0.3989422804014327 * math.exp(x * x * -0.5)
-    return grad * (0.5 * (1 + math.erf(x * 0.7071067811865476)) + x * density)
+        slope = 0.3989422804014327 * math.fma(3 * 0.044715, x * x, 1)
+        density = math.fma(-switch, switch, 1) * slope
+    else:
+        density = 0.3989422804014327 * math.exp(x * x * -0.5)
+    return grad * math.fma(x, density, 0.5 * (1 + switch))
 
 
 @aten(POINTWISE, "leaky_relu_backward")
@@ -54,9 +67,16 @@ def _(math: Math, grad: Array, x: Array, slope: float, is_result: bool) -> Array
     return math.where(x > 0, grad, grad * slope)
 
 
+def _passes_at_nan(math: Math, kernel: Any) -> bool:
+    """Whether torch's kernel leaves the gradient as it is where the input is NaN."""
+    return torch_gives(math, kernel, 1.0, torch.nan) == 1
+
+
 @aten(POINTWISE, "hardtanh_backward")
 def _(math: Math, grad: Array, x: Array, low: float, high: float) -> Array:
-    return math.where((x <= low) | (x >= high), 0, grad)
+    if _passes_at_nan(math, _hardtanh_kernel):
+        return math.where((x <= low) | (x >= high), 0, grad)
+    return math.where((x > low) & (x < high), grad, 0)
 
 
 @aten(POINTWISE, "elu_backward")
@@ -64,7 +84,8 @@ def _(
     math: Math, grad: Array, alpha: float, scale: float, inner: float, is_result: bool, x: Array
 ) -> Array:
     slope = x + alpha * scale if is_result else alpha * scale * math.exp(x * inner)
-    return math.where(x <= 0, grad * inner * slope, grad * scale)
+    is_curved = x <= 0 if _passes_at_nan(math, _elu_kernel) else ~(x > 0)
+    return math.where(is_curved, grad * inner * slope, grad * scale)
 
 
 @aten(POINTWISE, "softplus_backward")
@@ -81,7 +102,8 @@ def _(math: Math, grad: Array, x: Array) -> Array:
 
 @aten(POINTWISE, "hardswish_backward")
 def _(math: Math, grad: Array, x: Array) -> Array:
-    return math.where(x <= -3, 0, math.where(x < 3, grad * (x / 3 + 0.5), grad))
+    is_curved = x < 3 if _passes_at_nan(math, _hardswish_kernel) else ~(x >= 3)
+    return math.where(x <= -3, 0, math.where(is_curved, grad * (x / 3 + 0.5), grad))
 
 
 @aten(OTHER, "log_sigmoid_backward")
@@ -109,7 +131,7 @@ def _(math: Math, grad: Array, y: Array, dim: int, dtype: torch.dtype) -> Array:
 
 @aten(OTHER, "_log_softmax_backward_data")
 def _(math: Math, grad: Array, y: Array, dim: int, dtype: torch.dtype) -> Array:
-    return grad - math.exp(y) * grad.sum(dim)
+    return math.fma(math.exp(y), -grad.sum(dim), grad)
 
 
 def _share(x: Array, reduction: int) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from eagertrace.ops.attention import hides_nan
-from eagertrace.ops.formula import Array, Math, along
+from eagertrace.ops.formula import Array, Math, along, centre
 from eagertrace.ops.registry import OTHER, aten
 
 # Scores in all. Torch's attention never stores them, and so wins once they outgrow the cache.
@@ -32,7 +32,8 @@ def _(
     mean, scale = mean.reshape(kept), scale.reshape(kept)
     normal = (x - mean) * scale
     inner = grad if weight is None else grad * weight
-    grad_x = (inner - inner.mean(dims) - normal * (inner * normal).mean(dims)) * scale
+    level = centre(math, inner, dims).to(inner.dtype)
+    grad_x = math.fma(normal, -(inner * normal).mean(dims), inner - level) * scale
     if not leading:
         return grad_x, grad * normal, grad
     return grad_x, (grad * normal).sum(leading), grad.sum(leading)
@@ -57,12 +58,11 @@ def _(
         mean, scale = running_mean, 1 / math.sqrt(running_var + eps)
     mean, scale = along(mean, 1, x.ndim), along(scale, 1, x.ndim)
     gain = scale if weight is None else scale * along(weight, 1, x.ndim)
-    grad_x, total, moment = grad * gain, grad.sum(dims), ((x - mean) * grad).sum(dims) * scale
+    total, moment = grad.sum(dims), ((x - mean) * grad).sum(dims) * scale
     if training:
-        share = gain / x.size(dims)
-        slope, shift = moment * scale * share, total * share
-        grad_x = grad_x - ((x - mean) * slope + shift)
-    return grad_x, moment, total
+        count = x.size(dims)
+        grad = math.fma(mean - x, moment * scale / count, grad - total / count)
+    return grad * gain, moment, total
 
 
 @aten(OTHER, "native_group_norm_backward")
@@ -73,9 +73,11 @@ def _(
     grad, x = (each.reshape([batch, groups, channels // groups, area]) for each in (grad, x))
     mean, scale = (each.reshape([batch, groups, 1, 1]) for each in (mean, scale))
     weight = 1 if weight is None else weight.reshape([groups, -1, 1])
-    total, moment = grad.sum(3), ((x - mean) * grad).sum(3) * scale
-    shift, slope = (total * weight).mean(2) / area, (moment * weight).mean(2) / area * scale
-    return (grad * weight - shift - (x - mean) * slope) * scale, moment.sum(0), total.sum(0)
+    level, moment = centre(math, grad, 3).to(x.dtype), ((x - mean) * grad).sum(3) * scale
+    shift = centre(math, level * weight, 2).to(x.dtype)
+    slope = (moment * weight).mean(2) / area * scale
+    grad_x = math.fma(mean - x, slope, grad * weight - shift) * scale
+    return grad_x, moment.sum(0), level.sum(0) * area
 
 
 @aten(OTHER, "embedding_dense_backward", may_raise=True)
@@ -139,7 +141,7 @@ def _(math: Math, query: Array, key: Array, value: Array, *args: Any) -> Any:
 def _(math: Math, grad: Array, query: Array, key: Array, value: Array, *args: Any) -> Any:
     result, normaliser, _, is_causal, mask, scale = args
     scale = query.shape[3] ** -0.5 if scale is None else scale
-    expected = (grad * result).sum(3)
+    expected = (grad.to(torch.float64) * result).sum(3).to(grad.dtype)  # Nearly all of it cancels.
     if (scores := _scores(math, query, key, is_causal, mask, scale)) is None:
         return NotImplemented
     weights = math.exp(scores - normaliser.unsqueeze(3))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops import costs
-from eagertrace.ops.formula import Array, Math, along
+from eagertrace.ops.formula import Array, Math, along, centre
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
 from eagertrace.ops.registry import (
     OTHER,
@@ -141,11 +141,8 @@ def batch_norm(
     )
 
 
-def _scaled_and_shifted(x: Array, mean: Array, scale: Array, weight: Any, bias: Any) -> Array:
-    """One product and one sum for each element, as the rest is the same for a whole channel."""
-    gain = scale if weight is None else scale * weight
-    shift = (0 if bias is None else bias) - mean * gain
-    return x * gain + shift
+def _scaled_and_shifted(math: Math, x: Array, gain: Array, bias: Array | None) -> Array:
+    return x * gain if bias is None else math.fma(x, gain, bias)
 
 
 @aten(OTHER, "native_batch_norm")
@@ -159,14 +156,17 @@ def _batch_norm(math: Math, x: Array, *args: Any, channel: int = 1) -> tuple[Arr
     if training:
         if count == 1 or eps <= 0:
             return NotImplemented
-        mean = x.mean(dims)
+        mean = centre(math, x, dims).to(x.dtype)
         deviation = x - mean
         variance = (deviation * deviation).mean(dims)
         for running, fresh in (running_mean, mean), (running_var, variance * (count / (count - 1))):
             if running is not None:
                 math.write(running, momentum * fresh + (1 - momentum) * running)
+        if x.ndim > 2:
+            math.fence()  # Subtracting the mean again is quicker than storing the deviations.
     scale = 1 / math.sqrt(variance + eps)
-    return _scaled_and_shifted(x, mean, scale, weight, bias), mean, scale
+    gain = scale if weight is None else scale * weight
+    return _scaled_and_shifted(math, x - mean, gain, bias), mean, scale
 
 
 @batch_norm.scalar
@@ -234,11 +234,11 @@ def _(
     math: Math, x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> tuple[Array, ...]:
     dims = range(-len(shape), 0)
-    mean = x.mean(dims)
+    mean = centre(math, x, dims).to(x.dtype)
     deviation = x - mean
     scale = 1 / math.sqrt((deviation * deviation).mean(dims) + eps)
-    y = deviation * scale if weight is None else deviation * scale * weight
-    return y if bias is None else y + bias, mean, scale
+    factors = (deviation, scale) if weight is None else (deviation * scale, weight)
+    return _scaled_and_shifted(math, *factors, bias), mean, scale
 
 
 @layer_norm.exports
@@ -271,11 +271,12 @@ def _group_norm(
     x = x.reshape([x.shape[0], groups, x.shape[1] // groups, -1])
     weight, bias = (None if v is None else v.reshape([groups, -1, 1]) for v in (weight, bias))
     # One number for each channel keeps the vectors full when the channels are innermost.
-    mean = x.mean(3).mean(2)
+    mean = centre(math, centre(math, x, 3), 2).to(x.dtype)
     ones = math.full([x.shape[2], 1], 1)
     deviation = x - mean * ones
     scale = 1 / math.sqrt((deviation * deviation).mean(3).mean(2) + eps)
-    return _scaled_and_shifted(x, mean, scale * ones, weight, bias), mean, scale
+    gain = scale * (ones if weight is None else weight)
+    return _scaled_and_shifted(math, x - mean * ones, gain, bias), mean, scale
 
 
 @aten(OTHER, "native_group_norm")

@@ -35,18 +35,30 @@ def _like(math: Math, number: Any, x: Array) -> Array:
     return math.full((), number if isinstance(number, int | float) else number.reshape([]), x.dtype)
 
 
+def _plus(math: Math, x: Array, alpha: Any, other: Array) -> Array:
+    """`x.add(other, alpha=alpha)`."""
+    return math.fma(other, _like(math, alpha, x), x)
+
+
+def _has_repeats(*lists: Sequence[Array]) -> bool:
+    """Torch takes each stage through all tensors, or each tensor through all stages. With one
+    that is listed twice that matters, and so the update is left to torch."""
+    arrays = [id(array) for each in lists for array in each]
+    return len(set(arrays)) < len(arrays)
+
+
 def _towards(math: Math, average: Array, x: Array, decay: Any) -> Array:
     assert lerp.formula is not None
     return lerp.formula(math, average, x, _like(math, 1 - decay, x))
 
 
 def _mean_square(math: Math, average: Array, x: Array, decay: Any) -> Array:
-    return average * _like(math, decay, x) + x * _like(math, 1 - decay, x) * x
+    return math.fma(x * _like(math, 1 - decay, x), x, average * _like(math, decay, x))
 
 
 def _decayed(math: Math, grad: Array, param: Array, weight_decay: Any, maximize: bool) -> Array:
     grad = -grad if maximize else grad
-    return math.where(weight_decay == 0, grad, grad + param * _like(math, weight_decay, param))
+    return math.where(weight_decay == 0, grad, _plus(math, grad, weight_decay, param))
 
 
 def _stored(math: Math, state: Array, x: Array) -> Array:
@@ -100,20 +112,23 @@ def sgd_update(
 
 
 @sgd_update.scalar
-def _(math: Math, params: Array, grads: Array, velocities: Array, *options: Any) -> None:
+def _(math: Math, params: Array, grads: Array, velocities: Array, *options: Any) -> Any:
     lr, momentum, dampening, weight_decay, nesterov, maximize, foreach, _ = options
+    if _has_repeats(params, velocities, grads if nesterov else ()):
+        return NotImplemented
     for n, param in enumerate(params):
         math.fence()
         direction = grad = _decayed(math, grads[n], param, weight_decay, maximize)
         if velocities:
-            inertia = _like(math, momentum, param)
-            velocity = velocities[n] * inertia + grad * _like(math, 1 - dampening, param)
+            inertia = velocities[n] * _like(math, momentum, param)
+            velocity = _plus(math, inertia, 1 - dampening, grad)
             math.write(velocities[n], math.where(momentum == 0, velocities[n], velocity))
-            ahead = grad + velocity * inertia if nesterov else velocity
+            ahead = _plus(math, grad, momentum, velocity) if nesterov else velocity
             direction = math.where(momentum == 0, grad, ahead)
         if nesterov and foreach and not maximize:
             math.write(grads[n], math.where(weight_decay == 0, direction, grads[n]))
-        math.write(param, param - direction * _like(math, lr, param))
+        math.write(param, _plus(math, param, -lr, direction))
+    return None
 
 
 def _adam_samples() -> list[Call]:
@@ -174,8 +189,10 @@ def adam_update(
 
 
 @adam_update.scalar
-def _(math: Math, params: Array, grads: Array, means: Array, squares: Array, *args: Any) -> None:
+def _(math: Math, params: Array, grads: Array, means: Array, squares: Array, *args: Any) -> Any:
     peaks, steps, lr, beta1, beta2, weight_decay, eps, _, maximize, is_decoupled, *_ = args
+    if _has_repeats(params, means, squares, peaks, steps):
+        return NotImplemented
     corrections = []
     for step, param in zip(steps, params):
         count = _stored(math, step, step + 1).to(torch.float64)
@@ -190,9 +207,10 @@ def _(math: Math, params: Array, grads: Array, means: Array, squares: Array, *ar
         square = _stored(math, squares[n], _mean_square(math, squares[n], grad, beta2))
         if peaks:
             square = _stored(math, peaks[n], math.maximum(peaks[n], square))
-        change = mean * rate / (math.sqrt(square) * correction + _like(math, eps, param))
+        change = mean * rate / math.fma(math.sqrt(square), correction, _like(math, eps, param))
         kept = param * _like(math, 1 - lr * weight_decay, param) if is_decoupled else param
         math.write(param, kept - change)
+    return None
 
 
 def _rmsprop_samples() -> list[Call]:
@@ -260,8 +278,10 @@ def rmsprop_update(
 
 
 @rmsprop_update.scalar
-def _(math: Math, params: Array, grads: Array, squares: Array, means: Array, *args: Any) -> None:
+def _(math: Math, params: Array, grads: Array, squares: Array, means: Array, *args: Any) -> Any:
     velocities, steps, lr, alpha, eps, weight_decay, momentum, _, maximize, _ = args
+    if _has_repeats(params, squares, means, velocities, steps):
+        return NotImplemented
     for step in steps:
         math.write(step, step + 1)
     for n, param in enumerate(params):
@@ -270,10 +290,11 @@ def _(math: Math, params: Array, grads: Array, squares: Array, means: Array, *ar
         square = _stored(math, squares[n], _mean_square(math, squares[n], grad, alpha))
         if means:
             mean = _stored(math, means[n], _towards(math, means[n], grad, alpha))
-            square = square - mean * mean
+            square = math.fma(-mean, mean, square)
         direction = grad / (math.sqrt(square) + _like(math, eps, param))
         if velocities:
             velocity = velocities[n] * _like(math, momentum, param) + direction
             math.write(velocities[n], math.where(momentum > 0, velocity, velocities[n]))
             direction = math.where(momentum > 0, velocity, direction)
-        math.write(param, param - direction * _like(math, lr, param))
+        math.write(param, _plus(math, param, -lr, direction))
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.ops.formula import Array, Math
+from eagertrace.ops.formula import Array, Math, centre
 from eagertrace.ops.onnx import Form, Onnx, Wire, aten_exports, listed
 from eagertrace.ops.registry import (
     OTHER,
@@ -100,7 +100,11 @@ def _with_position(math: Math, x: Array, dim: int | None, largest: bool) -> tupl
         x, dim = x.reshape([-1]), 0
     extreme = x.amax(dim) if largest else x.amin(dim)
     is_extreme = (x == extreme) | (x != x)
-    return extreme, math.where(is_extreme, math.positions(x.shape, dim), x.shape[dim]).amin(dim)
+    positions = math.positions(x.shape, dim)
+    first = math.where(is_extreme, positions, x.shape[dim]).amin(dim)
+    if x.dtype.is_floating_point:  # Of 0.0 and -0.0, it has to be the one in that place.
+        extreme = math.where(positions == first, x, -torch.inf).amax(dim)
+    return extreme, first
 
 
 aten(OTHER, "max.dim")(lambda math, x, dim, keepdim: _with_position(math, x, dim, True))
@@ -206,8 +210,7 @@ def std(input: Tensor, dim: Dims = None, *, correction: float = 1, keepdim: bool
 def _variance(math: Math, x: Array, dim: Dims, correction: float, keepdim: bool) -> Array:
     if x.size(dim) <= correction:
         return NotImplemented  # Torch warns.
-    x = x.to(torch.float64)  # As torch does, so that equal elements give exactly zero.
-    deviation = x - x.mean(dim)
+    deviation = x - centre(math, x, dim)
     return (deviation * deviation).sum(dim) / (x.size(dim) - correction)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from eagertrace.graph.codegen.llvm.values import F32, F64, I32, I64, Register, Type
+from eagertrace.graph.codegen.llvm.values import F32, F64, I32, I64, Register, Source, Type
 
 # Constants in pieces, all but the last short enough for an exact product with a small integer.
 _LN2 = {
@@ -161,12 +161,18 @@ def _split_exponential(x: Register) -> tuple[Register, Register]:
     for piece in _LN2[x.type.bits]:
         x = b.fma(n, -piece, x)
     terms = [1 / math.factorial(k) for k in range(2, 8 if x.type.bits == 32 else 14)]
-    return n, b.fma(_polynomial(x, terms), x * x, x)
+    square = x * x
+    pairs = [b.fma(x, odd, even) for even, odd in zip(terms[::2], terms[1::2])]  # A shorter chain.
+    return n, b.fma(_polynomial(square, pairs), square, x)
 
 
 def _scale(x: Register, n: Register) -> Register:
     """x 2ⁿ, where 2ⁿ itself may be out of range."""
     b = x.builder
+    if b.target.isa == "avx512" and x.lanes > b.target.lanes(x.type):
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (_scale(b.shuffle(x, half), b.shuffle(n, half)) for half in halves)
+        return b.shuffle(low, range(x.lanes), high)
     if b.target.isa == "avx512" and x.lanes == b.target.lanes(x.type):
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.type.bits == 32 else 'pd'}.512"
         every_lane, current_rounding = b.constant(-1, Type("int", x.lanes)), b.constant(4, I32)
@@ -197,8 +203,8 @@ def _clamp(x: Register, low: float | None, high: float) -> Register:
     return x.builder.select(x > high, high, x)
 
 
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
-    result = x.builder.constant(coefficients[-1], x.type)
+def _polynomial(x: Register, coefficients: Sequence[Source]) -> Register:
+    result = x.builder.value(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         result = x.builder.fma(result, x, coefficient)
     return result

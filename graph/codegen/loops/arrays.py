@@ -152,13 +152,14 @@ class Array:
         """How many elements a reduction along `dims` combines."""
         return math.prod(self.shape[dim] for dim in self._dims(dims))
 
-    def sum(self, dims: Dims = None) -> Array:
+    def sum(self, dims: Dims = None, dtype: torch.dtype | None = None) -> Array:
+        """A wider `dtype` is taken on as the terms are added, with no copy."""
         if self.size(dims) == 1:
-            return self + 0  # A sum starts from zero, and so is never -0.0.
-        return self.writer.reduce("sum", self, self._dims(dims))
+            return self.to(dtype or self.dtype) + 0  # A sum starts from zero, so is never -0.0.
+        return self.writer.reduce("sum", self, self._dims(dims), dtype)
 
-    def mean(self, dims: Dims = None) -> Array:
-        return self.sum(dims) / self.size(dims)
+    def mean(self, dims: Dims = None, dtype: torch.dtype | None = None) -> Array:
+        return self.sum(dims, dtype) / self.size(dims)
 
     def amax(self, dims: Dims = None) -> Array:
         return self.writer.reduce("amax", self, self._dims(dims))

@@ -287,7 +287,7 @@ class _Total:
     def add(self, value: Register, mask: Register | None) -> None:
         b, old = self.b, self.partial.value
         if self.how == "add":
-            new = old + value
+            new = old + value.to(old.type.scalar)
         else:
             new = b.select(value > old if self.how == "max" else value < old, value, old)
         self.partial.value = new if mask is None else b.select(mask, new, old)

@@ -30,6 +30,7 @@ from eagertrace.graph.codegen.loops.statements import Access, Buffer, Step, Stor
 # Other numbers are arguments, so that kernels which differ only in them are compiled once.
 _LITERALS = (0, 1, -1, math.inf, -math.inf)
 _CHEAP = 16  # The cost of code that may as well be emitted several times.
+_SHORT = 100  # And of code whose long rows repay compiling it for two vectors at a time.
 FAILURE = Buffer(Storage.ARENA, torch.int64)  # The word that a failed check sets.
 
 
@@ -132,9 +133,11 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     itemsize = min(floats) if floats else max((dtype.itemsize for dtype in dtypes), default=8)
     lanes = target.vector_bytes // itemsize
     work = loop.total // sizes[vector] * -(-sizes[vector] // lanes) * code_cost(varying)
-    is_cheap = code_cost(varying) <= _CHEAP
+    is_cheap, is_short = code_cost(varying) <= _CHEAP, _CHEAP < code_cost(varying) <= _SHORT
     if loop.depth > 1 and is_cheap and itemsize > 1 and sizes[vector] >= 16 * lanes:
         lanes *= 4  # Independent accumulators hide the latency of each.
+    elif is_short and floats and target.registers >= 32 and sizes[vector] >= 32 * lanes:
+        lanes *= 2  # Two chains side by side keep the processor busy while each waits.
     turns = math.prod(sizes[cut] for cut in inside)
     turns *= -(-sizes[vector] // lanes) if reduces_lanes else 1
     is_ragged = sizes[vector] % lanes != 0

@@ -221,11 +221,13 @@ class StatementWriter:
         is_dense = x.memory.is_memory and x.has_strides(dense_strides(x.shape, order))
         return x if is_dense else self.copy(x, order)
 
-    def reduce(self, primitive: str, x: Array, dims: set[int]) -> Array:
+    def reduce(
+        self, primitive: str, x: Array, dims: set[int], dtype: torch.dtype | None = None
+    ) -> Array:
         order = [dim for dim in x.order if x.shape[dim] > 1]
         reduced = [dim for dim in order if dim in dims]
         if not reduced:
-            return x
+            return x.to(dtype or x.dtype)
         inside = order[order.index(reduced[-1]) + 1 :]
         outside = [dim for dim in order if dim not in dims and dim not in inside]
         depth, inner = (math.prod(x.shape[dim] for dim in part) for part in (reduced, inside))
@@ -236,15 +238,15 @@ class StatementWriter:
                 whole = x.shape[dim] - rest
                 parts = x.narrow(dim, 0, whole), x.narrow(dim, whole, rest)
                 combine = {"sum": "add", "amax": "maximum", "amin": "minimum"}[primitive]
-                return self.apply(combine, *(self.reduce(primitive, p, dims) for p in parts))
+                return self.apply(combine, *(self.reduce(primitive, p, dims, dtype) for p in parts))
             sizes, strides = list(x.shape), list(x.strides)
             sizes[dim : dim + 1] = sizes[dim] // block, block
             strides[dim : dim + 1] = strides[dim] * block, strides[dim]
             first = {each + (each >= dim) for each in reduced[reduced.index(dim) :]}
-            partial = self.reduce(primitive, x.window(sizes, strides), first)
+            partial = self.reduce(primitive, x.window(sizes, strides), first, dtype)
             second = {dim, *(each + (each > dim) for each in reduced)}
             return self.reduce(primitive, partial, second).reshape(shape)
-        result = self.allocate(x.dtype, shape, outside + inside)
+        result = self.allocate(dtype or x.dtype, shape, outside + inside)
         self._add(primitive, result.expand(x.shape), [x], outside + reduced + inside, depth, inner)
         return result
 
