@@ -9,11 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.graph.autodiff.recompute import reraise
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
-from eagertrace.graph.runtime.python import generate
+from eagertrace.graph.runtime.python import generate, reraise
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.registry import Op
 from eagertrace.quantize.calls import ModelCall

@@ -11,12 +11,12 @@ from eagertrace.graph.autodiff.partition import (
     split,
     why_not_partition,
 )
-from eagertrace.graph.autodiff.recompute import Recompute, reraise, why_not_recompute
+from eagertrace.graph.autodiff.recompute import Recompute, why_not_recompute
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
 from eagertrace.graph.runtime.plans import AsRecorded, Compiled, Options
-from eagertrace.graph.runtime.python import Run
+from eagertrace.graph.runtime.python import Run, reraise
 from eagertrace.ops.private.torch_autograd import have_hooks
 
 

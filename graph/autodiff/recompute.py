@@ -9,28 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eagertrace.graph.autodiff.sources import gradient_sources
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
-from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.runtime.python import Run, generate
+from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.ops.private import torch_autograd, torch_layout
 from eagertrace.ops.private.torch_tensors import storage_id, version_of
-from eagertrace.ops.registry import CREATION
-
-
-def gradient_sources(graph: Graph, output: Value) -> set[Value]:
-    """The inputs and constants that a gradient of `output` could flow to."""
-    reached, roots = {output}, {output.root}
-    for node in reversed(graph.nodes):
-        if node.grad_enabled is False or node.op.stops_gradient or node.op.kind is CREATION:
-            continue
-        results = [value for value in node.outputs if value in reached]
-        results += [value for value in node.written if value.root in roots]
-        if any(v.dtype is None or v.dtype.is_floating_point or v.dtype.is_complex for v in results):
-            reached.update(node.inputs)
-            roots.update(value.root for value in node.inputs)
-    return {value for value in reached if value.node is None}
 
 
 def run_with_autograd(graph: Graph, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -255,30 +240,5 @@ class _StandIn(torch.autograd.Function):
         return gradient, None
 
 
-class Spent(torch.autograd.Function):
-    """Marks a result whose autograd graph a backward inside the call has already freed."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, result: list[Tensor]) -> Tensor:
-        return result[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> None:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time. The traced function has already "
-            "called backward on it; specify retain_graph=True there."
-        )
-
-    @staticmethod
-    def mark(result: Tensor) -> Tensor:
-        with torch.enable_grad():
-            return Spent.apply(_ANCHOR, [result])
-
-
 with torch.inference_mode(False):
     _TOKEN = torch.empty(0, device="cpu")
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-
-
-def reraise(error: Exception) -> None:
-    raise error

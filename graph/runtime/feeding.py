@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from eagertrace.eager.data import as_tensor
-from eagertrace.graph.autodiff.recompute import gradient_sources, reraise
+from eagertrace.graph.autodiff.sources import gradient_sources
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.pipeline import PASSES, built_in, optimize
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.plans import Options
-from eagertrace.graph.runtime.python import Run, generate
+from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.graph.runtime.specialising import Specialiser
 from eagertrace.ops.private import torch_modes, torch_tensors

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.autodiff.recompute import reraise
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.runtime.python import Run, generate
+from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.private.torch_tensors import set_versions, version_of
 

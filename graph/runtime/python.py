@@ -66,6 +66,11 @@ def generate(
     return namespace.pop("replay")
 
 
+def reraise(error: Exception) -> None:
+    """As `failed`: undo all, and then let the error pass."""
+    raise error
+
+
 def _indent(lines: list[str]) -> list[str]:
     return ["    " + line for line in lines]
 

@@ -9,12 +9,13 @@ import torch
 
 from eagertrace.graph.autodiff.partition import Differentiate
 from eagertrace.graph.autodiff.plan import WithGradients
-from eagertrace.graph.autodiff.recompute import reraise, why_not_recompute
+from eagertrace.graph.autodiff.recompute import why_not_recompute
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.plans import AsRecorded, Compiled, Options, RunPlan
+from eagertrace.graph.runtime.python import reraise
 from eagertrace.ops.private.torch_modes import IS_PROFILING, PROFILER
 
 

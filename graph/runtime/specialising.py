@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from eagertrace import ops
-from eagertrace.graph.autodiff.recompute import reraise
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import SIZE, TensorType
-from eagertrace.graph.runtime.python import Run, generate
+from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.ops import allowlist
 from eagertrace.ops.private import system, torch_modes, torch_tensors
 from eagertrace.ops.registry import REGISTRY, Op, holds, map_leaves

@@ -4,10 +4,9 @@ import torch
 from observing import assert_agree, copied, observe
 
 import eagertrace as et
-from eagertrace.graph.autodiff.recompute import reraise
 from eagertrace.graph.passes.pipeline import PASSES, optimize
 from eagertrace.graph.runtime.overlap import overlap_check
-from eagertrace.graph.runtime.python import generate
+from eagertrace.graph.runtime.python import generate, reraise
 from eagertrace.ops.checks import CheckFailed
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.eager.names import name_of
-from eagertrace.graph.autodiff.recompute import Spent
+from eagertrace.graph.autodiff.spent import Spent
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Signature
 from eagertrace.graph.ir.verifier import verify
