@@ -113,9 +113,9 @@ def as_one_node(op, args, kwargs):
 
 def as_traced(function, args):
     traced = et.trace(function, strict=True)
-    for _ in range(2):
+    for _ in range(3):  # The first may have to import a part of torch.
         outcome(traced, args, torch.float32)
-    assert traced.stats.replays == 1, traced.explain()
+    assert traced.stats.replays, traced.explain()
     return traced
 
 
