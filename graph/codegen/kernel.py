@@ -12,7 +12,7 @@ step's arguments in order: addresses and run-time integers.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -63,6 +63,9 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+
+    def shifted(self, steps: int) -> Operand:
+        return replace(self, offset=self.offset + steps)
 
 
 class Store(Protocol):

@@ -4,11 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from tiled import check, isa, reason_for_declining  # noqa: F401
+from tiled import check, either_rows, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu import convolution
+from eagertrace.graph.codegen.llvm import jit
 
 pytestmark = pytest.mark.usefixtures("isa")
 FORWARD = [ops.conv1d, ops.conv2d, ops.conv3d]
@@ -109,16 +110,40 @@ def test_a_window_deeper_than_a_slab():
     check(ops.conv2d, randn(1, 301, 5, 4), randn(64, 301, 3, 3), padding=1, constants=["weight"])
 
 
+@pytest.fixture(params=[1 << 20, 1 << 12], ids=["small weights", "large weights"])
+def _cache(request, monkeypatch):
+    """Weights that do not fit the cache are packed or transformed a slab at a time."""
+    monkeypatch.setattr(jit.Target, "cache_bytes", request.param)
+
+
+@pytest.mark.usefixtures("_cache", "either_rows")
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 80, 7, 9), (70, 80, 3, 3), {"stride": 2, "padding": 1}),
+        ((1, 64, 6, 5), (48, 32, 2, 3), {"groups": 2, "padding": (0, 2), "dilation": 2}),
+        ((1, 48, 9, 8), (33, 48, 3, 2), {}),
+    ],
+)
+def test_weights_are_packed_from_either_layout(shape, weight, options):
+    for layout in (torch.contiguous_format, torch.channels_last):
+        laid_out = randn(weight).contiguous(memory_format=layout)
+        check(ops.conv2d, randn(shape), laid_out, constants=["weight"], **options)
+
+
+@pytest.mark.usefixtures("_cache")
 @pytest.mark.parametrize(
     ("shape", "outputs", "padding", "dtype"),
     [
         ((1, 32, 10, 10), 32, 1, torch.float32),
-        ((2, 37, 13, 18), 131, 0, torch.float32),
+        ((2, 77, 13, 18), 131, 0, torch.float32),
         ((3, 33, 5, 7), 35, (1, 2), torch.float64),
     ],
 )
 def test_winograd(shape, outputs, padding, dtype):
     images, weight = randn(shape, dtype=dtype), randn(outputs, shape[1], 3, 3, dtype=dtype)
+    if outputs == 35:
+        weight = weight.contiguous(memory_format=torch.channels_last)
     arguments = (images, weight, randn(outputs, dtype=dtype), 1, padding)
     with mock.patch.object(convolution, "add_winograd", wraps=convolution.add_winograd) as added:
         check(ops.conv2d, *arguments, constants=["weight"])

@@ -2,25 +2,82 @@ import math
 
 import pytest
 import torch
-from tiled import check, isa, lowered, reason_for_declining  # noqa: F401
+from tiled import check, either_rows, isa, lowered, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops, trace
-from eagertrace.graph.codegen.cpu import matmul
+from eagertrace.graph.codegen.cpu import dot_gemm, gemm, matmul, packing, panel_gemm
+from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat
 from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm.values import F32, I32
 
 pytestmark = pytest.mark.usefixtures("isa")
 
 
-def test_every_remainder_of_rows():
-    weight, bias = randn(64, 5), randn(64)
-    for rows in [*range(1, 27), *range(199, 205), 400]:
-        check(ops.linear, randn(rows, 5), weight, bias, constants=["weight"])
+def linear(rows, depth, columns, dtype=torch.float32):
+    """With a weight that is [out, in], and with one that is [in, out]."""
+    left, bias = randn(rows, depth, dtype=dtype), randn(columns, dtype=dtype)
+    check(ops.linear, left, randn(columns, depth, dtype=dtype), bias, constants=["weight"])
+    check(ops.addmm, bias, left, randn(depth, columns, dtype=dtype), constants=["mat2"])
+
+
+@pytest.mark.usefixtures("either_rows")
+@pytest.mark.parametrize(("depth", "columns"), [(5, 64), (97, 300)])
+def test_every_remainder_of_rows(depth, columns):
+    for rows in [*range(1, 27), 57, *range(199, 205), 400]:
+        linear(rows, depth, columns)
+
+
+@pytest.mark.usefixtures("either_rows")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_weights_that_are_streamed_from_memory(dtype):
+    for rows in (1, 2, 3, 4, 9, 35):
+        linear(rows, 1100 + rows % 2, 261, dtype)
+
+
+def test_every_remainder_of_the_depth_of_dot_products(monkeypatch):
+    monkeypatch.setattr(dot_gemm, "_STREAMED", 0)
+    for depth in range(96, 130):
+        check(ops.linear, randn(1 if depth % 3 else 9, depth), randn(5, depth))
+
+
+def test_dot_products_in_batches_and_on_scattered_rows():
+    check(ops.bmm, randn(3, 11, 100), randn(3, 20, 100).mT)
+    check(ops.linear, randn(3, 7, 120).transpose(0, 1)[..., :99], randn(9, 200)[:, 1:100])
+
+
+def test_rows_that_may_change_do_not_shape_the_code(monkeypatch):
+    for module in (gemm, dot_gemm, panel_gemm):
+        monkeypatch.setattr(module, "is_fixed", lambda size: False)
+    for weight in (randn(700, 300), randn(300, 700).T, randn(40, 30)):
+        graphs = [lowered(ops.linear, randn(2, weight.shape[1]), weight)]
+        compiled = set(jit._compiled)
+        for rows in (5, 17, 64, 333, 2000):
+            graphs.append(lowered(ops.linear, randn(rows, weight.shape[1]), weight))
+        assert set(jit._compiled) <= compiled
+
+
+@pytest.mark.parametrize(("rows", "is_transposed"), [(1, 0), (13, 0), (170, 0), (13, 1)])
+def test_a_narrower_format_needs_only_its_record(monkeypatch, rows, is_transposed):
+    """This one takes the upper half of each float32, as a bfloat16 would be widened."""
+
+    def load(parts, index, lanes, mask):
+        bits = parts[0].builder.load(parts[0] + index, lanes, mask).bitcast(I32)
+        return (bits & -(1 << 16)).bitcast(F32)
+
+    format = WeightFormat((torch.float32,), 32, torch.float32, load)
+    for module in (dot_gemm, packing, panel_gemm):
+        monkeypatch.setattr(module, "plain", lambda dtype: format)
+    x, weight = randn(rows, 300), randn(300, 260).T if is_transposed else randn(260, 300)
+    traced = trace(torch.nn.functional.linear)
+    widened = (weight.view(torch.int32) & -(1 << 16)).view(torch.float32)
+    traced(x, weight)
+    torch.testing.assert_close(traced(x, weight), x @ widened.T, rtol=1e-4, atol=1e-4)
 
 
 def test_every_remainder_of_columns():
     for columns in range(1, jit.target().vector_bytes + 3):
-        check(ops.linear, randn(1, 3), randn(columns, 3), randn(columns), constants=["weight"])
+        linear(1 + columns % 2 * 8, 3, columns)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -53,7 +110,7 @@ def test_the_last_panel_may_have_narrower_tiles(rows, depth, columns):
     check(ops.mm, randn(rows, depth), randn(depth, columns))
 
 
-def test_an_overlapping_last_tile_finishes_each_row_once():
+def test_a_last_tile_that_is_part_empty_finishes_each_row_once():
     linear, x = torch.nn.Linear(5, 64).requires_grad_(False), randn(199, 5)
     traced, total = trace(lambda total: total.add_(linear(x))), torch.zeros(199, 64)
     for _ in range(3):
@@ -62,15 +119,11 @@ def test_an_overlapping_last_tile_finishes_each_row_once():
     torch.testing.assert_close(total, 3 * linear(x))
 
 
-def test_a_large_operand_that_changes_goes_to_mkl_only_with_avx2(monkeypatch):
+def test_huge_operands_that_both_change_go_to_a_tuned_blas(monkeypatch):
     monkeypatch.setattr(matmul, "_has_tuned_blas", lambda: True)
-    operands, declined = (randn(16, 800), randn(800, 800)), "change on both sides"
-    assert (declined in reason_for_declining(ops.mm, *operands)) == (jit.target().isa == "avx2")
+    operands, declined = (randn(800, 800), randn(800, 800)), "change on both sides"
+    assert declined in reason_for_declining(ops.mm, *operands)
     assert declined not in reason_for_declining(ops.mm, *operands, constants=["mat2"])
-
-
-def test_a_weight_large_enough_for_huge_pages():
-    check(ops.linear, randn(2, 600), randn(1001, 600), constants=["weight"])
 
 
 def test_batches_and_broadcasting():
@@ -84,23 +137,13 @@ def test_batches_and_broadcasting():
 
 
 def test_nan_and_infinity_stay_in_their_rows_and_columns():
-    left, right = randn(9, 20), randn(20, 21)
-    left[2, 3], left[8, 19], right[0, 20] = math.nan, math.inf, -math.inf
+    left, right = randn(9, 101), randn(101, 21)
+    left[2, 3], left[8, -1], right[0, 20], right[0, 5] = math.nan, math.inf, -math.inf, math.nan
     check(ops.mm, left, right)
-
-
-def test_lengths_share_a_kernel():
-    weight = torch.nn.Parameter(randn(64, 8))
-    graphs = [
-        lowered(ops.linear, randn(rows, 8), weight, constants=["weight"])[0] for rows in (70, 89)
-    ]
-    compiled = len(jit._compiled)
-    graphs.append(lowered(ops.linear, randn(137, 8), weight, constants=["weight"])[0])
-    assert len(jit._compiled) <= compiled
+    check(ops.linear, left, right.T.contiguous())
 
 
 def test_what_is_left_to_torch_and_why():
     half = randn(4, 4).bfloat16()
     assert "left to torch" in reason_for_declining(ops.mm, half, half)
     assert "not all float32" in reason_for_declining(ops.mm, *torch.ones(2, 4, 4).long())
-    assert "few rows" in reason_for_declining(ops.linear, randn(9, 800), randn(800, 800))

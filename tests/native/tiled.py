@@ -1,5 +1,6 @@
 """Run one op through its template, on tensors that end at an unreadable page."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.nn import Parameter
 
+from eagertrace.graph.codegen.cpu import dot_gemm, gemm, panel_gemm, winograd
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
@@ -26,6 +28,15 @@ def isa(request):
     torch.manual_seed(0)
     with mock.patch.dict(os.environ, EAGERTRACE_ISA=request.param):
         yield jit.target()
+
+
+@pytest.fixture(params=["fixed rows", "any rows"])
+def either_rows(request):
+    """With any rows, kernels are planned as if their number could change from call to call."""
+    with contextlib.ExitStack() as patches:
+        for module in (gemm, dot_gemm, panel_gemm, winograd) * (request.param == "any rows"):
+            patches.enter_context(mock.patch.object(module, "is_fixed", lambda size: False))
+        yield
 
 
 def fenced(shape, strides, dtype, at_start=False):
@@ -92,7 +103,10 @@ def check(op, *args, constants=(), **kwargs):
     try:
         for threads in (1, 2, 5):
             tensors = dict(zip(graph.constants, data.current()))
-            tensors |= {value: fenced_copy(x, threads == 2) for value, x in feed.items()}
+            weights = {v: x.detach() for v, x in tensors.items() if isinstance(x, Parameter)}
+            tensors |= {
+                value: fenced_copy(x, threads == 2) for value, x in (feed | weights).items()
+            }
             torch.set_num_threads(threads)
             actual = node.op.run(map_leaves(tensors.get, node.args))
             for result, wanted in zip(actual, expected, strict=True):

@@ -13,12 +13,13 @@ from eagertrace.graph.codegen.cpu.microkernel import (
     Sums,
     element_type,
     multiply,
-    prefetch_pace,
     tile_height,
     tile_width,
 )
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
-from eagertrace.graph.codegen.cpu.packing import pack_block, part
+from eagertrace.graph.codegen.cpu.packing import Packer, part
+from eagertrace.graph.codegen.cpu.prefetching import Pacing
+from eagertrace.graph.codegen.cpu.weight_formats import Weights
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner, template
 from eagertrace.graph.codegen.llvm import elementary, jit
 from eagertrace.graph.codegen.llvm.builder import Builder
@@ -189,17 +190,12 @@ def _emit(b: Builder, call: KernelCall, spec: _Attention) -> None:
 def _pack(
     b: Builder, source: Register, depth: Axis, columns: Axis, panels: Register, width: int
 ) -> None:
-    assert source.type.pointee is not None
-    lanes = b.target.lanes(source.type.pointee)
-    with b.loop(0, columns.size, width) as column, b.loop(0, depth.size, lanes) as first:
-        pack_block(
-            b,
-            source + first * depth.right + column * columns.right,
-            depth._replace(size=part(b, depth.size, first, lanes)),
-            columns._replace(size=part(b, columns.size, column, width)),
-            panels + column * depth.size + first * width,
-            width,
-        )
+    start = Weights.at(source)
+    packer = Packer.of(start.format, width, depth, columns)
+    with b.loop(0, columns.size, width) as column:
+        piece = columns._replace(size=part(b, columns.size, column, width))
+        to = panels + column * depth.size
+        packer.pack(b, start + column * columns.right, depth, piece, to, width)
 
 
 def _is_finite(b: Builder, start: Register, count: Register) -> Register:
@@ -215,7 +211,7 @@ def _score(
     b: Builder, spec: _Attention, block: _QueryBlock, query: _Matrix, panels: Register
 ) -> None:
     width, height, features = spec.key_width, spec.height, spec.features
-    pace = prefetch_pace(b, width, block.tiles, element_type(spec.dtype.itemsize))
+    pacing = Pacing(b, features * width * spec.dtype.itemsize, features, block.tiles)
     with (
         b.loop(0, block.seen(block.tiles - 1, height), width) as column,
         b.loop(block.tiles) as tile,
@@ -223,7 +219,7 @@ def _score(
     ):
         panel = panels + column * features
         rows = [query.row(block.first + i) for i in block.rows(tile, height)]
-        ahead = (panel + features * (width + tile * pace), pace)
+        ahead = pacing.share(panel + features * width, tile)
         scores = Sums(block.scores.row(tile * height) + column, block.scores.stride)
         multiply(b, rows, panel, width, [Axis(features, spec.strides[0], width)], scores, ahead)
 
@@ -281,7 +277,8 @@ def _average(
 ) -> None:
     width, height, features = spec.value_width, spec.height, spec.features
     element = element_type(spec.dtype.itemsize)
-    lanes, pace = b.target.lanes(element), prefetch_pace(b, width, block.tiles, element)
+    lanes = b.target.lanes(element)
+    pacing = Pacing(b, _KEYS_IN_A_SLAB * width * element.size, _KEYS_IN_A_SLAB, block.tiles)
     sums = b.stack(element, _MOST_TILES * height * width)
     with b.loop(0, features, width) as column:
         panel = values.start + (column * block.keys if spec.packs_values else column)
@@ -292,7 +289,7 @@ def _average(
             rows = [block.scores.row(i) + first for i in block.rows(tile, height)]
             slab, tile_sums = panel + first * values.stride, sums + tile * (height * width)
             length = b.minimum(block.seen(tile, height) - first, _KEYS_IN_A_SLAB)
-            ahead = (slab + _KEYS_IN_A_SLAB * (width + tile * pace), pace)
+            ahead = pacing.share(slab + _KEYS_IN_A_SLAB * width, tile)
             depth = [Axis(length, 1, values.stride)]
             multiply(b, rows, slab, width, depth, Sums(tile_sums, width, first > 0), ahead)
         with b.loop(block.size) as i:

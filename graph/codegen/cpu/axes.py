@@ -27,6 +27,25 @@ class Axis(NamedTuple):
 Axes = tuple[Axis, ...]
 
 
+class Gemm(NamedTuple):
+    """result[batch, row, column] = Σ left[batch, row, depth] * right[batch, depth, column]"""
+
+    batch: Axes
+    rows: Axes
+    depth: Axes
+    columns: Axis
+
+
+def is_fixed(size: Any) -> bool:
+    """Whether a size is the same on each call. Only then may it shape the code."""
+    return isinstance(size, int)
+
+
+def is_multiple(size: Any, of: int) -> bool:
+    """Whether that is sure, whatever the call."""
+    return is_fixed(size) and size % of == 0
+
+
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
@@ -125,6 +144,13 @@ def pieces(
         count = quotient(remaining, ceil_div(remaining, most))
         position.value += count
         yield line, first, count
+
+
+def cases(b: Builder, value: Any, choices: Sequence[int]) -> Iterator[int]:
+    """Emit a branch for each number that `value` may be."""
+    for choice in choices:
+        with b.when(len(choices) == 1 or value == choice):
+            yield choice
 
 
 @contextmanager

@@ -7,10 +7,13 @@ import math
 from typing import NamedTuple
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axes, Axis, ceil_div, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, shifted
+from eagertrace.graph.codegen.cpu.axes import Axes, Axis, Gemm, ceil_div, dense_strides
+from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
+from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.cpu.padding import read_padded
+from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm, is_light, panel_width
+from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE
 from eagertrace.graph.codegen.cpu.window import Span, add_narrow_groups, unsupported_window
 from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result, template
@@ -89,7 +92,7 @@ def convolution(node: Node, plan: Planner) -> None:
         result = plan.result(node.output, order, node.args["bias"])
         add_narrow_groups(plan, images, right, spans, weight.shape[1], result)
         return
-    if winograd_pays(plan, input, weight, spans):
+    if winograd_pays(input, weight, spans):
         add_winograd(plan, node, spans)
         return
     result = plan.result(node.output, order, node.args["bias"])
@@ -100,25 +103,35 @@ def add_convolution(
     plan: Planner, input: Value, weight: Value, spans: tuple[Span, ...], groups: int, result: Result
 ) -> None:
     right = plan.read(weight)
-    images, pixels, taps = read_windows(plan, input, spans)
     inputs, outputs = weight.shape[1], weight.shape[0] // groups
-    channels = Axis(inputs, images.strides[1], right.strides[1])
+    block = _channel_block(right, groups)
+    images, pixels, taps, block_stride = read_windows(plan, input, spans, block)
+    channels = Axis(block or inputs, images.strides[1], right.strides[1])
     taps = tuple(tap._replace(right=stride) for tap, stride in zip(taps, right.strides[2:]))
-    gemm = Gemm(
-        batch=(Axis(groups, inputs * channels.left, outputs * right.strides[0], column=outputs),),
-        rows=pixels,
-        depth=_nearest_innermost(taps, channels),
-        columns=Axis(outputs, right=right.strides[0]),
-    )
+    depth, group_stride = _nearest_innermost(taps, channels), inputs * channels.left
+    if block:
+        depth = (Axis(inputs // block, block_stride, block * channels.right), *depth)
+        group_stride = inputs // block * block_stride
+    batch = Axis(groups, group_stride, outputs * right.strides[0], column=outputs)
+    gemm = Gemm((batch,), pixels, depth, Axis(outputs, right=right.strides[0]))
     add_gemm(plan, images, right, gemm, result)
 
 
+def _channel_block(weight: Operand, groups: int) -> int:
+    """A large weight is packed as it lies: every tap of so many channels at a time. Else 0."""
+    block = CACHE_LINE // weight.dtype.itemsize
+    has_taps_inside = weight.strides[1] > 1 and math.prod(weight.shape[2:]) > 1
+    is_large = not is_light(math.prod(weight.shape) // groups * weight.dtype.itemsize)
+    return block if has_taps_inside and is_large and weight.shape[1] % block == 0 else 0
+
+
 def read_windows(
-    plan: Planner, input: Value, spans: tuple[Span, ...]
-) -> tuple[Operand, Axes, Axes]:
-    """The padded images from the first window on, and the axes of windows and of taps."""
+    plan: Planner, input: Value, spans: tuple[Span, ...], block: int = 0
+) -> tuple[Operand, Axes, Axes, int]:
+    """The padded images from the first window on, the axes of windows and of taps, and the stride
+    of blocks of channels."""
     after = [span.position(span.outputs - 1, span.kernel - 1) + 1 - span.inputs for span in spans]
-    images = read_padded(plan, input, [span.padding for span in spans], after)
+    images, block_stride = read_padded(plan, input, [s.padding for s in spans], after, block)
     steps = images.strides[2:]
     counts = (input.shape[0], *(span.outputs for span in spans))
     moves = (images.strides[0], *(span.stride * step for span, step in zip(spans, steps)))
@@ -127,7 +140,7 @@ def read_windows(
     )
     taps = tuple(Axis(span.kernel, span.dilation * step) for span, step in zip(spans, steps))
     corner = -sum(span.padding * step for span, step in zip(spans, steps))
-    return shifted(images, corner), pixels, taps
+    return images.shifted(corner), pixels, taps, block_stride
 
 
 def _nearest_innermost(taps: Axes, channels: Axis) -> Axes:
@@ -181,22 +194,27 @@ def add_transposed(
     phases = [_phases(span) for span in spans]
     before = [max(p.retreat * (len(p.taps) - 1) - p.source for p in dim) for dim in phases]
     after = [max(p.source + p.pixels for p in d) - s.outputs for d, s in zip(phases, spans)]
-    images, right = read_padded(plan, small, before, after), plan.read(weight)
+    (images, _), right = read_padded(plan, small, before, after), plan.read(weight)
     inputs, outputs = weight.shape[0] // groups, weight.shape[1]
     channels = Axis(inputs, images.strides[1], right.strides[0])
     batch = Axis(groups, inputs * channels.left, inputs * channels.right, column=outputs)
+    # Each phase takes a few taps of every channel, so they are packed once for all phases.
+    every_tap = tuple(Axis(s.kernel, right=step) for s, step in zip(spans, right.strides[2:]))
+    whole = Gemm((batch,), (), (*every_tap, channels), Axis(outputs, right=right.strides[1]))
+    panels, whole = in_panels(plan, right, whole, panel_width(right.dtype, outputs))
+    *tap_strides, _ = (axis.right for axis in whole.depth)
     image_rows, *rows = dense_strides([small.shape[0], *(span.inputs for span in spans)])
     for phase in itertools.product(*phases):
         pixels, taps = [Axis(small.shape[0], images.strides[0], row=image_rows)], []
         source = first_tap = first_row = 0
-        for p, span, step, tap, row in zip(
-            phase, spans, images.strides[2:], right.strides[2:], rows
-        ):
+        for p, span, step, tap, row in zip(phase, spans, images.strides[2:], tap_strides, rows):
             pixels.append(Axis(p.pixels, step, row=span.stride * row))
             taps.append(Axis(len(p.taps), -p.retreat * step, p.taps.step * tap))
             source += p.source * step
             first_tap += p.taps.start * tap
             first_row += p.first * row
-        depth = _nearest_innermost(tuple(taps), channels)
-        gemm = Gemm((batch,), tuple(pixels), depth, Axis(outputs, right=right.strides[1]))
-        add_gemm(plan, shifted(images, source), shifted(right, first_tap), gemm, result, first_row)
+        gemm = whole._replace(
+            rows=tuple(pixels), depth=_nearest_innermost(tuple(taps), whole.depth[-1])
+        )
+        own = panels._replace(operand=panels.operand.shifted(first_tap))
+        add_panel_gemm(plan, images.shifted(source), own, gemm, result, first_row)

@@ -7,7 +7,7 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
 from eagertrace.graph.codegen.cpu.convolution import (
     add_convolution,
     add_transposed,
@@ -17,7 +17,7 @@ from eagertrace.graph.codegen.cpu.convolution import (
     unsupported_convolution,
     wasteful_groups,
 )
-from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm
+from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.nodes import channels_last
 from eagertrace.graph.codegen.cpu.window import Span
 from eagertrace.graph.codegen.cpu.window_gradients import (
@@ -89,7 +89,7 @@ def _add_weight_gradient(
 ) -> None:
     """The product of the forward convolution, with its rows and its depth exchanged."""
     right = plan.read_dense(gradient, channels_last(gradient, len(spans)))
-    images, pixels, taps = read_windows(plan, input, spans)
+    images, pixels, taps, _ = read_windows(plan, input, spans)
     outputs, inputs = result.shape[0] // groups, result.shape[1]
     rows = (*taps, Axis(inputs, images.strides[1]))
     product = Gemm(

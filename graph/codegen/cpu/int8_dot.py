@@ -7,13 +7,10 @@ multiplying bytes would add pairs of products in 16 bits, and saturate.
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 
-from eagertrace.graph.codegen.cpu.packing import packed_weight
+from eagertrace.graph import pages
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.jit import Target
 from eagertrace.graph.codegen.llvm.values import I8, I16, I32, Register
@@ -53,12 +50,11 @@ def add_products(b: Builder, codes: Register, weights: Register, sums: Register)
     return sums + (even + odd)
 
 
-def _packed(weight: torch.Tensor, count: int, **layout: Any) -> torch.Tensor:
-    """The panels of an int8 weight, seen as [outputs, *taps, words] with `count` inputs to each."""
+def packed_words(weight: torch.Tensor, count: int, groups: int, width: int) -> torch.Tensor:
+    """The panels of an int8 weight, [group, panel, *taps, word, width], with `count` to a word."""
     items = weight.movedim(1, -1).to(torch.int8 if count == 4 else torch.int16)
     items = F.pad(items, [0, -items.shape[-1] % count])
-    return packed_weight(items.flatten().clone().view(torch.int32), **layout)
-
-
-# By `per_word`. Graphs share a packed weight if one and the same function made it.
-PACKERS = {count: functools.partial(_packed, count=count) for count in (2, 4)}
+    words = items.flatten().clone().view(torch.int32).view(groups, len(weight) // groups, -1)
+    words = F.pad(words, [0, 0, 0, -words.shape[1] % width])
+    panels = words.unflatten(1, (-1, width)).mT
+    return pages.zeros(list(panels.shape), torch.int32).copy_(panels)

@@ -7,17 +7,15 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Gemm, add_gemm, in_panels
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
+from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
-from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.ir.nodes import Node, Value
 
 # Elements in an operand that is small enough for a call of torch to cost more than any waste here.
 _SMALL = 1 << 15
-# Elements in an operand whose packed copy stays in the cache.
-_CACHED = 1 << 19
 _STRIP = 16  # Rows.
 _HUGE = 768  # Rows, columns and depth.
 
@@ -40,13 +38,8 @@ def _declines(node: Node) -> str | None:
     rows = math.prod(node.output.shape) // columns // math.prod(right.shape[:-2])
     if columns < 4 and math.prod(left.shape) > _SMALL:
         return "its few columns would leave most of each vector empty"
-    is_large = math.prod(right.shape) > (_SMALL if rows < 4 else _CACHED)
-    if rows < 16 and is_large and right.root.data is None:
-        return "its few rows would not repay packing the right operand on each call"
-    # With AVX2 a panel is one cache line wide, which is slow to gather from a large matrix.
-    is_slow_to_pack = jit.target().isa == "avx2" and math.prod(right.shape[-2:]) > _CACHED
     is_huge = min(rows, columns, left.shape[-1]) >= _HUGE
-    if (is_huge or is_slow_to_pack) and right.root.data is None and _has_tuned_blas():
+    if is_huge and right.root.data is None and _has_tuned_blas():
         return "torch is as quick at large products that change on both sides"
     return unsupported_dtype(left, right, bias, node.output)
 
@@ -91,7 +84,7 @@ def _in_strips(plan: Planner, left: Operand, gemm: Gemm) -> tuple[Operand, Gemm]
     layout = Gemm((), (), (Axis(depth, right=along.left),), Axis(rows, right=1))
     strips = Axis(rows // _STRIP, depth * _STRIP, row=_STRIP), Axis(_STRIP, 1, row=1)
     packed, _ = in_panels(plan, left, layout, _STRIP)
-    return packed, gemm._replace(rows=strips, depth=(along._replace(left=_STRIP),))
+    return packed.operand, gemm._replace(rows=strips, depth=(along._replace(left=_STRIP),))
 
 
 def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], rank: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The register tile: a few rows times a few vectors of columns, summed without touching memory."""
+"""The microkernel on panels: a tile of a few rows by a few vectors of columns, all in registers."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, walk
 from eagertrace.graph.codegen.cpu.int8_dot import add_products
+from eagertrace.graph.codegen.cpu.prefetching import Pattern, Prefetch
+from eagertrace.graph.codegen.cpu.shared import call_shared
+from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I64, Index, Register, Type
 
 # Above this cost, an epilogue is emitted once in a loop, to keep compilation short.
-CHEAP_EPILOGUE = 12
+CHEAP_EPILOGUE = 15
 # Every row needs an address register.
 _MOST_ROWS = 8
-_CACHE_LINE = 64
 _LONGEST_UNROLLED = 8
 # A tile with fewer sums waits for each one's last product, unless it keeps several copies of them.
 _SUMS_IN_FLIGHT = 8
@@ -29,7 +31,7 @@ def element_type(size: int) -> Type:
 
 
 def tile_width(target: jit.Target, element: Type, columns: int) -> int:
-    """Columns in a panel. The rows have no say, so that all lengths share one packed weight."""
+    """Columns in a panel."""
     lanes = target.lanes(element)
     vectors = min(
         range(1, target.registers // 8 + 1),
@@ -44,11 +46,6 @@ def tile_height(target: jit.Target, element: Type, width: int) -> int:
     return min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
 
 
-def prefetch_pace(b: Builder, width: int, tiles: Register, element: Type) -> Register:
-    """Between them, the tiles that read one slab of a panel prefetch the next."""
-    return b.minimum(ceil_div(width, tiles), _CACHE_LINE // element.size)
-
-
 class Sums(NamedTuple):
     """Where a tile goes in memory."""
 
@@ -57,12 +54,19 @@ class Sums(NamedTuple):
     are_partial: Register | bool = False  # Then the tile is added to what is there.
 
 
+class Unpacked(NamedTuple):
+    """Where a panel is still to be read from. The tile fills the panel as it goes."""
+
+    start: Weights
+    stride: Index  # From one step of the depth to the next.
+
+
 class _Microkernel(NamedTuple):
-    element: Type
     height: int
     width: int
     depth: tuple[Axis, ...]  # None stands for a number that is an argument.
-    prefetches: bool
+    prefetch: Pattern | None
+    unpacked: WeightFormat | None
 
 
 def multiply(
@@ -72,32 +76,30 @@ def multiply(
     width: int,
     depth: Sequence[Axis],
     sums: Sums,
-    ahead: tuple[Register, Index] | None = None,
+    ahead: Prefetch | None = None,
+    unpacked: Unpacked | None = None,
 ) -> None:
-    """For each row and each column of the panel, store the sum of their products over `depth`.
-
-    `ahead` is an address to prefetch from, and how far it moves with each step of the depth.
-    The tile is a function of its own. Kernels share it, and their work cannot take its registers.
-    """
-    assert panel.type.pointee is not None
+    """For each row and each column of the panel, store the sum of their products over `depth`."""
     depth = [depth[0]._replace(size=b.value(depth[0].size)), *depth[1:]]
     fixed = tuple(Axis(*(n if isinstance(n, int) else None for n in axis[:3])) for axis in depth)
-    shape = _Microkernel(panel.type.pointee, len(rows), width, fixed, ahead is not None)
-    numbers = [n for axis in depth for n in axis[:3] if not isinstance(n, int)]
-    adds = b.value(sums.are_partial, BOOL).to(I64)
-    arguments = [*rows, panel, sums.start, sums.stride, adds, *numbers, *(ahead or ())]
-    types = [b.value(argument).type for argument in arguments]
-    code = jit.compile(shape, lambda module: _emit(module.function("tile", types), shape), b.target)
-    b.module.linked.append(code)
-    b.call(code.address("tile"), arguments)
+    format = unpacked.start.format if unpacked else None
+    shape = _Microkernel(len(rows), width, fixed, ahead.pattern if ahead else None, format)
+    arguments = [*rows, panel, sums.start, sums.stride, b.value(sums.are_partial, BOOL).to(I64)]
+    arguments += [n for axis in depth for n in axis[:3] if not isinstance(n, int)]
+    arguments += ahead.arguments() if ahead else []
+    arguments += [unpacked.stride, *unpacked.start.arguments()] if unpacked else []
+    call_shared(b, _emit, shape, arguments)
 
 
 def _emit(b: Builder, shape: _Microkernel) -> None:
     arguments = iter(b.arguments)
     *rows, panel, sums, stride, adds = itertools.islice(arguments, shape.height + 4)
     depth = [Axis(*(next(arguments) if n is None else n for n in axis)) for axis in shape.depth]
-    ahead = (next(arguments), next(arguments)) if shape.prefetches else None
-    lines = multiply_in_registers(b, rows, panel, shape.width, depth, ahead)
+    ahead = Prefetch.received(shape.prefetch, arguments) if shape.prefetch else None
+    unpacked = None
+    if shape.unpacked:
+        unpacked = Unpacked(Weights.received(shape.unpacked, b.arguments), next(arguments))
+    lines = multiply_in_registers(b, rows, panel, shape.width, depth, ahead, unpacked)
     starts, lanes = [sums + row * stride for row in range(len(rows))], lines[0][0].lanes
     for is_added in b.branches(adds != 0):
         for start, line in zip(starts, lines):
@@ -112,13 +114,13 @@ def multiply_in_registers(
     panel: Register,
     width: int,
     depth: Sequence[Axis],
-    ahead: tuple[Register, Index] | None,
+    ahead: Prefetch | None,
+    unpacked: Unpacked | None = None,
 ) -> list[list[Register]]:
     """Emit the loops of `multiply` here, and give the vectors of each row."""
     element = panel.type.pointee
     assert element is not None
-    if ahead:
-        wanted = b.variable(ahead[0])
+    prefetch = ahead.stepper(b) if ahead else lambda: None
     lanes = b.target.lanes(element)
     columns, zero = range(0, width, lanes), b.constant(0, element.vector(lanes))
     # A short innermost axis, such as a line of a window, is not worth a loop.
@@ -131,13 +133,18 @@ def multiply_in_registers(
         [b.variable(zero) for _ in range(count)]
         for _ in range(max(min(_SUMS_IN_FLIGHT // count, steps), 1))
     ]
+    source = b.variable(0)
     with walk(b, outer if is_short else depth) as at:
         for step in range(steps):
-            if ahead:
-                b.prefetch(wanted.value, level=2)
-                wanted.value += ahead[1]
+            prefetch()
             line, totals = panel + at.right + step * inner.right, iter(copies[step % len(copies)])
-            vectors = [b.load(line + column, lanes) for column in columns]
+            if unpacked:
+                vectors = [(unpacked.start + source.value + first).load(lanes) for first in columns]
+                source.value += unpacked.stride
+                for first, vector in zip(columns, vectors):
+                    b.store(line + first, vector)
+            else:
+                vectors = [b.load(line + first, lanes) for first in columns]
             for row in rows:
                 factor = b.splat((row + at.left)[step * inner.left], lanes)
                 for vector, total in zip(vectors, totals):

@@ -1,113 +1,204 @@
-"""Lay the right operand of a product out in panels: [batch, panel, depth, width].
+"""Lay a right operand out in panels, [batch, panel, depth, width], which tiles read in order.
 
-A tile then reads it front to back. Weights are packed once, by torch, and the rest by a kernel.
+It is done on each call: a slab at a time by the gemm itself, or all at once by a step before it.
 """
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from eagertrace.graph import pages
-from eagertrace.graph.codegen.cpu.axes import Axes, Axis, ceil_div, locate, unravel, volume
-from eagertrace.graph.codegen.kernel import KernelCall
+from eagertrace.graph.codegen.cpu.axes import (
+    Axes,
+    Axis,
+    Gemm,
+    ceil_div,
+    dense_strides,
+    filled_in,
+    is_multiple,
+    locate,
+    loosened,
+    merged,
+    open_ended,
+    unravel,
+    volume,
+)
+from eagertrace.graph.codegen.cpu.shared import call_shared
+from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights, plain
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I32, I64, Index, Register
+from eagertrace.graph.codegen.llvm.values import I64, Index, Register
+
+_CHUNK = 128  # Steps of the depth that a thread packs in one go.
+# Vector instructions for each vector that is packed.
+_COPYING, _TRANSPOSING = 4, 10
 
 
-def packed_weight(
-    weight: torch.Tensor, offset: int, axes: tuple[tuple[int, int], ...], batch: int, width: int
-) -> torch.Tensor:
-    """The panels of a weight.
+class Panels(NamedTuple):
+    """A right operand that has been packed."""
 
-    `axes` are sizes and strides in a contiguous copy: `batch` of them, the depth, then the columns.
-    """
-    flat = weight.contiguous().view(-1)
-    *outer, (columns, stride) = axes
-    whole, rest = divmod(columns, width)
-    sizes = [size for size, _ in outer]
-    packed = pages.zeros([*sizes[:batch], whole + bool(rest), *sizes[batch:], width], flat.dtype)
-    for first, count, filled in ((0, whole, width), (whole, 1, rest)):
-        if count and filled:
-            layout = (*outer[:batch], (count, width * stride), *outer[batch:], (filled, stride))
-            shape, strides = zip(*layout)
-            source = flat[offset + first * width * stride :].as_strided(shape, strides)
-            packed.narrow(batch, first, count)[..., :filled].copy_(source)
-    return packed
+    operand: Operand
+    stride: int  # From one panel to the next.
 
 
-def emit_packing(
-    b: Builder,
-    call: KernelCall,
-    dtype: torch.dtype,
-    batch: Axes,
-    depth: Axes,
-    columns: Axis,
-    width: int,
-) -> None:
-    source, packed, batches = call.pointer(dtype), call.pointer(dtype), call.integer()
-    *outer, inner = depth
-    lanes = b.target.vector_bytes // dtype.itemsize
-    panels, runs, chunks = ceil_div(columns.size, width), volume(outer), ceil_div(inner.size, lanes)
-    with b.loop(*call.share(batches * (panels * runs * chunks))) as unit:
-        item, panel, run, chunk = unravel(unit, [panels, runs, chunks])
-        first, column = chunk * lanes, panel * width
-        start = locate(item, batch).right + locate(run, outer).right + first * inner.right
-        pack_block(
-            b,
-            source + start + column * columns.right,
-            Axis(part(b, inner.size, first, lanes), right=inner.right),
-            Axis(part(b, columns.size, column, width), right=columns.right),
-            packed + (unit // chunks * inner.size + first) * width,
-            width,
-        )
+class Packer(NamedTuple):
+    """What shapes the code that packs part of a panel."""
 
+    format: WeightFormat
+    width: int
+    contiguous: str  # Which way the source is: "columns", "depth" or "neither".
+    is_ragged: bool  # Whether it may end within a vector that way.
+    taps: int = 1  # If more, the source runs through so many taps for each channel.
 
-def part(b: Builder, total: Index, start: Register, size: int) -> Index:
-    """How much of `total` lies in the piece of `size` at `start`."""
-    return size if isinstance(total, int) and total % size == 0 else b.minimum(total - start, size)
+    @staticmethod
+    def of(format: WeightFormat, width: int, depth: Axis, columns: Axis, taps: int = 1) -> Packer:
+        lanes = jit.target().vector_bytes // format.dtype.itemsize
+        if _is_one(depth.right) and not _is_one(columns.right):
+            return Packer(format, width, "depth", not is_multiple(depth.size, lanes), taps)
+        contiguous = "columns" if _is_one(columns.right) else "neither"
+        return Packer(format, width, contiguous, not is_multiple(columns.size, width), taps)
 
-
-def pack_block(
-    b: Builder, source: Register, depth: Axis, columns: Axis, packed: Register, width: int
-) -> None:
-    """Copy up to a vector's length of `depth` into a panel. Spare columns get harmless values."""
-    assert source.type.pointee is not None
-    lanes = b.target.lanes(source.type.pointee)
-    if _is_one(depth.right) and not _is_one(columns.right):
-        mask = b.first_lanes(depth.size, lanes)
-        is_full = isinstance(columns.size, int) and columns.size == width
-        with b.loop(0, width, lanes) as first:
-            picked = [first + i for i in range(lanes)]
-            picked = picked if is_full else [b.minimum(i, columns.size - 1) for i in picked]
-            rows = transposed(b, [b.load(source + i * columns.right, lanes, mask) for i in picked])
-            # Rows past the end land on the last one, which is written after them.
-            for step in reversed(range(lanes)):
-                row = step if mask is None else b.minimum(step, depth.size - 1)
-                b.store(packed + row * width + first, rows[step])
-        return
-    with b.loop(depth.size) as line:
-        for column in range(0, width, lanes):
-            address = source + line * depth.right + column * columns.right
-            if not _is_one(columns.right):
-                is_near = isinstance(columns.right, int) and columns.right < 2**24
-                address += b.iota(lanes, I32 if is_near else I64) * columns.right
-            vector = b.load(address, lanes, b.first_lanes(columns.size - column, lanes))
-            b.store(packed + line * width + column, vector)
+    def pack(
+        self,
+        b: Builder,
+        source: Weights,
+        depth: Axis,
+        columns: Axis,
+        to: Register,
+        step_stride: Index,
+        tap_stride: Index = 0,
+    ) -> None:
+        """Pack up to `width` columns. Spare ones get harmless values."""
+        sizes = [depth.size, depth.right, columns.size, columns.right, step_stride, tap_stride]
+        call_shared(b, _emit_packer, self, [to, *sizes, *source.arguments()])
 
 
 def _is_one(stride: Index) -> bool:
     return isinstance(stride, int) and stride == 1
 
 
-def transposed(b: Builder, vectors: list[Register]) -> list[Register]:
-    """Transpose a square by swapping its off-diagonal blocks, at each size of block."""
-    lanes, vectors = len(vectors), list(vectors)
-    for size in (1 << power for power in range(lanes.bit_length() - 1)):
+def _emit_packer(b: Builder, packer: Packer) -> None:
+    to, depth, along, columns, across, step_stride, tap_stride = b.arguments[:7]
+    source = Weights.received(packer.format, b.arguments)
+    lanes = b.target.lanes(source.element)
+
+    back = step_stride - packer.taps * tap_stride
+
+    def line(step: Register) -> Register:
+        if packer.taps == 1:
+            return to + step * step_stride
+        # Exact for any slab, and far shorter than a division of 64 bits.
+        channel = step * ceil_div(1 << 32, packer.taps) >> 32
+        return to + (step * tap_stride + channel * back)
+
+    if packer.contiguous == "depth":
+        with b.loop(0, packer.width, lanes) as first:
+            rows = [source + b.minimum(first + i, columns - 1) * across for i in range(lanes)]
+            with b.loop(0, depth, lanes) as step:
+                mask = b.first_lanes(depth - step, lanes) if packer.is_ragged else None
+                vectors = transposed(b, [(row + step).load(lanes, mask) for row in rows])
+                # Steps past the end land on the last one, which is written after them.
+                for i in reversed(range(lanes)):
+                    at = b.minimum(step + i, depth - 1) if packer.is_ragged else step + i
+                    b.store(line(at) + first, vectors[i])
+        return
+    firsts = range(0, packer.width, lanes)
+    masks = [
+        b.first_lanes(columns - first, lanes) if packer.is_ragged else None for first in firsts
+    ]
+    with b.loop(depth) as step:
+        for column, mask in zip(firsts, masks):
+            is_gathered = packer.contiguous == "neither"
+            offsets = (b.iota(lanes, I64) + column) * across if is_gathered else column
+            b.store(line(step) + column, (source + step * along + offsets).load(lanes, mask))
+
+
+def transposed(b: Builder, vectors: list[Register], unit: int = 1) -> list[Register]:
+    """Transpose each square of `unit` lanes a cell, by swapping blocks off its diagonal."""
+    lanes, vectors = vectors[0].lanes, list(vectors)
+    for distance in (1 << power for power in range(len(vectors).bit_length() - 1)):
+        size = distance * unit
         low = [lanes + i - size if i & size else i for i in range(lanes)]
         high = [i + size for i in low]
-        for row in range(lanes):
-            if not row & size:
-                upper, lower = vectors[row], vectors[row + size]
+        for row in range(len(vectors)):
+            if not row & distance:
+                upper, lower = vectors[row], vectors[row + distance]
                 vectors[row] = b.shuffle(upper, low, lower)
-                vectors[row + size] = b.shuffle(upper, high, lower)
+                vectors[row + distance] = b.shuffle(upper, high, lower)
     return vectors
+
+
+def part(b: Builder, total: Index, start: Register, size: int) -> Index:
+    """How much of `total` lies in the piece of `size` at `start`."""
+    return size if is_multiple(total, size) else b.minimum(total - start, size)
+
+
+def with_packed_strides(gemm: Gemm, width: int) -> Gemm:
+    """The same product, on a right operand that is in panels."""
+    counts = [axis.size if axis.right else 1 for axis in gemm.batch]
+    panels = ceil_div(gemm.columns.size, width)
+    strides = dense_strides([*counts, panels, *(axis.size for axis in gemm.depth), width])
+    return gemm._replace(
+        batch=tuple(a._replace(right=s if a.right else 0) for a, s in zip(gemm.batch, strides)),
+        depth=tuple(a._replace(right=s) for a, s in zip(gemm.depth, strides[len(counts) + 1 :])),
+        columns=Axis(gemm.columns.size, right=1),
+    )
+
+
+def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Panels, Gemm]:
+    """Add a step that packs all of the right operand. Gives the product on the panels, too."""
+    packed, stride = with_packed_strides(gemm, width), volume(gemm.depth) * width
+    batch = tuple(_moves(gemm.batch, packed.batch))
+    by_source = sorted(_moves(gemm.depth, packed.depth), key=lambda axis: -axis.right)
+    *outer, run = merged(by_source)
+    taps = Axis(1)
+    if outer and outer[-1].right == run.size * run.right:  # The source goes on where taps end.
+        taps, run = run, outer.pop()
+        run = Axis(run.size * taps.size, run.left, taps.right)
+    packer = Packer.of(plain(right.dtype), width, run, gemm.columns, taps.size)
+    count = volume(batch) * ceil_div(gemm.columns.size, width) * stride
+    panels, numbers = plan.scratch(right.dtype, count), list[int]()
+    spec = [loosened(open_ended(merged(axes)), numbers, kept=1) for axes in (batch, outer)]
+    sizes = [
+        volume(batch),
+        volume(outer),
+        *run[:3],
+        taps.left,
+        gemm.columns.size,
+        gemm.columns.right,
+    ]
+    cost = _COPYING if packer.contiguous == "columns" else _TRANSPOSING
+    plan.step(
+        Kernel(_emit_step, (packer, *spec)),
+        [right, panels, *numbers, *sizes],
+        count * right.dtype.itemsize // jit.target().vector_bytes * cost,
+    )
+    return Panels(panels, stride), packed
+
+
+def _moves(source: Axes, packed: Axes) -> Iterator[Axis]:
+    """Axes of the copy: `right` is the stride in the source, and `left` that in the panels."""
+    return (Axis(old.size, new.right, old.right) for old, new in zip(source, packed) if new.right)
+
+
+def _emit_step(b: Builder, call: KernelCall, packer: Packer, batch: Axes, outer: Axes) -> None:
+    source, packed = Weights.take(packer.format, call), call.pointer(packer.format.dtype)
+    batch, outer, width = filled_in(batch, call), filled_in(outer, call), packer.width
+    batches, runs, length, step_stride, along, tap_stride = (call.integer() for _ in range(6))
+    columns, across = call.integer(), call.integer()
+    chunk = _CHUNK * packer.taps
+    counts = [ceil_div(columns, width), runs, ceil_div(length, chunk)]
+    with b.loop(*call.share(batches * counts[0] * counts[1] * counts[2])) as unit:
+        item, panel, run, piece = unravel(unit, counts)
+        origin, at, column = locate(item, batch), locate(run, outer), panel * width
+        packer.pack(
+            b,
+            source + (origin.right + at.right + piece * chunk * along + column * across),
+            Axis(b.minimum(length - piece * chunk, chunk), right=along),
+            Axis(b.minimum(columns - column, width), right=across),
+            packed
+            + (origin.left + at.left + piece * _CHUNK * step_stride + column * runs * length),
+            step_stride,
+            tap_stride,
+        )

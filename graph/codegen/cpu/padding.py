@@ -19,25 +19,30 @@ _FEW_CHANNELS = 4
 
 
 def read_padded(
-    plan: Planner, images: Value, before: Sequence[int], after: Sequence[int]
-) -> Operand:
-    """The images, [batch, channels, ...], whose margins may be read at indices out of range."""
+    plan: Planner, images: Value, before: Sequence[int], after: Sequence[int], block: int = 0
+) -> tuple[Operand, int]:
+    """The images, [batch, channels, ...], whose margins may be read at indices out of range.
+
+    If they have to be copied, each `block` of channels becomes an image of its own, and the stride
+    of channels holds only within one. The second result is the stride from block to block.
+    """
     sizes, channels = images.shape[2:], images.shape[1]
     is_planar = channels <= _FEW_CHANNELS
-    order = None if is_planar else channels_last(images, len(sizes))
-    source = plan.read_dense(images, order)
+    source = plan.read_dense(images, None if is_planar else channels_last(images, len(sizes)))
     before, after = (tuple(max(size, 0) for size in margins) for margins in (before, after))
     if not any(before + after):
-        return source
-    shape = (*images.shape[:2], *map(sum, zip(before, sizes, after)))
+        return source, block * source.strides[1]
+    padded_sizes = tuple(map(sum, zip(before, sizes, after)))
+    pixel, source_pixel = (1, 1) if is_planar else (block or channels, channels)
+    shape = (images.shape[0], channels // pixel, *padded_sizes, pixel)
     padded = plan.scratch(images.dtype, math.prod(shape))
-    pixel = 1 if is_planar else channels
-    lines = math.prod(shape[:-1]) // pixel
-    kernel = Kernel(_emit, (images.dtype, sizes, before, shape[2:], pixel))
+    kernel = Kernel(_emit, (images.dtype, sizes, before, padded_sizes, pixel, source_pixel))
+    lines = math.prod(shape[:-2]) // (source_pixel // pixel)
     plan.step(kernel, [source, padded, lines], math.prod(shape) // 8)
-    strides = dense_strides(shape, order)
-    corner = sum(margin * stride for margin, stride in zip(before, strides[2:]))
-    return Operand(padded.memory, images.dtype, images.shape, strides, padded.offset + corner)
+    image, plane, *steps, _ = dense_strides(shape)
+    corner = sum(margin * step for margin, step in zip(before, steps))
+    strides = (image, plane if is_planar else 1, *steps)
+    return Operand(padded.memory, images.dtype, images.shape, strides, corner), plane
 
 
 def _emit(
@@ -48,23 +53,28 @@ def _emit(
     before: tuple[int, ...],
     padded_sizes: tuple[int, ...],
     pixel: int,
+    source_pixel: int,
 ) -> None:
     source, padded, lines = call.pointer(dtype), call.pointer(dtype), call.integer()
     margin, length, padded_length = (n[-1] * pixel for n in (before, sizes, padded_sizes))
-    with b.loop(*call.share(lines)) as line:
+    blocks, height = source_pixel // pixel, math.prod(padded_sizes[:-1])
+    with b.loop(*call.share(lines)) as line, b.loop(blocks) as block:
         source_line, *indices = unravel(line, padded_sizes[:-1])
+        to = padded + (line + (source_line * (blocks - 1) + block) * height) * padded_length
         is_inside = b.constant(True, values.BOOL)
         for index, first, size in zip(indices, before, sizes):
             is_inside &= (index >= first) & (index < first + size)
             source_line = source_line * size + index - first
-        to = padded + line * padded_length
         for inside in b.branches(is_inside):
-            if inside:
-                _copy(b, to, None, margin)
-                _copy(b, to + margin, source + source_line * length, length)
-                _copy(b, to + margin + length, None, padded_length - margin - length)
-            else:
+            if not inside:
                 _copy(b, to, None, padded_length)
+                continue
+            _copy(b, to, None, margin)
+            start = source + (source_line * (length * blocks) + block * pixel)
+            pieces = sizes[-1] if blocks > 1 else 1
+            with b.loop(pieces) as i:
+                _copy(b, to + (margin + i * pixel), start + i * source_pixel, length // pieces)
+            _copy(b, to + margin + length, None, padded_length - margin - length)
 
 
 def _copy(b: Builder, to: values.Register, source: values.Register | None, count: int) -> None:

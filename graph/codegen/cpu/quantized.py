@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, dense_strides
-from eagertrace.graph.codegen.cpu.gemm import Gemm, Weight, add_gemm
-from eagertrace.graph.codegen.cpu.int8_dot import PACKERS, code_offset, per_word
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
+from eagertrace.graph.codegen.cpu.int8_dot import code_offset, packed_words, per_word
 from eagertrace.graph.codegen.cpu.nodes import channels_last
+from eagertrace.graph.codegen.cpu.packing import Panels, with_packed_strides
+from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm, panel_width
 from eagertrace.graph.codegen.cpu.staging import Frame, read_words
 from eagertrace.graph.codegen.cpu.window import (
     Fold,
@@ -171,8 +172,11 @@ def _add_product(
         depth=(*taps, Axis(frame.words, 1, 1)),
         columns=Axis(outputs, right=strides[0]),
     )
-    right = Weight(weight, strides, pack=PACKERS[per_word(jit.target())])
-    add_gemm(plan, words, right, product, _result(node, plan, order))
+    width, count = panel_width(torch.int32, outputs), per_word(jit.target())
+    packed = plan.derive(packed_words, weight, count=count, groups=frame.groups, width=width)
+    panels = Panels(packed, strides[0] * width)
+    product = with_packed_strides(product, width)
+    add_panel_gemm(plan, words, panels, product, _result(node, plan, order))
 
 
 def _add_depthwise(

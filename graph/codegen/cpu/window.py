@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
-from eagertrace.graph.codegen.cpu.gemm import Gemm, Weight, in_panels
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, ceil_div, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
+from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import (
     Banding,
     Epilogue,
@@ -188,7 +188,7 @@ def _finish(
 def add_narrow_groups(
     plan: Planner,
     images: Operand,
-    weight: Weight | Operand,
+    weight: Operand,
     spans: tuple[Span, ...],
     members: int,
     result: Result,
@@ -203,10 +203,12 @@ def add_narrow_groups(
         Axis(channels, right=weight.strides[0]),
     )
     lanes = jit.target().vector_bytes // images.dtype.itemsize
-    packed, _ = in_panels(plan, weight, layout, lanes, reorders=False)
+    packed, _ = in_panels(plan, weight, layout, lanes)
     kernel = Kernel(_emit_groups, (images.dtype, spans, channels, members, result.epilogue))
     banding = window_flow(count, channels, spans)
-    plan.step(kernel, [images, packed, count, *result.arguments], (members + 1) * work, banding)
+    plan.step(
+        kernel, [images, packed.operand, count, *result.arguments], (members + 1) * work, banding
+    )
 
 
 def _emit_groups(

@@ -191,7 +191,7 @@ def add_depthwise_weight_gradient(
     output: nodes.Value,
 ) -> None:
     gradients = plan.read_dense(gradient, channels_last(gradient, 2))
-    images, pixels, taps = read_windows(plan, input, spans)
+    images, pixels, taps, _ = read_windows(plan, input, spans)
     assert images.strides[1] == 1
     result, channels = plan.result(output, (2, 3, 1, 0)), output.shape[0]
     kernel = Kernel(_emit_depthwise_sums, (output.dtype, pixels, taps, channels, result.epilogue))

@@ -9,116 +9,107 @@ from __future__ import annotations
 
 import itertools
 import math
-import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-
-from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, unravel
 from eagertrace.graph.codegen.cpu.microkernel import (
     CHEAP_EPILOGUE,
     Sums,
     element_type,
     multiply,
-    prefetch_pace,
     tile_height,
     tile_width,
 )
-from eagertrace.graph.codegen.cpu.packing import packed_weight, part
+from eagertrace.graph.codegen.cpu.packing import part
+from eagertrace.graph.codegen.cpu.prefetching import Pacing
+from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
 from eagertrace.graph.codegen.cpu.window import Span
+from eagertrace.graph.codegen.cpu.winograd_weights import (
+    PLANES,
+    TAPS,
+    Filters,
+    emit_whole_transform,
+    plane_stride,
+)
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planner, Store
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import Index, Register
 from eagertrace.graph.ir import nodes
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.weights.derived import recipe
-from eagertrace.graph.weights.snapshots import is_plain
 
-_PLANES, _TAPS = 16, 9
-# With fewer, the transforms, or reading the larger weights, cost as much as is saved.
-_FEWEST_CHANNELS, _FEWEST_PATCHES = 32, 24
-# Patches in a block. A longer one is worth its room only if it saves fetching the weights again.
-_SHORTEST_BLOCK, _USUAL_BLOCK, _LONGEST_BLOCK = 16, 30, 60
-# The transformed weights are memory on top of the one packed copy.
-_MOST_BYTES_IN_A_GRAPH = 64 << 20
-_spent: weakref.WeakKeyDictionary[Graph, int] = weakref.WeakKeyDictionary()
+# With fewer, the transforms of the images, or of the weights, cost as much as is saved.
+_FEWEST_CHANNELS, _FEWEST_PATCHES = 32, 16
+# Patches in a block. A longer one is worth its room if it saves transforming the weights again.
+_SHORTEST_BLOCK, _USUAL_BLOCK, _LONGEST_BLOCK = 16, 30, 100
+_SLAB = 64  # Inputs. With more, their transformed weights would push the sums out of cache.
 
 
 class _WinogradLayer(NamedTuple):
-    dtype: torch.dtype
+    filters: Filters
     spans: tuple[Span, ...]
     inputs: int
     outputs: int
-    width: int
     height: int
-
-    @property
-    def patch_stride(self) -> int:
-        """The odd cache line keeps the rows of a tile in different cache sets."""
-        return _PLANES * self.inputs + 64 // self.dtype.itemsize
+    slab: int  # Inputs at a time, in whole vectors.
+    transforms: bool  # Each slab of the weight. Otherwise an earlier step has done them all.
 
 
 def _patches(input: nodes.Value, spans: tuple[Span, ...]) -> int:
-    return int(input.shape[0]) * math.prod(ceil_div(span.outputs, 2) for span in spans)
+    return input.shape[0] * math.prod(ceil_div(span.outputs, 2) for span in spans)
 
 
-def _extra_bytes(weight: nodes.Value) -> int:
-    return int(_PLANES * weight.shape[0] * weight.shape[1] * weight.dtype.itemsize)
-
-
-def winograd_pays(
-    plan: Planner, input: nodes.Value, weight: nodes.Value, spans: tuple[Span, ...]
-) -> bool:
+def winograd_pays(input: nodes.Value, weight: nodes.Value, spans: tuple[Span, ...]) -> bool:
+    patches = _patches(input, spans)
     return (
         [(span.kernel, span.stride, span.dilation) for span in spans] == [(3, 1, 1)] * 2
         and input.shape[1] == weight.shape[1]
         and min(weight.shape[:2]) >= _FEWEST_CHANNELS
         and min(span.outputs for span in spans) >= 4
-        and _patches(input, spans) >= _FEWEST_PATCHES
-        and _spent.get(input.graph, 0) + _extra_bytes(weight) <= _MOST_BYTES_IN_A_GRAPH
-        and recipe(weight, is_plain) is not None
+        and (not is_fixed(patches) or patches >= _FEWEST_PATCHES)
     )
 
 
 def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> None:
     input, weight, dtype = node.args["input"], node.args["weight"], node.output.dtype
-    _spent[input.graph] = _spent.get(input.graph, 0) + _extra_bytes(weight)
     target, element = jit.target(), element_type(dtype.itemsize)
     (outputs, inputs), patches = weight.shape[:2], _patches(input, spans)
-    width = tile_width(target, element, outputs)
-    wanted = _LONGEST_BLOCK if _extra_bytes(weight) > target.cache_bytes else _USUAL_BLOCK
-    fitting = target.cache_bytes * 2 // 3 // (_PLANES * inputs * dtype.itemsize)
-    longest = max(min(fitting, wanted), _SHORTEST_BLOCK)
+    width, lanes = tile_width(target, element, outputs), target.lanes(element)
+    is_channels_last = plan.read(weight).strides[1] == 1
+    weights = plan.read_dense(weight, (0, 2, 3, 1) if is_channels_last else None)
+    filters = Filters(plain(dtype), is_channels_last, inputs % lanes != 0, width)
+
+    patch_bytes = PLANES * inputs * dtype.itemsize
+    transforms = patch_bytes * outputs > target.cache_bytes // 2
+    slab = ceil_div(inputs, (ceil_div(inputs, _SLAB) if transforms else 1) * lanes) * lanes
+    stride = plane_stride(slab, width, lanes)
+    if transforms:
+        planes, longest = plan.scratch(dtype, PLANES * stride, per_thread=True), _LONGEST_BLOCK
+    else:
+        planes = plan.scratch(dtype, ceil_div(outputs, width) * PLANES * stride)
+        kernel, work = (
+            Kernel(emit_whole_transform, (filters,)),
+            8 * PLANES * inputs * outputs // lanes,
+        )
+        plan.step(kernel, [weights, planes, inputs, outputs, stride], work)
+        fitting = target.cache_bytes * 2 // 3 // patch_bytes
+        longest = max(min(fitting, _USUAL_BLOCK), _SHORTEST_BLOCK)
     length = ceil_div(patches, ceil_div(patches, longest))
-    tallest = tile_height(target, element, width)
-    height = min(range(tallest, tallest - 3, -1), key=lambda rows: ceil_div(length, rows) * rows)
+    height = tile_height(target, element, width)
+    if is_fixed(length):
+        height = min(range(height, height - 3, -1), key=lambda rows: ceil_div(length, rows) * rows)
     length = ceil_div(length, height) * height
-    layer = _WinogradLayer(dtype, spans, inputs, outputs, width, height)
+    layer = _WinogradLayer(filters, spans, inputs, outputs, height, slab, transforms)
 
     images = plan.read_dense(input, (0, 2, 3, 1))
-    weights = [plan.derive(_panels, weight, width=width, transform=t) for t in (True, False)]
-    sizes = (layer.patch_stride, _PLANES * width)
-    scratch = [plan.scratch(dtype, length * size, per_thread=True) for size in sizes]
+    sizes = (ceil_div(inputs, slab) * plane_stride(slab, length, lanes), length * width)
+    scratch = [plan.scratch(dtype, PLANES * size, per_thread=True) for size in sizes]
     result = plan.result(node.output, (0, 2, 3, 1), node.args["bias"])
     plan.step(
         Kernel(_emit, (layer, result.epilogue)),
-        [images, *weights, *scratch, patches, length, *result.arguments],
-        patches * _PLANES * inputs * outputs // target.lanes(element),
+        [images, weights, planes, *scratch, patches, length, *result.arguments],
+        patches * PLANES * inputs * outputs // lanes,
     )
-
-
-def _panels(weight: torch.Tensor, width: int, transform: bool) -> torch.Tensor:
-    """[panel, plane or tap, input, width]."""
-    outputs, inputs = weight.shape[:2]
-    planes = weight.permute(2, 3, 0, 1).contiguous()
-    for dim in (0, 1) if transform else ():
-        first, middle, last = planes.unbind(dim)
-        ends = first + last
-        planes = torch.stack([first, (ends + middle) / 2, (ends - middle) / 2, last], dim)
-    axes = ((len(planes) ** 2, outputs * inputs), (inputs, 1), (outputs, inputs))
-    return packed_weight(planes, 0, axes, 0, width)
 
 
 class _Patch:
@@ -151,14 +142,16 @@ class _Patch:
 
 
 def _emit(b: Builder, call: KernelCall, layer: _WinogradLayer, epilogue: Epilogue) -> None:
-    images, weights, direct, transformed, sums = (call.pointer(layer.dtype) for _ in range(5))
+    filters, dtype = layer.filters, layer.filters.format.dtype
+    images, weights = call.pointer(dtype), Weights.take(filters.format, call)
+    planes, transformed, sums = (call.pointer(dtype) for _ in range(3))
     patches, length, store = call.integer(), call.integer(), epilogue.bind(b, call)
-    inputs, width, height = layer.inputs, layer.width, layer.height
-    element = element_type(layer.dtype.itemsize)
+    inputs, width, height, element = layer.inputs, filters.width, layer.height, weights.element
     lanes, panels = b.target.lanes(element), ceil_div(layer.outputs, width)
     zeros, corners = b.stack(element, inputs + lanes), b.stack(element, 4 * lanes)
     with b.loop(0, inputs, lanes) as channel:
         b.store(zeros + channel, b.constant(0, element.vector(lanes)))
+    image_stride = plane_stride(layer.slab, length, lanes)
 
     start, stop = call.share(ceil_div(patches, length) * panels)
     with b.loop(start, stop) as unit:
@@ -168,31 +161,36 @@ def _emit(b: Builder, call: KernelCall, layer: _WinogradLayer, epilogue: Epilogu
         tiles = ceil_div(count, height)
         with b.when((unit == start) | (panel == 0)), b.loop(tiles * height) as i:
             patch = _Patch(layer, images, zeros, first + b.minimum(i, count - 1))
-            _transform_input(b, patch, transformed + i * layer.patch_stride)
+            _transform_input(b, patch, transformed + i * layer.slab, image_stride)
 
-        pace = prefetch_pace(b, width, tiles, element)
-        with b.loop(_PLANES) as plane, b.loop(tiles) as tile:
-            slab = weights + (panel * _PLANES + plane) * (inputs * width)
-            top = transformed + tile * (height * layer.patch_stride) + plane * inputs
-            rows = [top + i * layer.patch_stride for i in range(height)]
-            ahead = (slab + inputs * (width + tile * pace), pace)
-            to = Sums(sums + (tile * (height * _PLANES) + plane) * width, _PLANES * width)
-            multiply(b, rows, slab, width, [Axis(inputs, 1, width)], to, ahead)
+        with b.loop(0, inputs, layer.slab) as input:
+            size = b.minimum(inputs - input, layer.slab)
+            own, following, pacing = _slab(b, layer, weights, planes, panel, input, tiles)
+            block_planes = transformed + input // layer.slab * PLANES * image_stride
+            with b.loop(PLANES) as plane, b.loop(tiles) as tile:
+                top = block_planes + (plane * image_stride + tile * (height * layer.slab))
+                rows = [top + i * layer.slab for i in range(height)]
+                right = own + plane * plane_stride(layer.slab, width, lanes)
+                place = sums + (tile * (height * PLANES) + plane) * width
+                to, ahead = (
+                    Sums(place, PLANES * width, input > 0),
+                    pacing.share(following, plane * tiles + tile),
+                )
+                multiply(b, rows, right, width, [Axis(size, 1, width)], to, ahead)
 
         with b.loop(count) as i:
             patch = _Patch(layer, images, zeros, first + i)
             with b.loop(0, part(b, layer.outputs, panel * width, width), lanes) as offset:
-                planes = sums + i * (_PLANES * width) + offset
-                square = [b.load(planes + plane * width, lanes) for plane in range(_PLANES)]
+                own = sums + i * (PLANES * width) + offset
+                square = [b.load(own + plane * width, lanes) for plane in range(PLANES)]
                 pixels = _both_ways(lambda p, q, r, s: [p + q + r, q - r - s], square)
                 for number, pixel in enumerate(pixels):
                     b.store(corners + number * lanes, pixel)
                 is_finite = abs(pixels[0] + pixels[1] + (pixels[2] + pixels[3])) < math.inf
-                with b.when(~b.reduce("and", is_finite)):
-                    taps = direct + panel * (_TAPS * inputs * width) + offset
-                    _sum_directly(b, patch, taps, corners, lanes)
-
                 column = panel * width + offset
+                with b.when(~b.reduce("and", is_finite)):
+                    _sum_directly(b, patch, weights, column, corners)
+
                 is_ragged = layer.outputs % lanes
                 mask = b.first_lanes(layer.outputs - column, lanes) if is_ragged else None
                 for corner in b.turns(4, unrolled=epilogue.cost <= CHEAP_EPILOGUE):
@@ -201,15 +199,48 @@ def _emit(b: Builder, call: KernelCall, layer: _WinogradLayer, epilogue: Epilogu
                     )
 
 
-def _transform_input(b: Builder, patch: _Patch, to: Register) -> None:
-    inputs, lanes = patch.layer.inputs, b.target.vector_bytes // patch.layer.dtype.itemsize
+def _slab(
+    b: Builder,
+    layer: _WinogradLayer,
+    weights: Weights,
+    planes: Register,
+    panel: Register,
+    input: Register,
+    tiles: Register,
+) -> tuple[Register, Register, Pacing]:
+    """The transformed weights from `input` on, and what to prefetch while they are used."""
+    filters, inputs, element = layer.filters, layer.inputs, weights.element
+    width, count = filters.width, b.minimum(inputs - input, layer.slab)
+    stride = plane_stride(layer.slab, width, b.target.lanes(element))
+    if not layer.transforms:
+        own = planes + panel * (PLANES * stride)
+        return own, own + stride, Pacing(b, PLANES * stride * element.size, count, PLANES * tiles)
+    column, is_last = panel * width, input + count == inputs
+    source = filters.at(weights, inputs, column, input)
+    filters.transform(b, source, inputs, count, layer.outputs - column, planes, stride)
+    next_column = b.select(column + width < layer.outputs, column + width, 0)
+    following = filters.at(
+        weights, inputs, b.select(is_last, next_column, column), b.select(is_last, 0, input + count)
+    )
+    taps = 1 if filters.is_channels_last else TAPS
+    rows = weights.bytes(layer.slab * taps), weights.bytes(inputs * taps)
+    size = weights.bytes(layer.slab * TAPS * width)
+    return planes, following.address(), Pacing(b, size, count, PLANES * tiles, rows)
+
+
+def _transform_input(b: Builder, patch: _Patch, to: Register, stride: Register) -> None:
+    """Into [slab, plane, patch, input], where planes lie `stride` apart."""
+    assert to.type.pointee is not None
+    inputs, run, lanes = patch.layer.inputs, patch.layer.slab, b.target.lanes(to.type.pointee)
     sources = [patch.source(*place) for place in itertools.product(range(4), repeat=2)]
     with b.loop(0, inputs, lanes) as channel:
         mask = b.first_lanes(inputs - channel, lanes) if inputs % lanes else None
         square = [b.load(source + channel, lanes, mask) for source in sources]
-        planes = _both_ways(lambda p, q, r, s: [p - r, q + r, r - q, q - s], square)
-        for plane, vector in enumerate(planes):
-            b.store(to + channel + plane * inputs, vector, mask)
+        slab, within = unravel(channel, [run]) if run < inputs else (0, channel)
+        address = to + (slab * PLANES * stride + within)
+        for vector in _both_ways(lambda p, q, r, s: [p - r, q + r, r - q, q - s], square):
+            b.store(address, vector)
+            address += stride
 
 
 def _both_ways(transform: Callable[..., list[Register]], square: list[Register]) -> list[Register]:
@@ -218,9 +249,16 @@ def _both_ways(transform: Callable[..., list[Register]], square: list[Register])
     return [value for row in zip(*columns) for value in transform(*row)]
 
 
-def _sum_directly(b: Builder, patch: _Patch, taps: Register, corners: Register, lanes: int) -> None:
-    inputs, width = patch.layer.inputs, patch.layer.width
-    with b.loop(_TAPS) as tap:
-        rows = [patch.source(tap // 3 + corner // 2, tap % 3 + corner % 2) for corner in range(4)]
-        panel, depth = taps + tap * (inputs * width), [Axis(inputs, 1, width)]
-        multiply(b, rows, panel, lanes, depth, Sums(corners, lanes, tap > 0))
+def _sum_directly(
+    b: Builder, patch: _Patch, weights: Weights, column: Register, corners: Register
+) -> None:
+    layer, lanes = patch.layer, b.target.lanes(weights.element)
+    taps, outputs = b.stack(weights.element, TAPS * lanes * lanes), layer.outputs - column
+    with b.loop(0, layer.inputs, lanes) as first:
+        source = layer.filters.at(weights, layer.inputs, column, first)
+        count = b.minimum(layer.inputs - first, lanes)
+        layer.filters.pack_taps(b, source, layer.inputs, count, b.minimum(outputs, lanes), taps)
+        with b.loop(TAPS) as tap:
+            rows = [patch.source(tap // 3 + i // 2, tap % 3 + i % 2) + first for i in range(4)]
+            sums = Sums(corners, lanes, first + tap > 0)
+            multiply(b, rows, taps + tap * (lanes * lanes), lanes, [Axis(count, 1, lanes)], sums)

@@ -1,0 +1,88 @@
+"""How the tiles that use one slab fetch the next between them, a little with each step.
+
+They ask for its lines in the order of their addresses, which memory serves fastest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from eagertrace.graph.codegen.cpu.axes import ceil_div
+from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import I8, Index, Register, pointer
+
+_FRACTION = 32  # Bits after the point, in the number of a row.
+
+
+class Pattern(NamedTuple):
+    """What shapes the code."""
+
+    has_gaps: bool
+    requests: int  # In each step, for consecutive lines.
+    level: int  # Of the cache.
+
+
+class Prefetch(NamedTuple):
+    """One tile's share of a slab, in bytes."""
+
+    pattern: Pattern
+    start: Register
+    pace: Index  # For each step.
+    row: Index = 0
+    row_pace: Index = 0
+    gap: Index = 0  # Between the end of a row and the start of the next.
+
+    def arguments(self) -> list[Index]:
+        gaps = [self.row, self.row_pace, self.gap] if self.pattern.has_gaps else []
+        return [self.start, self.pace, *gaps]
+
+    @staticmethod
+    def received(pattern: Pattern, arguments: Iterator[Register]) -> Prefetch:
+        start, *numbers = (next(arguments) for _ in range(5 if pattern.has_gaps else 2))
+        return Prefetch(pattern, start, *numbers)
+
+    def stepper(self, b: Builder) -> Callable[[], None]:
+        """Call what it gives once in each step of a loop."""
+        has_gaps, requests, level = self.pattern
+        cursor, row = b.variable(self.start), b.variable(self.row)
+
+        def step() -> None:
+            address = cursor.value
+            if has_gaps:
+                address += (row.value >> _FRACTION) * self.gap
+                row.value += self.row_pace
+            for request in range(requests):
+                b.prefetch(address + request * CACHE_LINE, level)
+            cursor.value += self.pace
+
+        return step
+
+
+class Pacing:
+    """The pace at which `tiles`, which each make `steps`, get through a slab of `size` bytes."""
+
+    def __init__(
+        self,
+        b: Builder,
+        size: Index,
+        steps: Index,
+        tiles: Index,
+        rows: tuple[Index, Index] | None = None,
+    ) -> None:
+        """`rows` gives their length and their stride, unless the slab is all in one piece."""
+        self._steps, self._rows = steps, rows
+        self._pace = ceil_div(size, b.maximum(steps * tiles, 1))
+        self._row_pace = self._pace * ceil_div(1 << _FRACTION, rows[0]) if rows else 0
+
+    def share(self, slab: Register, tile: Index, requests: int = 1, level: int = 2) -> Prefetch:
+        b, done = slab.builder, tile * self._steps
+        pattern = Pattern(self._rows is not None, requests, level)
+        start = slab.to(pointer(I8)) + done * self._pace
+        if self._rows is None:
+            return Prefetch(pattern, start, b.minimum(self._pace, requests * CACHE_LINE))
+        length, stride = self._rows
+        start += CACHE_LINE - 1  # A row may end within a line.
+        row = done * self._row_pace
+        return Prefetch(pattern, start, self._pace, row, self._row_pace, stride - length)
