@@ -29,6 +29,7 @@ from eagertrace.graph.passes.pipeline import PASSES
 from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops import allowlist
 from eagertrace.ops.private import torch_ops
+from eagertrace.ops.private.system import is_out_of_memory
 from eagertrace.ops.registry import VIEW, Op, leaves
 
 # What is often found under a model's name, by its first bytes.
@@ -54,8 +55,12 @@ def read_graph(graph: AnyGraph, path: FilePath, device: torch.device | str | Non
             return cast(AnyGraph, _GraphReader(graph, document, reader, target).finish())
     except FormatError as error:
         cause = str(error)
-    except (safetensors.SafetensorError, RuntimeError) as error:
-        cause = f"it is truncated or damaged ({str(error).splitlines()[0]:.200})"
+    except (safetensors.SafetensorError, RuntimeError, MemoryError) as error:
+        detail = str(error).partition("\n")[0][:200]
+        if isinstance(error, MemoryError) or is_out_of_memory(error):
+            size = f"{os.path.getsize(path):,} bytes"
+            raise MemoryError(f"{path} does not fit in memory: it has {size} ({detail}).") from None
+        cause = f"it is truncated or damaged ({detail})"
     raise FormatError(f"{path} cannot be loaded: {printable(cause)}.")
 
 

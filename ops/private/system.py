@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -113,3 +114,11 @@ def own_pages(size: int) -> torch.Tensor | None:
     with contextlib.suppress(OSError):  # It is only advice, which some systems do not take.
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + size]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, only the text tells: that of torch's allocator, or of a failed mapping."""
+    marks = ["DefaultCPUAllocator", os.strerror(errno.ENOMEM)]
+    if IS_WINDOWS:
+        marks += [f"error code: <{code}>" for code in (8, 1455)]  # No memory, no paging file.
+    return isinstance(error, torch.OutOfMemoryError) or any(mark in str(error) for mark in marks)

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import struct
+import subprocess
 import sys
 import warnings
 
@@ -350,3 +351,34 @@ def test_fuzzing(path):
                 (loaded if turn % 20 == 2 else loaded.lineage.origin or loaded)(*inputs)
                 outcomes[-1] = "ran"
     assert min(map(outcomes.count, ["refused", "raised", "ran"])) > ROUNDS / 30
+
+
+SHORT_OF_MEMORY = """
+import resource, sys, safetensors, torch
+from eagertrace import load
+
+torch.set_num_threads(1)
+for megabytes in (30, 90):  # Too little to map the file, and to map it twice or copy it.
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), resource.RLIM_INFINITY))
+    try:
+        load(sys.argv[1])
+    except MemoryError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It limits a process's address space.")
+def test_a_file_that_does_not_fit_in_memory_is_not_called_damaged(path):
+    weight = torch.zeros(16 << 20)
+    et.capture(lambda x: x + weight[:2], torch.ones(2)).save(path)
+    command = [sys.executable, "-c", SHORT_OF_MEMORY, path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.count("does not fit in memory: it has 67,") == 2, done.stderr
+
+
+def test_a_tensor_that_cannot_be_allocated_is_not_called_damaged(path, monkeypatch):
+    et.capture(nn.Linear(2, 2), torch.ones(2)).save(path)
+    monkeypatch.setattr(torch, "empty_strided", lambda *_, **__: torch.empty(1 << 50))
+    with pytest.raises(MemoryError, match="does not fit in memory"):
+        et.load(path)
