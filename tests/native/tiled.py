@@ -19,9 +19,6 @@ from eagertrace.graph.weights import derived, snapshots
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.registry import map_leaves
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
 
 @pytest.fixture(params=list(jit.available_targets())[:2])
 def isa(request):
@@ -39,6 +36,15 @@ def either_rows(request):
         yield
 
 
+def forbid(page):
+    size = ctypes.c_size_t(mmap.PAGESIZE)
+    if os.name == "nt":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(page, size, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, size, 0) == 0
+
+
 def fenced(shape, strides, dtype, at_start=False):
     """A tensor whose last element, or its first, lies next to a page that faults."""
     size = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides))) * dtype.itemsize
@@ -48,7 +54,7 @@ def fenced(shape, strides, dtype, at_start=False):
     offset = mmap.PAGESIZE + (0 if at_start else room - size)
     flat = torch.frombuffer(pages, dtype=dtype, count=size // dtype.itemsize, offset=offset)
     for fence in (0, mmap.PAGESIZE + room):
-        assert _mprotect(flat.data_ptr() - offset + fence, mmap.PAGESIZE, 0) == 0
+        forbid(ctypes.c_void_p(flat.data_ptr() - offset + fence))
     return flat.as_strided(shape, strides)
 
 

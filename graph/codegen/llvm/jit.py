@@ -18,12 +18,14 @@ from eagertrace.graph.codegen.llvm.builder import Module
 from eagertrace.graph.codegen.llvm.values import Type
 from eagertrace.ops.private import system
 
+_SIGNALS = signal.valid_signals() & set(signal.Signals)
+
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
     """An exception such as Ctrl-C's, raised inside llvmlite, can crash it or leave it locked."""
     is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
-    handlers = {number: signal.getsignal(number) for number in signal.Signals if is_main}
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
     replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
     with ExitStack() as delivery, ExitStack() as restoring:
 
