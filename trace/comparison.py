@@ -94,7 +94,7 @@ def compare(
     function, name = cache.function, cache.story.name
     earlier = _earlier(cache, args, kwargs)
     recorder = Recorder(Graph(name), (function, args, kwargs), Lessons(), guards=False)
-    with _Keeping(recorder.tape) as keeping:
+    with Keeping(recorder.tape) as keeping:
         result = recorder.run()
     if (recording := finish(recorder, result, standalone=False)) is None:
         assert recorder.watch.obstacle is not None
@@ -256,7 +256,7 @@ def _copies(tensors: Mapping[str, Any]) -> Tensors:
     return {k: t.detach().clone() if isinstance(t, Tensor) else t for k, t in tensors.items()}
 
 
-class _Keeping(torch_ops.DispatchMode):
+class Keeping(torch_ops.DispatchMode):
     """Keeps what the eager call writes over, so that the graphs can start from the same state."""
 
     supports_higher_order_operators = True

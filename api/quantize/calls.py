@@ -27,7 +27,7 @@ class ModelCall(NamedTuple):
 
     def copied(self) -> ModelCall:
         tree, tensors, others = self._parts()
-        return ModelCall(*build(tree, [*(x.detach().clone() for x in tensors), *reversed(others)]))
+        return ModelCall(*build(tree, [*(x.clone() for x in tensors), *reversed(others)]))
 
     def _parts(self) -> tuple[Any, list[Tensor], list[Any]]:
         positions: dict[Tensor, int] = {}

@@ -41,9 +41,7 @@ def convert(
     """
     expect_prepared("convert", prepared)
     with prepared.evaluating():
-        graph = record(
-            prepared.model, ModelCall(args, kwargs), gradients=False, dynamic=dynamic
-        ).graph
+        graph = record(prepared.model, ModelCall(args, kwargs), dynamic).graph
         placement = prepared.place(graph)
     expect_seen(prepared, (point.ranges[0] for point in reversed(placement.points.values())))
     for value, point in placement.points.items():

@@ -49,7 +49,7 @@ def report(prepared: Prepared, /, *args: Any, **kwargs: Any) -> Report:
         return difference / size if size else difference and math.inf
 
     with prepared.evaluating(), torch.no_grad(), working("measures", type(prepared.model).__name__):
-        program = prepared.program(call)
+        program, _ = prepared.program(call)
         expect_seen(prepared, program.ranges)
         expected = results(Simulation())
         is_finite = expected.isfinite()  # Masked scores are the same either way.

@@ -14,17 +14,26 @@ from torch import Tensor, nn
 from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
 from eagertrace.ops.checks import CheckFailed
+from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.calls import Example, ModelCall
 from eagertrace.quantize.placement import Placement, is_among
 from eagertrace.quantize.program import GraphFunction
-from eagertrace.quantize.python_state import key_of, settings_of, state_of
-from eagertrace.quantize.recording import aside, copy_of, record
+from eagertrace.quantize.python_state import state_of
+from eagertrace.quantize.recording import aside, copy_of, record, run
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
+from eagertrace.tracing.cache import SETTLING_CALLS
 from eagertrace.tracing.explain import Story
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.recorder import ignored
+from eagertrace.tracing.watch.listener import Obstacle
 
 MAX_PROGRAMS = 128  # Modes and sizes of input whose graphs are kept.
+MAX_VARIANTS = 4  # For each of those: graphs for other values of what the model's Python reads.
+_ADVICE = (
+    "That is slow. Its Python and its hooks see the float model's tensors, and with backward hooks "
+    "the gradient is the float model's. Return the tensors that you need, keep state in buffers, "
+    "and draw random numbers with torch."
+)
 
 
 def prepare(
@@ -61,8 +70,9 @@ def prepare(
     with torch.inference_mode(False):
         prepared = Prepared(copy_of(model), example, scheme, quant_delay, freeze_bn_delay, patterns)
     with prepared.evaluating():
-        program = prepared.program(ModelCall(args, kwargs))
-    _check_names(model, patterns, [*program.layers, *program.skipped])
+        placement = prepared.place(record(prepared.model, ModelCall(args, kwargs)).graph)
+    layers = [layer.name for layer in placement.layers.values()]
+    _check_names(model, patterns, [*layers, *placement.skipped])
     return prepared
 
 
@@ -103,10 +113,8 @@ def _key(name: str) -> str:
     return name.replace(".", "/")  # A buffer's name may have no dot.
 
 
-class _Programs(
-    collections.OrderedDict[tuple[Hashable, Hashable], tuple[GraphFunction, list[Any]]]
-):
-    """Each is kept with the settings whose ids are in its key."""
+class _Programs(collections.OrderedDict[Hashable, list[GraphFunction]]):
+    """For each kind of call, those of the states that the model's Python has been in."""
 
     def __reduce__(self) -> Any:
         return _Programs, ()  # A copy or a pickle of the module records its own.
@@ -134,6 +142,7 @@ class Prepared(nn.Module):
         self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
         self.register_load_state_dict_pre_hook(_make_room_for_ranges)
         self._programs = _Programs()
+        self._calls_with_effects = 0  # In a row. A few may only be filling caches.
         self._story = Story(type(model).__name__, strict=False)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -150,39 +159,61 @@ class Prepared(nn.Module):
         return result
 
     def simulate(self, simulation: Simulation, call: ModelCall) -> Any:
+        state = state_of(self.model)
         try:
-            return self.program(call)(simulation, state_of(self.model), call)
+            program, has_run = self.program(call)
+            return program(simulation, state, call, has_run=has_run)
         except CheckFailed:
             # The model's Python reads a tensor's value, and now has to go another way.
             simulation.updates.clear()
-            return self.program(call, anew=True)(simulation, state_of(self.model), call)
+            program, _ = self.program(call, anew=True)
+            return program(simulation, state, call, has_run=True)
 
-    def program(self, call: ModelCall, *, anew: bool = False) -> GraphFunction:
-        """The rewritten graph for this call with the model as it is now."""
-        return self._find(call, [self.training, *self.skip, *settings_of(self.model)], anew)
+    def program(self, call: ModelCall, *, anew: bool = False) -> tuple[GraphFunction, bool]:
+        """The rewritten graph for this call as things are now, and whether the model had to run."""
+        return self._find(
+            call, (self.training, self.skip, torch.is_grad_enabled()), self.model, anew
+        )
 
     @ignored
-    def _find(self, call: ModelCall, settings: list[Any], anew: bool) -> GraphFunction:
+    def _find(
+        self, call: ModelCall, modes: tuple[Any, ...], model: nn.Module, anew: bool
+    ) -> tuple[GraphFunction, bool]:
         """A traced function need not guard this cache, since it guards all that keys depend on."""
 
-        def find() -> GraphFunction:
-            state = state_of(self.model)
-            types = [(name, x.shape, x.dtype, x.device) for name, x in state.items()]
-            model_key = key_of(settings, state.values()), *types
-            key = model_key, call.key()
-            program, _ = self._programs.pop(key, (None, None))
-            if program is None or anew:
-                is_new = program is None and all(model_key != each for each, _ in self._programs)
-                recording = record(self.model, call, gradients=True, checks=is_new)
-                if recording.lost is not None:
-                    self._story.warn(recording.lost, "loses an effect when prepared")
-                program = GraphFunction(recording, self.place(recording.graph))
-            self._programs[key] = program, settings
+        def find() -> tuple[GraphFunction, bool, Obstacle | None]:
+            types = [(name, x.shape, x.dtype, x.device) for name, x in state_of(model).items()]
+            key = modes, id(model), call.key(), *types
+            variants = self._programs.pop(key, [])
+            self._programs[key] = variants
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
-            return program
+            program = next((each for each in variants if each.footprint.holds()), None)
+            if program is not None and not anew:
+                return program, False, None
+            recorded = run(model, call, gradients=modes[-1])
+            kept = [each for each in variants if each is not program][: MAX_VARIANTS - 1]
+            program = GraphFunction(recorded, self.place(recorded.recording.graph))
+            variants[:] = kept if recorded.effect else [program, *kept]
+            return program, True, recorded.effect
 
-        return aside(find)
+        program, has_run, effect = aside(find)
+        self._report(program, effect)
+        return program, has_run
+
+    def _report(self, program: GraphFunction, effect: Obstacle | None) -> None:
+        """Tell the user of an effect that lasts, and a traced function around us what to guard."""
+        self._calls_with_effects = self._calls_with_effects + 1 if effect else 0
+        outer: Any = active_recorder()
+        if effect is None:
+            if outer is not None:
+                outer.watch.inherit(program.footprint)
+            return
+        obstacle = Obstacle(effect.reason, _ADVICE, effect.where, may_settle=True)
+        if outer is not None:
+            outer.watch.refuse(obstacle)
+        if self._calls_with_effects >= SETTLING_CALLS:
+            self._story.warn(obstacle, "is recorded anew for each prepared call")
 
     def place(self, graph: Graph) -> Placement:
         """Where a graph of the model is quantized. It gets the slots that it needs."""

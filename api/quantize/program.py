@@ -14,10 +14,11 @@ from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.runtime.python import generate, reraise
 from eagertrace.graph.runtime.undo import Journal
+from eagertrace.ops.checks import CheckFailed, check_shape
 from eagertrace.ops.registry import Op
 from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.placement import Layer, Placement
-from eagertrace.quantize.recording import ModelRecording
+from eagertrace.quantize.recording import ModelRun
 from eagertrace.quantize.simulation import Norm, Simulation, Site
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.recorder import ignored
@@ -44,10 +45,10 @@ _ACTIVATION, _LAYER, _NORM, _COUNT = map(_calling, ("activation", "layer", "norm
 class GraphFunction:
     """The model's tensors are among its inputs, so it outlasts any that are replaced."""
 
-    def __init__(self, recording: ModelRecording, placement: Placement) -> None:
-        graph = recording.graph
+    def __init__(self, run: ModelRun, placement: Placement) -> None:
+        recording, graph = run.recording, run.recording.graph
+        self.footprint, self._hooked = run.footprint, run.hooked
         self.layers = [layer.name for layer in placement.layers.values()]
-        self.skipped = placement.skipped
         self.ranges = [point.ranges[0] for point in reversed(placement.points.values())]
         self._inputs = [value.name for value in graph.inputs]
         _Rewriter(graph, placement).rewrite()
@@ -59,13 +60,48 @@ class GraphFunction:
         has_checks = any(node.op.guards for node in graph)
         self._run = generate(graph, autograd=True, failed=reraise if has_checks else None)
         self._calling = graph.interface.call
+        self._run_unchecked = self._run
+        if has_checks:
+            graph = graph.copy()
+            for node in graph:
+                if node.op.guards and node.op is not check_shape:
+                    graph.remove(node)
+            self._run_unchecked = generate(graph, autograd=True, failed=None)
+        if run.effect is not None:  # It serves only the call that was recorded.
+            self._run = self._run_unchecked
 
-    def __call__(self, simulation: Simulation, state: Mapping[str, Tensor], call: ModelCall) -> Any:
+    def __call__(
+        self,
+        simulation: Simulation,
+        state: Mapping[str, Tensor],
+        call: ModelCall,
+        *,
+        has_run: bool = False,
+    ) -> Any:
+        """If the model's Python `has_run` for this call, the way that it went stands."""
+
         def run(feed: Mapping[str, Any]) -> Any:
             inputs = [feed[name] for name in self._inputs]
-            return self._run(*inputs, simulation, *[state[name] for name in self._state])
+            inputs += [simulation, *[state[name] for name in self._state]]
+            try:
+                outputs = self._run(*inputs)
+            except CheckFailed:
+                if not has_run:
+                    raise
+                simulation.updates.clear()  # Rounding has changed a value that Python read.
+                outputs = self._run_unchecked(*inputs)
+            return list(map(_through, outputs, self._hooked)) if self._hooked else outputs
 
         return self._calling(run, *call)
+
+
+def _through(rounded: Tensor, exact: Tensor | None) -> Tensor:
+    """The rounded values, whose gradient goes to the float ones."""
+    if exact is None:
+        return rounded
+    result = exact.clone()
+    result.data.copy_(rounded.detach())
+    return result
 
 
 class _Rewriter:

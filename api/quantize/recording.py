@@ -1,4 +1,4 @@
-"""A model's graph, made ready to be rewritten. Recording it leaves no mark on anything."""
+"""A model's graph, made ready to be rewritten."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 import concurrent.futures
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,9 +22,22 @@ from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
 from eagertrace.ops.settings import SharedSetting
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.calls import ModelCall
-from eagertrace.quantize.python_state import state_of, unrepeatable
+from eagertrace.quantize.python_state import (
+    effect_of,
+    has_backward_hooks,
+    put_back_derived_weights,
+    state_of,
+)
+from eagertrace.tracing import flags
+from eagertrace.tracing.comparison import Keeping
 from eagertrace.tracing.decorator import capture
+from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
+from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.record.modules import tensors_in
+from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.watch.footprint import Footprint
 from eagertrace.tracing.watch.listener import Obstacle
 
 _T = TypeVar("_T")
@@ -37,7 +50,15 @@ _FAST_PATH = SharedSetting(
 class ModelRecording(NamedTuple):
     graph: Graph
     state: dict[Value, str]  # The constants that are the model's tensors, with their names.
-    lost: Obstacle | None  # What the model's Python does besides, if that was looked for.
+
+
+class ModelRun(NamedTuple):
+    """A call of the model itself, whose writes to tensors and whose draws were taken back."""
+
+    recording: ModelRecording
+    footprint: Footprint
+    effect: Obstacle | None
+    hooked: list[Tensor | None]  # The graph's outputs in float, if hooks wait for their gradients.
 
 
 def copy_of(model: nn.Module, shares_parameters: bool = False) -> nn.Module:
@@ -57,31 +78,59 @@ def aside(work: Callable[[], _T]) -> _T:
         return pool.submit(work).result()
 
 
-def record(
-    model: nn.Module, call: ModelCall, *, gradients: bool, dynamic: Any = None, checks: bool = False
-) -> ModelRecording:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(gradients))
-        stack.enter_context(torch_modes.without_autocast())
-        twin, given, call = copy_of(model, shares_parameters=True), call, call.copied()
+def record(model: nn.Module, call: ModelCall, dynamic: Any = None) -> ModelRecording:
+    """Record a copy of the model without gradients, which leaves no mark on it."""
+    with _recording(gradients=False):
+        twin, call = copy_of(model, shares_parameters=True), call.copied()
         state = state_of(twin)
-        devices = {x.device for x in state.values() if not x.is_cpu}
-        stack.enter_context(torch.random.fork_rng(list(devices)))
-        stack.callback(_FAST_PATH.release, twin)
-        _FAST_PATH.hold(twin, False)
-        graph = capture(twin, *call.args, dynamic=dynamic, **call.kwargs)
-        # Only a second call tells effects from the filling of caches.
-        lost = unrepeatable(twin, *given.copied()) if checks else None
+        with torch.random.fork_rng(list({x.device for x in state.values() if not x.is_cpu})):
+            graph = capture(twin, *call.args, dynamic=dynamic, **call.kwargs)
     for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
         if tensor is not state.get(name):
             raise ValueError(
                 f"The model assigns a new tensor to {name} in each call, which its graph would "
                 "not do. Update it in place, with copy_()."
             )
-    graph.interface.feed(
-        *call
-    )  # Its first call compiles, which a traced function could not replay.
+    return _made_ready(graph, call, state)
+
+
+def run(model: nn.Module, call: ModelCall, *, gradients: bool) -> ModelRun:
+    """Record a true call. Its Python has its effects, except those that the graph has."""
+    graph, state = Graph(type(model).__name__), state_of(model)
+    with _recording(gradients), flags.EXPORTING.held(True):
+        call = call.copied()
+        recorder = Recorder(graph, (model, *call), Lessons(), guards=False)
+        keeping = Keeping(recorder.tape)
+        try:
+            with keeping:
+                result = recorder.run()
+            footprint = put_back_derived_weights(model, recorder.watch.footprint())
+            hooked = tensors_in(result) if has_backward_hooks(footprint) else []
+            by_value = {recorder.tape.find(x): x for x in hooked if x.requires_grad}
+            recording = finish(recorder, result, standalone=True)
+        finally:
+            keeping.go_back()
+    if recording is None:
+        assert recorder.watch.obstacle is not None
+        raise TraceError(message(graph.name, recorder.watch.obstacle, "cannot be captured"))
+    outputs = [by_value.get(value) for value in graph.outputs if by_value]
+    return ModelRun(_made_ready(graph, call, state), footprint, effect_of(footprint), outputs)
+
+
+@contextlib.contextmanager
+def _recording(gradients: bool) -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+        torch_modes.without_autocast(),
+        _FAST_PATH.held(False),
+    ):
+        yield
+
+
+def _made_ready(graph: Graph, call: ModelCall, state: dict[str, Tensor]) -> ModelRecording:
+    # Its first call compiles, which a traced function could not replay.
+    graph.interface.feed(*call)
     make_pure(graph, _pure_call)
     for node in graph:
         if node.op in (ops.mm, ops.addmm):
@@ -89,7 +138,7 @@ def record(
     remove_dead_code(graph)
     names = {id(tensor): name for name, tensor in state.items()}
     own = {value: names[id(value.data)] for value in graph.constants if id(value.data) in names}
-    return ModelRecording(graph, own, lost)
+    return ModelRecording(graph, own)
 
 
 def _pure_call(node: Node) -> tuple[Op, Args] | None:

@@ -145,7 +145,8 @@ class Simulation:
         return fresh if self.is_frozen is None else torch.where(self.is_frozen, moving, fresh)
 
     def commit(self) -> None:
-        for state, target, share in self.updates:
+        for tensor, target, share in self.updates:
+            state = tensor.data  # As in a batch norm, whose backward has saved the statistics.
             if state.is_floating_point():
                 state.lerp_(target.detach(), share)
             else:

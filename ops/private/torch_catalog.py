@@ -13,6 +13,8 @@ FunctionBase = _C._FunctionBase
 VariableBase = _C._LegacyVariableBase
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+# It runs whenever a hook of `register_backward_hook` is put on a result.
+OLD_BACKWARD_HOOK = torch.nn.Module._maybe_warn_non_full_backward_hook
 GRAD_NAMES = ("grad", "_grad")
 GRAD_FN_NAMES = ("grad_fn", "_grad_fn")
 # Attributes of a tensor that its metadata does not decide.

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace.quantize import calibrate, prepare
+from eagertrace.quantize.calls import ModelCall
 
 
 class Tunable(nn.Module):
@@ -50,30 +51,132 @@ def test_changes_after_prepare_are_followed(is_traced):
             assert not torch.allclose(run(x), before)
 
 
+GAIN = 1.0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_globals_closures_and_classes_are_followed(is_traced, monkeypatch):
+    class Shifted(nn.Linear):
+        shift = 0.0
+
+        def forward(self, x):
+            return super().forward(x) * GAIN + self.shift + table * options["gain"]
+
+    table, options = torch.ones(3), {"gain": 1.0}
+
+    def replace_table():
+        nonlocal table
+        table = torch.randn(3)
+
+    prepared = prepare(Shifted(3, 3), x := torch.randn(8, 3), quant_delay=99)
+    run = et.trace(prepared, strict=True) if is_traced else prepared
+    for change in (
+        lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
+        lambda: options.update(gain=3.0),
+        lambda: setattr(Shifted, "shift", 1.0),
+        replace_table,
+    ):
+        before = [run(x) for _ in range(3)][-1]
+        change()
+        assert_close(run(x), prepared.model(x))
+        assert not torch.allclose(run(x), before)
+    assert not is_traced or run.stats.replays >= 8
+
+
 def test_an_unchanged_model_is_not_recorded_again():
     prepared = prepare(Tunable(), x := torch.randn(8, 3))
-    prepared(x)
-    prepared.model.layer.weight = nn.Parameter(torch.randn(3, 3))
-    prepared.eval()(x)
-    prepared.train()(x)
-    assert len(prepared._programs) == 2
+    prune.l1_unstructured(prepared.model.layer, "weight", 0.5)
+    have_run = []
+    for is_training in (True, False, True, False):
+        prepared.model.train(is_training)
+        prepared.model.layer.bias.data.neg_()
+        have_run.append(prepared.program(ModelCall((x,), {}))[1])
+    assert have_run[0] and have_run[2:] == [False, False]
 
 
-@pytest.mark.parametrize(
-    ("hook", "cause"),
-    [
-        (lambda module, args, y, seen=[]: seen.append(y), "it changes"),
-        (lambda module, args, y: y * random.random(), "Python's random module"),
-        (lambda module, args, y: setattr(module, "loss", y.sum()), "new tensor in layer.loss"),
-    ],
-)
-def test_python_that_a_graph_cannot_repeat_gets_one_warning(hook, cause):
-    model, x = Tunable(), torch.randn(8, 3)
-    model.layer.register_forward_hook(hook)
-    with pytest.warns(et.TraceWarning, match=f"Tunable loses an effect when prepared.*{cause}"):
-        prepared = prepare(model, x)
-    with warnings.catch_warnings(action="error"):
-        prepared(x)
+class Busy(nn.Module):
+    """It counts, draws, logs, and keeps a loss and a result."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
+        self.layers[0].register_forward_hook(lambda module, args, y: log(y.mean().item()))
+        self.last = torch.zeros(4)
+        self.calls, self.total = 0, torch.zeros(())
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += 1
+        y = self.layers(x) * random.random() + self.last + self.total
+        self.loss, self.last = y.square().mean(), y.detach().mean(0)
+        return y * self.calls
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_model_with_effects_has_each_of_them_once_in_each_call(is_traced):
+    batches = torch.randn(6, 8, 3)
+
+    def outcome(wrap):
+        torch.manual_seed(0)
+        log = []
+        run, model = wrap(Busy(lambda value: log.append(value)))
+        random.seed(0), log.clear()
+        for x in batches:
+            log.append(y := run(x))
+            (y.sum() + model.loss).backward()
+        gradients = [weight.grad for weight in model.layers[1].parameters()]
+        return log, model.calls, model.total, model.state_dict(), gradients, torch.rand(1)
+
+    def prepared(model):
+        module = prepare(model, batches[0], quant_delay=99)
+        return et.trace(module) if is_traced else module, module.model
+
+    with pytest.warns(et.TraceWarning) as caught:
+        found = outcome(prepared)
+    assert sum("Busy is recorded anew" in str(each.message) for each in caught) == 1
+    assert_close(found, outcome(lambda model: (model, model)), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
+def test_a_model_with_effects_is_still_quantized():
+    model, x, seen = (
+        nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3)),
+        torch.randn(8, 3),
+        [],
+    )
+    quiet, logging = (prepare(model, x, bits=3) for _ in range(2))
+    logging.model[0].register_forward_hook(lambda module, args, y: seen.append(y.sum().item()))
+    for _ in range(3):
+        assert_close(logging(x), quiet(x))
+    assert len(seen) == 3 and not torch.allclose(quiet(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["register_full_backward_hook", "register_backward_hook"])
+def test_backward_hooks_are_called(kind):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(8, 3)
+    quiet, hooked = (prepare(model, x, bits=3) for _ in range(2))
+    for layer in (model[1], hooked.model[1]):
+        getattr(layer, kind)(lambda module, gradients, _: (-gradients[0],))
+    assert_close(y := hooked(x), quiet(x))
+    (y.sum() + model(x).sum()).backward()
+    assert_close(hooked.model[0].weight.grad, model[0].weight.grad)
+
+
+@pytest.mark.filterwarnings("error")
+def test_filling_a_cache_is_no_lasting_effect():
+    class Caching(nn.Linear):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(3.0)
+            return super().forward(x) + self.table
+
+    prepared = prepare(Caching(3, 3), x := torch.randn(8, 3), quant_delay=99)
+    assert_close([prepared(x) for _ in range(5)], [prepared.model(x)] * 5)
+    assert not prepared.program(ModelCall((x,), {}))[1]
 
 
 def test_ranges_keep_their_precision_in_a_narrower_model():

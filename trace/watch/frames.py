@@ -225,11 +225,16 @@ class FrameWatcher:
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, Refused) and not self.notes.guards and self.top is not None:
-            return
+            return self._overlook(error.obstacle)
         obstacle = error.obstacle if isinstance(error, Refused) else fault(error)
         if self.notes.filling:  # That happens only once.
             obstacle = replace(obstacle, may_settle=True)
         self.refuse(obstacle)
+
+    def _overlook(self, obstacle: Obstacle) -> None:
+        if self.notes.overlooked is None:
+            where = obstacle.where or watched_line(self.top.frame)
+            self.notes.overlooked = replace(obstacle, where=where)
 
     def _route(self) -> readings.Route | None:
         """Where the present instruction's result is in that of the call, if it is only returned."""
@@ -261,7 +266,10 @@ class FrameWatcher:
         if top is None or frame.f_back is not top.frame or top.unwatched or self.paused:
             return None
         code, notes = id(frame.f_code), self.notes
-        if code in self.ignored or (code in _OBSTACLES and not notes.guards):
+        if code in self.ignored:
+            return None
+        if code in _OBSTACLES and not notes.guards:
+            self._overlook(_OBSTACLES[code])
             return None
         try:
             activation = Activation(self, frame)

@@ -19,7 +19,7 @@ import torch
 from eagertrace.ops.private import cpython_private, torch_tensors
 from eagertrace.tracing import sources
 from eagertrace.tracing.watch import places
-from eagertrace.tracing.watch.listener import Listener
+from eagertrace.tracing.watch.listener import Listener, Obstacle
 from eagertrace.tracing.watch.places import Known, Place, Reader
 from eagertrace.tracing.watch.readings import Reading, Route
 from eagertrace.tracing.watch.values import (
@@ -55,6 +55,7 @@ class Notes:
     def __init__(self, listener: Listener, *, guards: bool) -> None:
         self.listener = listener
         self.guards = guards  # Without them, Python state is no obstacle.
+        self.overlooked: Obstacle | None = None  # The first that it would have been.
         self.changed_reads = 0  # Reads of what the call itself has changed.
         self.outside: dict[int, Known] = {}  # By id.
         self.pinned: set[Known] = set()  # Nothing but the very same object will do.
@@ -270,6 +271,8 @@ class Notes:
             known.inspected = True
         elif known.kind is OPAQUE and self.guards:
             raise hidden_state(known)
+        elif known.kind is OPAQUE:
+            self.overlooked = self.overlooked or hidden_state(known).obstacle
 
     def hand(self, *values: Any) -> None:
         """C code may go through these values, and through all that they contain."""

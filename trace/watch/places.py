@@ -306,3 +306,9 @@ def describe(value: Any) -> str:
     if issubclass(type(value), (type, types.FunctionType, types.BuiltinFunctionType)):
         return value.__name__
     return f"<{type(value).__name__}>"
+
+
+def root_of(known: Known) -> Known:
+    while known.parent is not None:
+        known = known.parent
+    return known

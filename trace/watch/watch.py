@@ -15,6 +15,7 @@ from eagertrace.tracing.guards import fast_checks, plan
 from eagertrace.tracing.guards.binding import Binding, Layout
 from eagertrace.tracing.guards.source import ResultWriter, Source
 from eagertrace.tracing.watch import access, arguments, frames, places, readings
+from eagertrace.tracing.watch.footprint import Footprint, footprint_of
 from eagertrace.tracing.watch.listener import After, Listener, Obstacle
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.places import Known, Place
@@ -143,6 +144,13 @@ class Watch:
             name += "_"
         return self._numbers.setdefault(place, name)
 
+    def footprint(self) -> Footprint:
+        """Of the call that has returned, before `finish`."""
+        return footprint_of(self._notes, (self._roots[0], self._roots[1]))
+
+    def inherit(self, footprint: Footprint) -> None:
+        self._attempt(footprint.add_to, self._notes)
+
     def finish(self, result: Any, used: Collection[Tensor]) -> Binding | None:
         """The binding of the call, or None if there is an obstacle."""
         try:
@@ -171,7 +179,7 @@ class Watch:
         given = [notes.outside[id(tensor)] for tensor in self.arguments.values()]
         changes = plan.find_changes(notes, roots)
         if not notes.guards:
-            changes = {at: now for at, now in changes.items() if _root(at.owner) in roots}
+            changes = {at: now for at, now in changes.items() if places.root_of(at.owner) in roots}
         made = plan.make_plan(notes, roots, changes, self._lessons, given, consumed, self._numbers)
         stores = plan.choose_stores(notes, changes, made)
 
@@ -180,7 +188,9 @@ class Watch:
         result = functools.reduce(readings.put_in, notes.readings, result)
         returned = f"return {builder.build(result)}"
         writes = {place: builder.store(place, value) for place, value in stores.items()}
-        in_arguments = [line for place, line in writes.items() if _root(place.owner) in roots]
+        in_arguments = [
+            line for place, line in writes.items() if places.root_of(place.owner) in roots
+        ]
         warns = [f"warn_again(*{source.constant(each)})" for each in notes.warnings]
 
         loaded = [each for each in made.inputs[len(given) :] if isinstance(each, Known)]
@@ -228,12 +238,6 @@ def _unreached() -> Refused:
         "it uses a tensor that no variable or attribute led to",
         "It cannot be guarded. Pass it as an argument.",
     )
-
-
-def _root(known: Known) -> Known:
-    while known.parent is not None:
-        known = known.parent
-    return known
 
 
 def _unique(names: list[str]) -> list[str]:
