@@ -25,6 +25,7 @@ from eagertrace.tracing.record.recorder import ignored
 
 # A traced function around a program need not replay this. If a check fails, it undoes its draws.
 ignored(Journal.keep_stream)
+ignored(Journal.note_draw)
 
 
 def _calling(name: str) -> Op:

@@ -20,6 +20,7 @@ from eagertrace.graph.passes.in_place import make_pure
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
 from eagertrace.ops.settings import SharedSetting
+from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.calls import ModelCall
 from eagertrace.quantize.python_state import (
@@ -83,7 +84,7 @@ def record(model: nn.Module, call: ModelCall, dynamic: Any = None) -> ModelRecor
     with _recording(gradients=False):
         twin, call = copy_of(model, shares_parameters=True), call.copied()
         state = state_of(twin)
-        with torch.random.fork_rng(list({x.device for x in state.values() if not x.is_cpu})):
+        with PrivateStreams():
             graph = capture(twin, *call.args, dynamic=dynamic, **call.kwargs)
     for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
         if tensor is not state.get(name):

@@ -102,6 +102,8 @@ class _PythonWriter:
                 self.line("journal.close()")
             self.calls[len(self.lines)] = node
             self._call(node)
+            if node in undoable and node.is_random:
+                self.line(f"journal.note_draw(*{self.bound(node.stream)})")
             if node is point_of_no_return and node.op.raises_first:
                 self.line("journal.close()")
             self._release(

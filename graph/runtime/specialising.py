@@ -24,6 +24,7 @@ from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.ops import allowlist
 from eagertrace.ops.private import system, torch_modes, torch_tensors
 from eagertrace.ops.registry import REGISTRY, Op, holds, map_leaves
+from eagertrace.ops.streams import PrivateStreams
 
 MAX_SIZES = 16  # Sets of input sizes that have a plan at one time.
 CALLS_TO_EARN = 3  # The calls with which further sizes earn a plan,
@@ -174,10 +175,9 @@ def _rehearse(graph: Graph, inputs: Sequence[Any]) -> dict[Value, Any]:
     for node, stand_in_node in zip(graph.nodes, twin.nodes):
         values = {"inputs": stand_in_node.inputs, "outputs": stand_in_node.outputs}
         twin.add(_observer(node, numbers), values, [], before=stand_in_node.next)
-    devices = {v.device for v in (*graph.inputs, *graph.constants) if v.device is not None}
     with contextlib.ExitStack() as stack:
         if any(node.is_random for node in graph):
-            stack.enter_context(torch.random.fork_rng([d for d in devices if d.type != "cpu"]))
+            stack.enter_context(PrivateStreams())
         stack.enter_context(torch_modes.without_autocast())
         generate(twin, autograd=False, failed=reraise)(*given)
     return numbers

@@ -1,5 +1,6 @@
 """A replay that fails must have done nothing, since the call is then made again."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Journal:
     def __init__(self) -> None:
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._streams: dict[torch.Generator, Tensor] = {}
+        self._drawn_to: dict[torch.Generator, bytes] = {}  # The state after its latest draw.
+        self._shared: set[torch.Generator] = set()  # Another thread has drawn from these since.
         self._is_open = True
 
     def keep(self, tensor: Tensor) -> None:
@@ -43,6 +46,15 @@ class Journal:
         generator = generator or _default_generator(device)
         if generator not in self._streams:
             self._streams[generator] = generator.get_state()
+        self._look_for_other_draws(generator)
+
+    def note_draw(self, generator: torch.Generator | None, device: torch.device | None) -> None:
+        generator = generator or _default_generator(device)
+        self._drawn_to[generator] = _state_bytes(generator)
+
+    def _look_for_other_draws(self, generator: torch.Generator) -> None:
+        if generator in self._drawn_to and self._drawn_to.pop(generator) != _state_bytes(generator):
+            self._shared.add(generator)
 
     def close(self) -> None:
         """What follows cannot be undone."""
@@ -53,8 +65,15 @@ class Journal:
             for memory, values in reversed(self._tensors):
                 memory.copy_(values)
             for generator, state in self._streams.items():
-                generator.set_state(state)
+                self._look_for_other_draws(generator)
+                if generator not in self._shared:  # The other thread's numbers would come again.
+                    generator.set_state(state)
         return self._is_open
+
+
+def _state_bytes(generator: torch.Generator) -> bytes:
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)  # No op, which a recorder would see.
 
 
 def _default_generator(device: torch.device | None) -> torch.Generator:

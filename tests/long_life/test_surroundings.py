@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import eagertrace as et
+from eagertrace.graph.runtime.undo import Journal
+from eagertrace.ops.streams import PrivateStreams
 
 FULL = os.environ.get("EAGERTRACE_FULL") == "1"
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="This system has no fork.")
@@ -49,6 +52,44 @@ def test_threads_draw_different_dropout_masks():
     with ThreadPoolExecutor(3) as pool:
         masks = [mask for some in pool.map(masks_of, [traced, traced, dropped]) for mask in some]
     assert len(masks) == len(set(masks))
+
+
+def drawing_in_another_thread(drawn):
+    thread = threading.Thread(target=lambda: drawn.append(torch.rand(4).tolist()))
+    thread.start(), thread.join()
+
+
+def test_a_failed_replay_does_not_rewind_over_the_draws_of_another_thread():
+    journal, drawn = Journal(), []
+    journal.keep_stream(None, None)
+    torch.rand(4)
+    journal.note_draw(None, None)
+    drawing_in_another_thread(drawn)
+    assert journal.undo()
+    assert drawn[0] not in torch.rand(2, 4).tolist()
+
+
+DRAWS = [
+    lambda: F.dropout(torch.ones(9), 0.5),
+    lambda: F.rrelu(-torch.ones(3), training=True),
+    lambda: (torch.rand(3), torch.randn_like(torch.ones(3)), torch.randint(2, 5, (3,))),
+    lambda: (torch.randperm(4), torch.multinomial(torch.ones(4), 2), torch.poisson(torch.ones(2))),
+    lambda: (torch.normal(torch.ones(2), 2.0), torch.normal(1.0, torch.ones(2))),
+    lambda: (torch.ones(3).bernoulli(), torch.ones(3).bernoulli_(torch.ones(3) / 2)),
+    lambda: torch.native_dropout(torch.ones(4), 0.5, True),
+    lambda: torch.randint_like(torch.ones(3), torch.tensor(4)),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_trial_run_neither_draws_from_the_stream_nor_rewinds_it(draw, is_inference):
+    expected, drawn = torch.rand(2, 4).tolist(), []
+    torch.manual_seed(0)
+    with PrivateStreams(), torch.inference_mode(is_inference):
+        draw()
+        drawing_in_another_thread(drawn)
+    assert [*drawn, torch.rand(4).tolist()] == expected
 
 
 CHILD = """

@@ -13,6 +13,7 @@ from eagertrace.graph.autodiff.partition import Joint
 from eagertrace.graph.autodiff.recompute import run_with_autograd
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
+from eagertrace.ops.streams import PrivateStreams
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record import naming
 from eagertrace.tracing.record.recorder import Recorder, ignored
@@ -44,7 +45,7 @@ def differentiate(graph: Graph, position: int, inputs: Sequence[Tensor]) -> Join
 
     recorder = Recorder(Graph(graph.name), (both, (), {}), Lessons(), guards=False)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with PrivateStreams():
             outputs, cut, gradients = recorder.run()
     except Exception as error:
         return f"a trial of its backward raised {error!r}"
