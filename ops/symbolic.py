@@ -5,6 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any, Protocol
 
+from eagertrace.ops.private.torch_modes import is_transformed
+
 
 class Symbol:
     """Stands for a tensor that will be computed later."""
@@ -42,3 +44,8 @@ slot = _ThisThread()
 def active_recorder() -> OpObserver | None:
     """The recorder of the call that this thread is capturing."""
     return slot.recorder
+
+
+def is_observed() -> bool:
+    """Whether something wants to see each op. A recorder that has given up may try again."""
+    return is_transformed() or active_recorder() is not None

@@ -68,6 +68,7 @@ class Entry:
             faulted=self._faulted,
             differentiable=recording.differentiable,
             differentiate=differentiate,
+            adapt=recording.casts.lifted if recording.casts else None,
         )
         self.run = recording.around(self.plan.run)
 

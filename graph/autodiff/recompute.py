@@ -128,7 +128,7 @@ class _DeferredCall:
         self, plan: Recompute, inputs: Sequence[Tensor], kept: dict[int, _Kept], result: Tensor
     ) -> None:
         self.plan, self.kept, self.result = plan, kept, result
-        self.inputs = inputs
+        self.inputs, self.returned = inputs, result.clone()
         self.copies = {id(t): strided_copy(t.detach()) for t in inputs if id(t) not in kept}
         self.versions = {id(t): version_of(t) for t in (*inputs, result) if not t.is_inference()}
         self.constant_versions = plan.versions.current()
@@ -145,9 +145,16 @@ class _DeferredCall:
                 weight = differentiable_view(live[position])
                 then[position] = _StandIn.apply(weight, [then[position]])
             result = run_with_autograd(plan.graph, then)[plan.position]
-        saved.originals[storage_id(result)] = result.detach(), self.result
+        if self._result_has_changed():
+            saved.originals[storage_id(result)] = result.detach(), self.result
         stand_ins = [then[position] for position in positions]
         return wanted_gradients(result, stand_ins, gradient, wanted)
+
+    def _result_has_changed(self) -> bool:
+        """If not, the backward needs the result as torch rounds it: `max` looks for its equal."""
+        if self.versions.get(id(self.result), 0) != version_of(self.result):
+            return True
+        return not torch.allclose(self.result, self.returned, 0, 0, equal_nan=True)
 
 
 class _Saved:

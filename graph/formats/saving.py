@@ -16,7 +16,7 @@ from eagertrace.graph.ir.printer import file_name
 from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Slot
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops import allowlist
-from eagertrace.ops.registry import map_leaves
+from eagertrace.ops.registry import REGISTRY, map_leaves
 
 
 def save(source: Graph, path: FilePath) -> None:
@@ -155,7 +155,7 @@ def _type(type: TensorType) -> dict[str, Any]:
 def _why_not(node: Node) -> str:
     if node.op.needs_autograd:
         return "is Python that autograd needs. Capture under torch.no_grad(), or use ops.define."
-    if node.op.overload is None and not node.op.foreign:
+    if node.op.overload is None and node.op.name in REGISTRY:
         return "is no longer the op that is defined under that name."
     return "is not among the ops that a file may name. Wrap its call in an op with ops.define."
 

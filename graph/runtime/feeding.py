@@ -20,7 +20,8 @@ from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.graph.runtime.specialising import Specialiser
-from eagertrace.ops.private import torch_modes, torch_tensors
+from eagertrace.ops.private import torch_tensors
+from eagertrace.ops.symbolic import is_observed
 
 
 class Runner:
@@ -57,7 +58,7 @@ class Runner:
 
     def _fast_plan(self, inputs: Sequence[Any]) -> Any:
         tensors = [item for item in inputs if isinstance(item, Tensor)] + self._constants
-        if torch.get_default_dtype() is not self._default_dtype or torch_modes.is_transformed():
+        if torch.get_default_dtype() is not self._default_dtype or is_observed():
             return None
         wants_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         check, plan = self._fast.get(wants_gradients, (None, None))

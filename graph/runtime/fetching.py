@@ -15,7 +15,7 @@ from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in, edit, opt
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.extraction import extract
 from eagertrace.graph.runtime.feeding import Runner
-from eagertrace.ops.private import torch_modes
+from eagertrace.ops.symbolic import is_observed
 
 COMPILE_AFTER = 2  # Runs as recorded that earn a part of an optimised graph its own compile.
 MAX_REQUESTS = 256  # Kinds of fetch and feed that a graph keeps plans for.
@@ -58,7 +58,7 @@ class Request:
             optimized = optimize(part, self.passes)
             self.runner = Runner(part, optimized)
             self.copied = {n for n, value in enumerate(optimized.outputs) if value.is_outside}
-        if not torch_modes.is_transformed():  # Such a run is op by op, and may be being traced.
+        if not is_observed():  # Such a run is op by op, and may be being traced.
             self.runs_to_compile -= 1
         feed = {label: value for labels, value in zip(self.labels, values) for label in labels}
         outputs = self.runner(feed)

@@ -30,8 +30,10 @@ class Replay:
         faulted: Callable[[Exception], None] = reraise,
         differentiable: Sequence[int] = (),
         differentiate: Differentiate | None = None,
+        adapt: Callable[[Graph], Graph] | None = None,
     ) -> None:
         self.captured, self.options = captured, options
+        self._runs = adapt(captured) if adapt else captured  # The captured one is for reading.
         self.differentiable = differentiable  # The outputs that need a gradient.
         self.is_compiled = True
         self._faulted = faulted  # Told if compiling fails. The graph then runs as recorded.
@@ -72,9 +74,7 @@ class Replay:
     def _why_under_autograd(self) -> str | None:
         if isinstance(self._plan, WithGradients):
             return self._plan.why_not_inference
-        return (
-            why_not_recompute(self.captured, self.differentiable) if self.differentiable else None
-        )
+        return why_not_recompute(self._runs, self.differentiable) if self.differentiable else None
 
     def _prepare(self, inputs: Sequence[Any]) -> RunPlan:
         plan: RunPlan | None = None
@@ -85,13 +85,13 @@ class Replay:
             self.is_compiled = False
             self._faulted(error)
         self._plan = plan = plan or AsRecorded(
-            self.captured, self.options, autograd=bool(self.differentiable)
+            self._runs, self.options, autograd=bool(self.differentiable)
         )
         return plan
 
     def _compile(self, inputs: Sequence[Any]) -> RunPlan:
         if not self.differentiable:
-            return Compiled(self.captured, self.options)
+            return Compiled(self._runs, self.options)
         return WithGradients(
-            self.captured, self.options, self.differentiable, self._differentiate, inputs
+            self._runs, self.options, self.differentiable, self._differentiate, inputs
         )

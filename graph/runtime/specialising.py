@@ -25,6 +25,7 @@ from eagertrace.ops import allowlist
 from eagertrace.ops.private import system, torch_modes, torch_tensors
 from eagertrace.ops.registry import REGISTRY, Op, holds, map_leaves
 from eagertrace.ops.streams import PrivateStreams
+from eagertrace.ops.symbolic import is_observed
 
 MAX_SIZES = 16  # Sets of input sizes that have a plan at one time.
 CALLS_TO_EARN = 3  # The calls with which further sizes earn a plan,
@@ -58,7 +59,7 @@ class Specialiser:
         inputs = list(given)
         for position in self._loose:
             inputs[position] = inputs[position].contiguous()
-        if not self._stays_plain and not torch_modes.is_transformed():
+        if not self._stays_plain and not is_observed():
             plan = self._plan(inputs)
             if plan is not None:
                 return plan(*inputs)

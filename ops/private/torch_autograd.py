@@ -41,6 +41,17 @@ def saved_slots(context: Any) -> Any:
     return context._raw_saved_tensors
 
 
+def saved(node: Any, name: str) -> Any:
+    """An argument or a result that one of torch's own nodes has kept."""
+    value = getattr(node, f"_saved_{name}")
+    return value - 2**64 if type(value) is int and value >= 2**63 else value  # It comes unsigned.
+
+
+def is_complex(node: Any) -> bool:
+    """Whether a result of the node's forward op was."""
+    return any(each.dtype.is_complex for each in node._input_metadata)
+
+
 def is_freed(node: Any) -> bool:
     """Whether a backward has released the tensors that an autograd node had saved."""
     return "second time" in _unpacking_error(node)

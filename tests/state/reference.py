@@ -38,6 +38,9 @@ class Tape(TorchDispatchMode):
     def made(self, tensor):
         return id(tensor) in self.results
 
+    def step_aside(self):
+        return True
+
     def torch_call(self, function, args, kwargs):
         self.told.append(function.__name__)
 

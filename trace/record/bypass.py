@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from eagertrace.ops.private import torch_catalog, torch_ops
+from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.watch.listener import After
@@ -30,16 +30,6 @@ def before_call(
     recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> After | None:
     name = getattr(function, "__name__", "").partition(".")[0]  # Without an overload's.
-    try:
-        return _before_call(recorder, name, args, kwargs)
-    except Unrecordable:
-        torch_ops.remove_mode(recorder)  # Parts of torch go another way under any mode.
-        raise
-
-
-def _before_call(
-    recorder: Recorder, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> After | None:
     if name == "linalg_matrix_rank" and kwargs.get("out") is not None:
         raise Unrecordable(
             "it calls matrix_rank with out=",
@@ -53,8 +43,11 @@ def _before_call(
         recorder.only_validates = True  # Its scatter raises for a class out of range, too.
         return lambda result: setattr(recorder, "only_validates", False)
     if name == "run_backward":
-        recorder.history.before_backward(recorder.watch, *args[1:], **kwargs)
-    elif name == "requires_grad_":
+        nodes = recorder.history.before_backward(recorder.watch, *args[1:], **kwargs)
+        return recorder.second_formulas.follow(nodes if recorder.stands_in else (), args[4])
+    if name in ("quantile", "nanquantile"):
+        _check_quantiles(recorder, name, [*args[1:], kwargs.get("q")][0])
+    if name == "requires_grad_":
         recorder.history.before_flag_is_set(args[0], *args[1:], *kwargs.values())
     elif name == "detach_":
         return recorder.then(recorder.history.detached_in_place, args[0])
@@ -69,6 +62,14 @@ def _before_call(
                 _check_values(recorder, name, tensor)
             return recorder.then(_after_call, recorder, name, tensors)
     return None
+
+
+def _check_quantiles(recorder: Recorder, name: str, q: Any) -> None:
+    """Under a mode, torch does not check that they lie between 0 and 1."""
+    if isinstance(q, Tensor):
+        if not ((q >= 0) & (q <= 1)).all():
+            raise Unrecordable(f"it calls {name} with a bad q", "That raises.")
+        _check_values(recorder, name, q)
 
 
 def _is_count(argument: Any) -> bool:

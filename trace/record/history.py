@@ -120,8 +120,11 @@ class History:
         inputs: Sequence[Any] = (),
         allow_unreachable: bool = False,
         **options: Any,
-    ) -> None:
-        """The engine reads and writes the leaves' state in C, so the watcher has to be told."""
+    ) -> list[Any]:
+        """The engine reads and writes the leaves' state in C, so the watcher has to be told.
+
+        Gives the nodes of autograd that may run.
+        """
         self.has_backward = True
         if self.unseen_context is not None:
             raise Unrecordable(
@@ -135,17 +138,12 @@ class History:
         earlier = {node for node in self._histories.values() if node is not None}
         ends = {tensor.grad_fn for tensor in inputs if not options.get("accumulate_grad")}
         leaves = [tensor for tensor in (*tensors, *inputs) if tensor.is_leaf]
-        for node in _walk([tensor.grad_fn for tensor in tensors], earlier.__contains__):
+        nodes = list(walk([tensor.grad_fn for tensor in tensors], earlier.__contains__))
+        for node in nodes:
             if node in earlier and node not in ends:
                 raise Unrecordable(
                     "it runs a backward through ops that ran before the call",
                     "Trace the forward pass in the same function, or call backward outside.",
-                )
-            if node.name().startswith("LinalgEigBackward"):
-                raise Unrecordable(
-                    "it runs a backward through linalg.eig",
-                    "Torch skips its check of that gradient while ops are recorded. "
-                    "Call backward outside.",
                 )
             if hasattr(node, "variable"):
                 leaves.append(node.variable)
@@ -153,6 +151,7 @@ class History:
             if self.tape.value(leaf).node is None:
                 for name in torch_autograd.LEAF_STATE:
                     watch.touch(leaf, name)
+        return nodes
 
     def classify(self, outputs: Sequence[Tensor]) -> tuple[list[int], list[int]]:
         """The outputs that a backward can follow, and those that one has been through already."""
@@ -164,7 +163,7 @@ class History:
                     "Use an out-of-place op.",
                 )
         histories = [tensor.grad_fn for tensor in outputs] if self.tape.reshapes_in_place else []
-        if any(map(torch_autograd.is_overwritten, _walk(histories, lambda _: False))):
+        if any(map(torch_autograd.is_overwritten, walk(histories, lambda _: False))):
             raise Unrecordable(
                 "it reshapes a tensor in place, and has changed one that its backward needs",
                 "That backward raises, but a replay's might not. Use ops without the underscore.",
@@ -198,7 +197,7 @@ def _refuse_compiled_function(tensor: Tensor, value: Value) -> None:
 
 
 def _is_spent(tensor: Tensor) -> bool:
-    nodes = list(_walk([tensor.grad_fn], torch_autograd.is_freed))
+    nodes = list(walk([tensor.grad_fn], torch_autograd.is_freed))
     if not any(map(torch_autograd.is_freed, nodes)):
         return False
     if any(hasattr(node, "variable") for node in nodes):
@@ -209,7 +208,7 @@ def _is_spent(tensor: Tensor) -> bool:
     return True
 
 
-def _walk(roots: Sequence[Any], is_end: Callable[[Any], bool]) -> Iterator[Any]:
+def walk(roots: Sequence[Any], is_end: Callable[[Any], bool]) -> Iterator[Any]:
     """The autograd nodes behind these, up to and including those that are ends."""
     pending = [root for root in roots if root is not None]
     seen = set(pending)

@@ -16,6 +16,7 @@ from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.ops.streams import PrivateStreams
 from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record import naming
+from eagertrace.tracing.record.history import walk
 from eagertrace.tracing.record.recorder import Recorder, ignored
 
 
@@ -37,11 +38,10 @@ def differentiate(graph: Graph, position: int, inputs: Sequence[Tensor]) -> Join
     def both() -> tuple[Sequence[Tensor], int, Sequence[Tensor | None]]:
         outputs = run_with_autograd(graph, stand_ins)
         cut = len(recorder.tape.nodes)
-        return (
-            outputs,
-            cut,
-            torch.autograd.grad(outputs[position], weights, seed, allow_unused=True),
-        )
+        nodes = walk([outputs[position].grad_fn], lambda _: False)
+        recorder.attempt(recorder.second_formulas.follow, nodes, False)
+        gradients = torch.autograd.grad(outputs[position], weights, seed, allow_unused=True)
+        return outputs, cut, gradients
 
     recorder = Recorder(Graph(graph.name), (both, (), {}), Lessons(), guards=False)
     try:

@@ -14,18 +14,21 @@ from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.runtime.fetching import Session
-from eagertrace.ops import symbolic
+from eagertrace.ops import autocast, symbolic
 from eagertrace.ops.collectives import collectives
 from eagertrace.ops.fallback import fallback_op
-from eagertrace.ops.private import torch_catalog, torch_modes, torch_ops
+from eagertrace.ops.private import torch_autograd, torch_catalog, torch_modes, torch_ops
 from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.tracing.guards.plan import Lessons
-from eagertrace.tracing.record import bypass, optimizers
+from eagertrace.tracing.record import bypass, gradients, optimizers
 from eagertrace.tracing.record.arrays import Arrays
+from eagertrace.tracing.record.autocast import Reach, has_effect
+from eagertrace.tracing.record.casts import CastFinder
 from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.modules import Modules
+from eagertrace.tracing.record.settings import check_settings
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
@@ -34,7 +37,7 @@ from eagertrace.tracing.watch.watch import Watch
 
 aten = torch.ops.aten
 # Frames that the watcher of Python state skips, with all that they call.
-IGNORED: set[CodeType] = {symbolic.active_recorder.__code__}
+IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *gradients.HOOKS}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
 _GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
@@ -61,12 +64,18 @@ class Recorder(torch_ops.DispatchMode):
         self.modules = Modules(self.tape)
         self.uninitialised = UninitialisedTensors(self.tape)
         self.arrays = Arrays(self.tape)
+        self.casts = CastFinder(self.tape, self.history)
+        self.reach = Reach()
+        self.second_formulas = gradients.SecondFormulas(self)
+        self.stands_in = guards  # For later calls. A graph that is only captured does not.
         self.paused = 0
         self.only_validates = False  # Torch reads values just to raise, as a later op would.
         self.copies_data = False  # The running function keeps no array that it is given.
         self.consumed: set[int] = set()  # The ids of the tensors that ops have taken lately.
         self.inference: set[bool] = set()  # Whether the ops ran in inference mode.
         self._reads_data = False
+        self._running = 0  # Ops, one inside the other.
+        self._backward = torch_autograd.backward_number()
         self._after_closure: dict[int, Callable[[], None]] = {}  # By the id of an optimizer.
         self._default_dtype = torch.get_default_dtype()
         self.ignored: Collection[CodeType] = IGNORED
@@ -102,16 +111,23 @@ class Recorder(torch_ops.DispatchMode):
         if "torch._dynamo" in sys.modules:
             _STANCE.hold(self, torch_modes.eager_stance())
         symbolic.slot.recorder = self
-        torch.clear_autocast_cache()  # A cached cast would never reach the tape.
         # A backward on a GPU would run hooks in another thread, which nothing watches.
         torch.autograd.set_multithreading_enabled(False)
         torch_ops.push_mode(self)
 
     def _remove(self, is_multithreaded: bool) -> None:
         torch_ops.remove_mode(self)
+        self.second_formulas.remove()
         torch.autograd.set_multithreading_enabled(is_multithreaded)
         symbolic.slot.recorder = None
         _STANCE.release(self)
+
+    def step_aside(self) -> bool:
+        """Parts of torch go another way under any mode, so a refused call goes on without this."""
+        if self._running or torch_autograd.backward_number() != self._backward:
+            return False  # Torch would put the mode back.
+        torch_ops.remove_mode(self)
+        return True
 
     def close(self) -> None:
         """Let go of the call's arguments now. Its parts are in cycles, which could wait long."""
@@ -145,7 +161,11 @@ class Recorder(torch_ops.DispatchMode):
     def __torch_dispatch__(
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return self.watch.unwatched(self._dispatch, overload, args, kwargs or {})
+        self._running += 1
+        try:
+            return self.watch.unwatched(self._dispatch, overload, args, kwargs or {})
+        finally:
+            self._running -= 1
 
     def _dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
         if not torch_ops.is_operator(overload):
@@ -153,22 +173,21 @@ class Recorder(torch_ops.DispatchMode):
             return overload(*args, **kwargs)
         if overload.namespace == "profiler":
             return overload(*args, **kwargs)
+        reached = self.reach.into(overload)
         if torch_ops.is_composite(overload):
-            return torch_ops.run_composite(self, overload, args, kwargs)
+            with self.reach.inside(reached):
+                return torch_ops.run_composite(self, overload, args, kwargs)
         op = fallback_op(overload)
         noted = self.attempt(self._before, op, args, kwargs)
+        has_casts = reached and self.attempt(has_effect, op, args, kwargs, reached)
         try:
-            if op.writes and not torch_ops.schema_of(overload).returns:
-                with torch_ops.counting_versions():
-                    result = overload(*args, **kwargs)
-            else:
-                result = overload(*args, **kwargs)
+            result = _run(op, args, kwargs, reached)
         except Exception as error:
             reason = f"it carries on after {op.name} has raised {type(error).__name__}"
             self.attempt(_refuse, reason, "A graph holds only ops that succeed.", None, True)
             raise
         if noted is not None:
-            self.attempt(self._after, op, *noted, result)
+            self.attempt(self._after, op, *noted, result, reached if has_casts else ())
         return result
 
     def _before(self, op: Op, args: Any, kwargs: Any) -> tuple[Args, Args]:
@@ -179,17 +198,19 @@ class Recorder(torch_ops.DispatchMode):
         self.tape.source = user_line()
         self.inference.add(torch.is_inference_mode_enabled())
         given = op.bind(*args, **kwargs)
+        if self.stands_in:
+            check_settings(self.watch.settings, op, given)
         if op.overload is aten.lift_fresh.default and self.tape.find(args[0]) is None:
             return given, {}
         for leaf in leaves(given):
             if isinstance(leaf, Tensor):
-                self.consumed.add(id(leaf))
+                self.consumed.update((id(leaf), id(self.casts.before_use(leaf))))
                 self.history.before_use(leaf)
                 self.uninitialised.before_use(op, value := self.tape.value(leaf))
                 self.arrays.before_use(value)
         return given, self.tape.values(given)
 
-    def _after(self, op: Op, given: Args, args: Args, result: Any) -> None:
+    def _after(self, op: Op, given: Args, args: Args, result: Any, state: autocast.State) -> None:
         if op.overload is aten.lift_fresh.default:
             if not args:
                 self.arrays.record(result, is_copied=self.copies_data)
@@ -203,6 +224,8 @@ class Recorder(torch_ops.DispatchMode):
             self._reads_data = False
             self.history.after_op(node)
             self.uninitialised.after_op(node, result)
+            if state:
+                node.become(autocast.under_autocast(node.op, state), node.args)
 
     # What the watcher tells
 
@@ -224,7 +247,8 @@ class Recorder(torch_ops.DispatchMode):
     ) -> After | None:
         if cls := torch_catalog.applied_function(function):
             return self.attempt(self._function_starts, cls, args, kwargs)
-        return self.attempt(bypass.before_call, self, function, args, kwargs)
+        after = self.attempt(bypass.before_call, self, function, args, kwargs)
+        return self.reach.calls(getattr(function, "__name__", ""), after)
 
     def tensor_attribute(
         self, tensor: Tensor, name: str, *, store: bool, value: Any = None
@@ -252,7 +276,7 @@ class Recorder(torch_ops.DispatchMode):
         return self._unwatched(op.name, self._library_op_ends, op, *noted)
 
     def _library_op_ends(self, op: Op, given: Args, args: Args, result: Any) -> None:
-        self._after(op, given, args, result)
+        self._after(op, given, args, result, autocast.current())
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in leaves(given)):
             self.history.unseen_context = op.name
 
@@ -321,6 +345,16 @@ class Recorder(torch_ops.DispatchMode):
         self.attempt(
             self.compounds.leave_op, self.watch.changed_reads, op, args, kwargs, name, result
         )
+
+
+def _run(op: Op, args: Any, kwargs: Any, state: autocast.State) -> Any:
+    if state:
+        with autocast.switched_on(state):
+            return _run(op, args, kwargs, ())
+    if op.writes and not torch_ops.schema_of(op.overload).returns:
+        with torch_ops.counting_versions():
+            return op.overload(*args, **kwargs)
+    return op.overload(*args, **kwargs)
 
 
 def _read_lists(args: Args) -> list[Any]:

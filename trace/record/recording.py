@@ -19,6 +19,7 @@ from eagertrace.graph.runtime.python import Run
 from eagertrace.ops.private.torch_tensors import version_of
 from eagertrace.tracing.guards.binding import Binding, Layout
 from eagertrace.tracing.record import naming, optimizers
+from eagertrace.tracing.record.casts import CachedCasts
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.signatures import signature_of
 from eagertrace.tracing.record.tape import Unrecordable
@@ -33,12 +34,15 @@ class Recording:
     unversioned: set[str] = field(default_factory=set)
     enabled: list[int] = field(default_factory=list)  # Inputs that it makes require a gradient.
     rebound: list[Tensor] = field(default_factory=list)  # Their `.data` are the last outputs.
+    casts: CachedCasts | None = None
     inference: bool | None = None  # The mode of its results, if that is not the caller's.
 
     def around(self, run: Run) -> Run:
         """Add to a plan what the call did to tensors without an op."""
         if self.inference is not None:
             run = torch.inference_mode(self.inference)(run)
+        if self.casts is not None:
+            run = self.casts.around(run)
         spent, enabled, rebound = self.spent, self.enabled, self.rebound
         if not (spent or enabled or rebound):
             return run
@@ -104,6 +108,7 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     graph.drop_unused_constants()
     _refuse_risks_after_foreign_ops(graph)
     verify(graph)
+    recording.casts = recorder.casts.found()
     call = *recorder.arguments, result
     graph.interface.signature = signature = signature_of(
         graph, binding.layout, call, inputs, outputs

@@ -153,6 +153,7 @@ def _setter(notes: Notes, call: Call) -> None:
             getter = getattr(module, candidate, None)
             if getter is not None and not call.kwargs and _takes(getter, call.args[:-1]):
                 access.ask_again(notes, getter, call.args[:-1], {}, title(getter))
+                notes.settings.setdefault((getter, call.args[:-1]), getter(*call.args[:-1]))
                 return notes.effect(notes.adopt(getter, title(getter)))
     raise _changes_torch(call)
 

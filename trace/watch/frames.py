@@ -74,6 +74,8 @@ class Activation:
     def step(self, offset: int) -> None:
         """The instruction at this offset is about to run."""
         watcher = self.watcher
+        if watcher.obstacle is not None:  # It came in the middle of an op.
+            return watcher.refuse(watcher.obstacle)
         try:
             count = (
                 self.tops[offset]
@@ -221,7 +223,8 @@ class FrameWatcher:
                 watched_line(self.top.frame) if self.top is not None else None
             )
             self.obstacle = replace(obstacle, where=where)
-        self.stop()
+        if self.notes.listener.step_aside():
+            self.stop()
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, Refused) and not self.notes.guards and self.top is not None:

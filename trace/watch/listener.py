@@ -34,6 +34,9 @@ class Listener(Protocol):
     def converts_array(self, tensor: Tensor) -> None:
         """Torch is about to read the array that this outside tensor shares its memory with."""
 
+    def step_aside(self) -> bool:
+        """The call is refused. False if the recorder cannot leave yet, and is to be told again."""
+
     def made(self, tensor: Tensor) -> bool:
         """Whether an op of this call made the tensor."""
 

@@ -57,6 +57,7 @@ class Notes:
         self.guards = guards  # Without them, Python state is no obstacle.
         self.overlooked: Obstacle | None = None  # The first that it would have been.
         self.changed_reads = 0  # Reads of what the call itself has changed.
+        self.settings: dict[tuple[Any, Any], Any] = {}  # Torch's, by getter, as they first were.
         self.outside: dict[int, Known] = {}  # By id.
         self.pinned: set[Known] = set()  # Nothing but the very same object will do.
         self.places: dict[Hashable, Place] = {}

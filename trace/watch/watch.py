@@ -50,6 +50,11 @@ class Watch:
         return self._watcher.obstacle
 
     @property
+    def settings(self) -> dict[tuple[Any, Any], Any]:
+        """Those of torch that the call has set: a getter and its arguments, and the first value."""
+        return self._notes.settings
+
+    @property
     def changed_reads(self) -> int:
         """How many reads so far were of something that the call itself had changed."""
         return self._notes.changed_reads
