@@ -1,9 +1,13 @@
+import contextlib
+
+import other_targets
 import pytest
 import torch
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="for the contract and the op samples")
+    parser.addoption("--also-compile-for", help="a target of other_targets.py, for every graph")
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +22,17 @@ def on_device(request):
     torch.set_default_device(None if device == "cpu" else device)
     yield
     torch.set_default_device(None)
+
+
+@pytest.fixture(scope="session")
+def _listings():
+    yield (listings := other_targets.Listings())
+    if listings:
+        print(f"\n{len(listings)} modules were compiled for the other target.")
+
+
+@pytest.fixture(autouse=True)
+def _other_target(request, _listings):
+    name = request.config.getoption("also_compile_for")
+    with other_targets.also_compiling_for(name, _listings) if name else contextlib.nullcontext():
+        yield

@@ -39,7 +39,7 @@ def report(prepared: Prepared, /, *args: Any, **kwargs: Any) -> Report:
 
     def results(simulation: Simulation) -> Tensor:
         found = tensors_in(prepared.simulate(simulation, call.copied()))
-        floats = [x.flatten().double() for x in found if x.is_floating_point()]
+        floats = [x.flatten().cpu().double() for x in found if x.is_floating_point()]
         if not floats:
             raise ValueError("The model returns no floats, so there is no error to measure.")
         return torch.cat(floats)

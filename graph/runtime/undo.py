@@ -1,13 +1,13 @@
 """A replay that fails must have done nothing, since the call is then made again."""
 
 import ctypes
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.private.torch_modes import default_generator
 
 
 def undo_points(graph: Graph) -> tuple[set[Node], Node | None]:
@@ -43,13 +43,13 @@ class Journal:
         self._tensors.append((memory, memory.clone()))
 
     def keep_stream(self, generator: torch.Generator | None, device: torch.device | None) -> None:
-        generator = generator or _default_generator(device)
+        generator = generator or default_generator(device)
         if generator not in self._streams:
             self._streams[generator] = generator.get_state()
         self._look_for_other_draws(generator)
 
     def note_draw(self, generator: torch.Generator | None, device: torch.device | None) -> None:
-        generator = generator or _default_generator(device)
+        generator = generator or default_generator(device)
         self._drawn_to[generator] = _state_bytes(generator)
 
     def _look_for_other_draws(self, generator: torch.Generator) -> None:
@@ -74,11 +74,3 @@ class Journal:
 def _state_bytes(generator: torch.Generator) -> bytes:
     state = generator.get_state()
     return ctypes.string_at(state.data_ptr(), state.nbytes)  # No op, which a recorder would see.
-
-
-def _default_generator(device: torch.device | None) -> torch.Generator:
-    if device is None or device.type == "cpu":
-        return torch.default_generator
-    module: Any = torch.get_device_module(device)
-    index = module.current_device() if device.index is None else device.index
-    return module.default_generators[index]

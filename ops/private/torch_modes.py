@@ -79,3 +79,13 @@ def has_call_hooks(attributes: dict[str, Any]) -> bool:
         or _MODULES._global_backward_hooks
         or _MODULES._global_backward_pre_hooks
     )
+
+
+def default_generator(device: torch.device | None) -> torch.Generator:
+    if device is None or device.type == "cpu":
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    module: Any = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    return module.default_generators[index]

@@ -1,18 +1,18 @@
-"""Every template compiles for 64-bit Arm, whatever this machine is."""
+"""Every template compiles for 64-bit Arm under Linux and macOS, whatever this machine is."""
 
-from unittest import mock
+import functools
 
 import pytest
 import torch
+from other_targets import TARGETS, Listings, compiling_for
 from tiled import lowered
 from torch import randn
 
 from eagertrace import ops
 from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.runtime import bridge
+from eagertrace.graph.runtime import bridge, driver, dropout
 from eagertrace.ops.fallback import fallback_op
 
-NEON = jit.Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon")
 IMAGES, LARGE = randn(1, 10, 5, 5), randn(1, 32, 17, 17)
 CALLS = {
     "product": (ops.linear, randn(9, 7), randn(19, 7)),
@@ -27,17 +27,18 @@ CALLS = {
 }
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CALLS)
-def test_it_compiles_to_vector_instructions(name, monkeypatch):
-    listings = []
+def test_it_compiles_to_vector_instructions(name, target):
+    with compiling_for(target, listings := Listings()):
+        lowered(*CALLS[name], constants=["weight"])
+    assert (".2d" if name == "float64" else ".4s") in "".join(listings.values())
 
-    def list_instead(module):
-        listings.append(jit.assembly(module))
-        return mock.Mock(address=lambda name: 64)
 
-    lowered(*CALLS[name], constants=["weight"])  # What is compiled once is then this machine's.
-    monkeypatch.setattr(jit, "_load", list_instead)
-    monkeypatch.setattr(jit, "target", lambda: NEON)
-    monkeypatch.setattr(bridge, "stamp", lambda words, spans: lambda: False)
-    lowered(*CALLS[name], constants=["weight"])
-    assert (".2d" if name == "float64" else ".4s") in "".join(listings)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_code_around_the_kernels_compiles(target):
+    definitions = driver._define, bridge._define, functools.partial(dropout._define, torch.float32)
+    with compiling_for(target, listings := Listings()):
+        for define in definitions:
+            jit.compile(("around", define), define)
+    assert len(listings) == 3

@@ -1,0 +1,66 @@
+"""Compiling for a processor and a system that this machine is not. The code is never run."""
+
+import contextlib
+import re
+from unittest import mock
+
+from eagertrace.graph import compile as pipeline
+from eagertrace.graph.codegen.llvm import jit
+
+TARGETS = {
+    "linux-arm64": jit.Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "apple-arm64": jit.Target("neon", 16, 32, "arm64-apple-darwin23", "apple-m1", "+neon,+dotprod"),
+}
+# What compiled code may call by name: functions that each system's C library has.
+_MATH = "pow|fmod|tan|atan|atan2|log2|erf|sin|cos|exp|log|exp2|tanh|log1p|expm1"
+_KNOWN = re.compile(rf"_?(memcmp|memcpy|memmove|memset|bzero|({_MATH})f?)")
+
+
+class Listings(dict):
+    """The instructions of each module, by what stands for its code."""
+
+    def load(self, module):
+        with jit.llvm.create_context() as context, jit._optimised(module, context) as parsed:
+            assert jit._shared_machine(module.target).emit_object(parsed)
+        listing = jit.assembly(module)
+        called = set(re.findall(r"\t(?:bl|adrp\tx\d+,)\s(?::got:)?([a-z_]\w*)", listing))
+        called |= set(re.findall(r":abs_g0_nc:([a-z_]\w*)", listing))
+        own = {prefix + name for name in module.functions for prefix in ("", "_")}
+        unknown = [name for name in called - own if not name.startswith(("lCPI", "lJTI"))]
+        assert all(map(_KNOWN.fullmatch, unknown)), unknown
+        self[code := mock.Mock(address=lambda name: 64)] = listing
+        return code
+
+
+@contextlib.contextmanager
+def compiling_for(name, listings):
+    """Graphs are planned and compiled for that target, and not loaded."""
+    jit.llvm.initialize_all_targets()
+    jit.llvm.initialize_all_asmprinters()
+    target, load = TARGETS[name], jit._load
+    with (
+        mock.patch.object(jit, "target", lambda: target),
+        mock.patch.object(
+            jit, "_load", lambda m: listings.load(m) if m.target is target else load(m)
+        ),
+        mock.patch.multiple(pipeline, load=mock.DEFAULT, use_quick_draws=mock.DEFAULT),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def also_compiling_for(name, listings):
+    """Each graph is first compiled for that target too."""
+    first_stage, errors = pipeline.plan_cuda_graphs, []
+
+    def both(graph):
+        with compiling_for(name, listings), mock.patch.object(pipeline, "plan_cuda_graphs"):
+            try:
+                pipeline.lower(graph.copy())
+            except Exception as error:  # A traced function would only warn of it.
+                errors.append(error)
+        first_stage(graph)
+
+    with mock.patch.object(pipeline, "plan_cuda_graphs", both):
+        yield
+    assert not errors
