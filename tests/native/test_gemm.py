@@ -6,7 +6,7 @@ from tiled import check, either_rows, isa, lowered, reason_for_declining  # noqa
 from torch import randn
 
 from eagertrace import ops, trace
-from eagertrace.graph.codegen.cpu import dot_gemm, gemm, matmul, packing, panel_gemm
+from eagertrace.graph.codegen.cpu import dot_gemm, gemm, matmul, packing, panel_gemm, row_gemm
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.values import F32, I32
@@ -35,8 +35,12 @@ def test_weights_that_are_streamed_from_memory(dtype):
         linear(rows, 1100 + rows % 2, 261, dtype)
 
 
+def test_long_rows_of_a_streamed_weight_are_cut():
+    check(ops.mm, randn(2, 3, 257)[:, 0], randn(257, 9001), constants=["mat2"])
+
+
 def test_every_remainder_of_the_depth_of_dot_products(monkeypatch):
-    monkeypatch.setattr(dot_gemm, "_STREAMED", 0)
+    monkeypatch.setattr(dot_gemm, "STREAMED", 0)
     for depth in range(96, 130):
         check(ops.linear, randn(1 if depth % 3 else 9, depth), randn(5, depth))
 
@@ -52,12 +56,12 @@ def test_rows_that_may_change_do_not_shape_the_code(monkeypatch):
     for weight in (randn(700, 300), randn(300, 700).T, randn(40, 30)):
         graphs = [lowered(ops.linear, randn(2, weight.shape[1]), weight)]
         compiled = set(jit._compiled)
-        for rows in (5, 17, 64, 333, 2000):
+        for rows in (3, 5, 17, 64, 333, 2000):
             graphs.append(lowered(ops.linear, randn(rows, weight.shape[1]), weight))
         assert set(jit._compiled) <= compiled
 
 
-@pytest.mark.parametrize(("rows", "is_transposed"), [(1, 0), (13, 0), (170, 0), (13, 1)])
+@pytest.mark.parametrize(("rows", "is_transposed"), [(1, 0), (13, 0), (170, 0), (1, 1), (13, 1)])
 def test_a_narrower_format_needs_only_its_record(monkeypatch, rows, is_transposed):
     """This one takes the upper half of each float32, as a bfloat16 would be widened."""
 
@@ -66,7 +70,7 @@ def test_a_narrower_format_needs_only_its_record(monkeypatch, rows, is_transpose
         return (bits & -(1 << 16)).bitcast(F32)
 
     format = WeightFormat((torch.float32,), 32, torch.float32, load)
-    for module in (dot_gemm, packing, panel_gemm):
+    for module in (dot_gemm, packing, panel_gemm, row_gemm):
         monkeypatch.setattr(module, "plain", lambda dtype: format)
     x, weight = randn(rows, 300), randn(300, 260).T if is_transposed else randn(260, 300)
     traced = trace(torch.nn.functional.linear)

@@ -16,6 +16,9 @@ from eagertrace.ops.fallback import fallback_op
 IMAGES, LARGE = randn(1, 10, 5, 5), randn(1, 32, 17, 17)
 CALLS = {
     "product": (ops.linear, randn(9, 7), randn(19, 7)),
+    "dot products": (ops.linear, randn(11, 299), randn(300, 299)),
+    "streamed": (ops.linear, randn(1, 299), randn(300, 299)),
+    "streamed rows": (ops.mm, randn(1, 299), randn(299, 300)),
     "float64": (ops.linear, randn(9, 7).double(), randn(19, 7).double()),
     "convolution": (ops.conv2d, IMAGES, randn(7, 10, 3, 3), None, 1, 1),
     "groups": (ops.conv2d, IMAGES, randn(10, 2, 3, 3), None, 1, 1, 1, 5),

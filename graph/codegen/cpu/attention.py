@@ -17,7 +17,7 @@ from eagertrace.graph.codegen.cpu.microkernel import (
     tile_width,
 )
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
-from eagertrace.graph.codegen.cpu.packing import Packer, part
+from eagertrace.graph.codegen.cpu.packing import Destination, Packer, part
 from eagertrace.graph.codegen.cpu.prefetching import Pacing
 from eagertrace.graph.codegen.cpu.weight_formats import Weights
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner, template
@@ -194,8 +194,8 @@ def _pack(
     packer = Packer.of(start.format, width, depth, columns)
     with b.loop(0, columns.size, width) as column:
         piece = columns._replace(size=part(b, columns.size, column, width))
-        to = panels + column * depth.size
-        packer.pack(b, start + column * columns.right, depth, piece, to, width)
+        to = Destination(panels + column * depth.size, width, width)
+        packer.pack(b, start + column * columns.right, depth, piece, to)
 
 
 def _is_finite(b: Builder, start: Register, count: Register) -> Register:

@@ -146,6 +146,18 @@ def pieces(
         yield line, first, count
 
 
+def steps_with_tail(
+    b: Builder, count: Any, size: int, is_ragged: bool
+) -> Iterator[tuple[Any, Any]]:
+    """Emit the block in a loop over whole pieces, and again with a mask for what remains."""
+    whole = b.value(count) & -size
+    with b.loop(0, whole, size) as step:
+        yield step, None
+    if is_ragged and size > 1:
+        with b.when(whole < count):
+            yield whole, b.first_lanes(count - whole, size)
+
+
 def cases(b: Builder, value: Any, choices: Sequence[int]) -> Iterator[int]:
     """Emit a branch for each number that `value` may be."""
     for choice in choices:

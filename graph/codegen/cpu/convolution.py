@@ -86,9 +86,9 @@ def _declines(node: Node) -> str | None:
 def convolution(node: Node, plan: Planner) -> None:
     input, weight, groups = node.args["input"], node.args["weight"], node.args["groups"]
     spans = spans_of(node, input, node.output)
-    order, right = channels_last(input, len(spans)), plan.read(weight)
+    order = channels_last(input, len(spans))
     if _has_narrow_groups(node):
-        images = plan.read_dense(input, order)
+        images, right = plan.read_dense(input, order), plan.read_dense(weight)
         result = plan.result(node.output, order, node.args["bias"])
         add_narrow_groups(plan, images, right, spans, weight.shape[1], result)
         return

@@ -11,11 +11,12 @@ and the matching run of a weight row is repeated across it. The lanes of a run a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from eagertrace.graph.codegen.cpu.axes import steps_with_tail
 from eagertrace.graph.codegen.cpu.packing import transposed
-from eagertrace.graph.codegen.cpu.prefetching import Pattern, Prefetch
+from eagertrace.graph.codegen.cpu.prefetching import STREAM_AHEAD, Pattern, Prefetch
 from eagertrace.graph.codegen.cpu.shared import call_shared
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
 from eagertrace.graph.codegen.llvm import jit
@@ -26,12 +27,16 @@ MOST_VECTORS = 3
 # Bytes of sums for each row of activations when the weight is read row after row. Each waits for
 # its last product, so fewer would be slower than the last-level cache.
 STREAM_BYTES = 128
-_AHEAD = 4096  # Bytes. About what memory delivers in the time that one request takes, twice over.
 
 
 def strip_rows(target: jit.Target) -> int:
     """With `MOST_VECTORS` sums for each, they fill three quarters of the registers."""
     return target.registers // 4
+
+
+def steps_in_a_turn(run: int, lanes: int) -> int:
+    """Of the microkernel's loop. Short runs go in pairs, which share the cost of prefetching."""
+    return min(2 * run, lanes)
 
 
 class DotShape(NamedTuple):
@@ -72,22 +77,10 @@ def _emit_packing(b: Builder, is_ragged: bool) -> None:
     to, depth, *rows = b.arguments
     assert to.type.pointee is not None
     lanes = b.target.lanes(to.type.pointee)
-    for step, mask in _steps(b, depth, lanes, is_ragged):
+    for step, mask in steps_with_tail(b, depth, lanes, is_ragged):
         vectors = [b.load(row + step, lanes, mask) for row in rows]
         for number, vector in enumerate(transposed(b, vectors, lanes // len(rows))):
             b.store(to + (step * len(rows) + number * lanes), vector)
-
-
-def _steps(
-    b: Builder, depth: Index, size: int, is_ragged: bool
-) -> Iterator[tuple[Register, Register | None]]:
-    """Emit the block in a loop over whole pieces, and again with a mask for what remains."""
-    whole = b.value(depth) & -size
-    with b.loop(0, whole, size) as step:
-        yield step, None
-    if is_ragged and size > 1:
-        with b.when(whole < depth):
-            yield whole, b.first_lanes(depth - whole, size)
 
 
 def multiply_strip(
@@ -137,8 +130,8 @@ def _all_rows_at_once(
     zero = b.constant(0, strip.start.element.vector(lanes))
     totals = [[b.variable(zero) for _ in rows] for _ in range(shape.vectors)]
     prefetch = ahead.stepper(b) if ahead else lambda: None
-    for step, mask in _steps(b, strip.depth, run, shape.is_ragged):
-        prefetch()
+
+    def multiply(step: Register, mask: Register | None) -> None:
         place = activations.start + step * (lanes // run)
         vectors = [b.load(place + i * activations.stride, lanes) for i in range(shape.vectors)]
         for column, row in enumerate(rows):
@@ -147,6 +140,16 @@ def _all_rows_at_once(
             factor = b.shuffle(piece, repeats) if run > 1 else b.splat(piece, lanes)
             for vector, line in zip(vectors, totals):
                 line[column].value = b.fma(vector, factor, line[column].value)
+
+    turn = steps_in_a_turn(run, lanes)
+    whole = b.value(strip.depth) & -turn
+    with b.loop(0, whole, turn) as step:
+        prefetch()
+        for offset in range(0, turn, run):
+            multiply(step + offset, None)
+    if shape.is_ragged:
+        with b.loop(whole, strip.depth, run) as step:
+            multiply(step, b.first_lanes(strip.depth - step, run) if run > 1 else None)
     return [[total.value for total in line] for line in totals]
 
 
@@ -160,9 +163,9 @@ def _row_by_row(
     with b.loop(count) as column:
         row = strip.row(column)
         totals = [b.variable(0, element.vector(size)) for _ in kept]
-        for step, mask in _steps(b, strip.depth, size, shape.is_ragged):
+        for step, mask in steps_with_tail(b, strip.depth, size, shape.is_ragged):
             for line in range(0, size, shape.format.per_line):
-                b.prefetch((row + (step + line)).address() + _AHEAD)
+                b.prefetch((row + (step + line)).address() + STREAM_AHEAD)
             weights = (row + step).load(size, mask)
             for number, total in enumerate(totals):
                 vector = b.load(

@@ -1,29 +1,49 @@
-"""Which of the two gemms computes a product. Neither keeps a packed weight between calls."""
+"""Which gemm computes a product. None of them keeps a packed weight between calls."""
 
 from __future__ import annotations
 
-from eagertrace.graph.codegen.cpu.axes import Gemm, is_fixed, merged, volume
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, is_fixed, merged, volume
 from eagertrace.graph.codegen.cpu.dot_gemm import add_dot_gemm
 from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm
+from eagertrace.graph.codegen.cpu.prefetching import STREAMED
+from eagertrace.graph.codegen.cpu.row_gemm import MOST_ROWS, SHALLOWEST, add_row_gemm
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result
 
 # Summing the lanes of a dot product costs as much as about 50 steps of its depth with one row to a
 # vector, and 4 with many. Few rows repay that at any depth, since packing would cost more.
-_SHALLOWEST, _FEW_ROWS = 96, 8
+_DOT_DEPTH, _FEW_ROWS = 96, 8
 # From here on, transposing the weight costs less than rearranging the activations and the sums.
 _MANY_ROWS = 160
 
 
 def add_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, result: Result) -> None:
-    add = add_dot_gemm if _suits_dot_products(gemm) else add_panel_gemm
-    add(plan, left, right, gemm, result)
+    rows = volume(gemm.rows)
+    if _suits_dot_products(gemm):
+        add_dot_gemm(plan, left, right, gemm, result)
+    elif not _can_stream_rows(gemm, right) or (is_fixed(rows) and rows > MOST_ROWS):
+        add_panel_gemm(plan, left, right, gemm, result)
+    elif is_fixed(rows):
+        add_row_gemm(plan, left, right, gemm, result)
+    else:
+        # On each call, one of the two is left with nothing to do.
+        many, (first, *others) = min(rows // (MOST_ROWS + 1), 1), gemm.rows
+        few_rows = (first._replace(size=first.size * (1 - many)), *others)
+        add_row_gemm(plan, left, right, gemm._replace(rows=few_rows), result)
+        add_panel_gemm(plan, left, right, gemm._replace(batch=(Axis(many),)), result)
+
+
+def _can_stream_rows(gemm: Gemm, right: Operand) -> bool:
+    is_large = volume(gemm.depth) * gemm.columns.size * right.dtype.itemsize > STREAMED
+    is_matrix = volume(gemm.batch) == len(merged(gemm.depth)) == 1
+    is_deep = volume(gemm.depth) >= SHALLOWEST
+    return is_large and is_deep and is_matrix and gemm.columns.right == 1 and bool(gemm.rows)
 
 
 def _suits_dot_products(gemm: Gemm) -> bool:
-    """Either gemm is right for any number of rows. If that is fixed, the quicker one is known."""
+    """It is right for any number of rows, and never much slower than the gemm on panels."""
     (depth, *others), rows = merged(gemm.depth), volume(gemm.rows)
     if others or depth.left != 1 or depth.right != 1:
         return False
     if not is_fixed(rows):
-        return depth.size >= _SHALLOWEST
-    return rows <= _FEW_ROWS or (depth.size >= _SHALLOWEST and rows < _MANY_ROWS)
+        return depth.size >= _DOT_DEPTH
+    return rows <= _FEW_ROWS or (depth.size >= _DOT_DEPTH and rows < _MANY_ROWS)

@@ -42,36 +42,38 @@ class Panels(NamedTuple):
     stride: int  # From one panel to the next.
 
 
+class Destination(NamedTuple):
+    """Where the steps of a panel go."""
+
+    start: Register
+    width: Index
+    stride: Index  # From one step to the next, or from one channel to the next.
+    taps: Index = 1  # The source may run through so many for each channel.
+    tap_stride: Index = 0
+
+
 class Packer(NamedTuple):
-    """What shapes the code that packs part of a panel."""
+    """What shapes the code that packs part of a panel. There are few kinds, and all share them."""
 
     format: WeightFormat
-    width: int
     contiguous: str  # Which way the source is: "columns", "depth" or "neither".
-    is_ragged: bool  # Whether it may end within a vector that way.
-    taps: int = 1  # If more, the source runs through so many taps for each channel.
+    is_ragged: bool  # Whether it may end early that way: within a vector, or within the panel.
+    has_taps: bool = False
 
     @staticmethod
     def of(format: WeightFormat, width: int, depth: Axis, columns: Axis, taps: int = 1) -> Packer:
         lanes = jit.target().vector_bytes // format.dtype.itemsize
         if _is_one(depth.right) and not _is_one(columns.right):
-            return Packer(format, width, "depth", not is_multiple(depth.size, lanes), taps)
+            return Packer(format, "depth", not is_multiple(depth.size, lanes), taps > 1)
         contiguous = "columns" if _is_one(columns.right) else "neither"
-        return Packer(format, width, contiguous, not is_multiple(columns.size, width), taps)
+        return Packer(format, contiguous, not is_multiple(columns.size, width), taps > 1)
 
     def pack(
-        self,
-        b: Builder,
-        source: Weights,
-        depth: Axis,
-        columns: Axis,
-        to: Register,
-        step_stride: Index,
-        tap_stride: Index = 0,
+        self, b: Builder, source: Weights, depth: Axis, columns: Axis, to: Destination
     ) -> None:
-        """Pack up to `width` columns. Spare ones get harmless values."""
-        sizes = [depth.size, depth.right, columns.size, columns.right, step_stride, tap_stride]
-        call_shared(b, _emit_packer, self, [to, *sizes, *source.arguments()])
+        """Pack up to `to.width` columns. Spare ones get harmless values."""
+        sizes = [depth.size, depth.right, columns.size, columns.right]
+        call_shared(b, _emit_packer, self, [*to, *sizes, *source.arguments()])
 
 
 def _is_one(stride: Index) -> bool:
@@ -79,39 +81,34 @@ def _is_one(stride: Index) -> bool:
 
 
 def _emit_packer(b: Builder, packer: Packer) -> None:
-    to, depth, along, columns, across, step_stride, tap_stride = b.arguments[:7]
+    to, width, stride, taps, tap_stride, depth, along, columns, across = b.arguments[:9]
     source = Weights.received(packer.format, b.arguments)
     lanes = b.target.lanes(source.element)
-
-    back = step_stride - packer.taps * tap_stride
+    if packer.has_taps:
+        reciprocal, back = ceil_div(1 << 32, taps), stride - taps * tap_stride
 
     def line(step: Register) -> Register:
-        if packer.taps == 1:
-            return to + step * step_stride
-        # Exact for any slab, and far shorter than a division of 64 bits.
-        channel = step * ceil_div(1 << 32, packer.taps) >> 32
+        if not packer.has_taps:
+            return to + step * stride
+        channel = step * reciprocal >> 32  # Exact for any slab, and far quicker than a division.
         return to + (step * tap_stride + channel * back)
 
     if packer.contiguous == "depth":
-        with b.loop(0, packer.width, lanes) as first:
-            rows = [source + b.minimum(first + i, columns - 1) * across for i in range(lanes)]
+        with b.loop(0, width, lanes) as column:
+            rows = [source + b.minimum(column + i, columns - 1) * across for i in range(lanes)]
             with b.loop(0, depth, lanes) as step:
                 mask = b.first_lanes(depth - step, lanes) if packer.is_ragged else None
                 vectors = transposed(b, [(row + step).load(lanes, mask) for row in rows])
                 # Steps past the end land on the last one, which is written after them.
                 for i in reversed(range(lanes)):
                     at = b.minimum(step + i, depth - 1) if packer.is_ragged else step + i
-                    b.store(line(at) + first, vectors[i])
+                    b.store(line(at) + column, vectors[i])
         return
-    firsts = range(0, packer.width, lanes)
-    masks = [
-        b.first_lanes(columns - first, lanes) if packer.is_ragged else None for first in firsts
-    ]
-    with b.loop(depth) as step:
-        for column, mask in zip(firsts, masks):
-            is_gathered = packer.contiguous == "neither"
-            offsets = (b.iota(lanes, I64) + column) * across if is_gathered else column
-            b.store(line(step) + column, (source + step * along + offsets).load(lanes, mask))
+    with b.loop(depth) as step, b.loop(0, width, lanes) as column:
+        mask = b.first_lanes(columns - column, lanes) if packer.is_ragged else None
+        is_gathered = packer.contiguous == "neither"
+        offsets = (b.iota(lanes, I64) + column) * across if is_gathered else column
+        b.store(line(step) + column, (source + step * along + offsets).load(lanes, mask))
 
 
 def transposed(b: Builder, vectors: list[Register], unit: int = 1) -> list[Register]:
@@ -160,14 +157,8 @@ def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Pa
     count = volume(batch) * ceil_div(gemm.columns.size, width) * stride
     panels, numbers = plan.scratch(right.dtype, count), list[int]()
     spec = [loosened(open_ended(merged(axes)), numbers, kept=1) for axes in (batch, outer)]
-    sizes = [
-        volume(batch),
-        volume(outer),
-        *run[:3],
-        taps.left,
-        gemm.columns.size,
-        gemm.columns.right,
-    ]
+    sizes = [volume(batch), volume(outer), *run[:3], taps.size, taps.left]
+    sizes += [gemm.columns.size, gemm.columns.right, width]
     cost = _COPYING if packer.contiguous == "columns" else _TRANSPOSING
     plan.step(
         Kernel(_emit_step, (packer, *spec)),
@@ -184,21 +175,19 @@ def _moves(source: Axes, packed: Axes) -> Iterator[Axis]:
 
 def _emit_step(b: Builder, call: KernelCall, packer: Packer, batch: Axes, outer: Axes) -> None:
     source, packed = Weights.take(packer.format, call), call.pointer(packer.format.dtype)
-    batch, outer, width = filled_in(batch, call), filled_in(outer, call), packer.width
-    batches, runs, length, step_stride, along, tap_stride = (call.integer() for _ in range(6))
-    columns, across = call.integer(), call.integer()
-    chunk = _CHUNK * packer.taps
+    batch, outer = filled_in(batch, call), filled_in(outer, call)
+    batches, runs, length, stride, along, taps, tap_stride = (call.integer() for _ in range(7))
+    columns, across, width = (call.integer() for _ in range(3))
+    chunk = _CHUNK * taps
     counts = [ceil_div(columns, width), runs, ceil_div(length, chunk)]
     with b.loop(*call.share(batches * counts[0] * counts[1] * counts[2])) as unit:
         item, panel, run, piece = unravel(unit, counts)
         origin, at, column = locate(item, batch), locate(run, outer), panel * width
+        start = packed + (origin.left + at.left + piece * _CHUNK * stride + column * runs * length)
         packer.pack(
             b,
             source + (origin.right + at.right + piece * chunk * along + column * across),
             Axis(b.minimum(length - piece * chunk, chunk), right=along),
             Axis(b.minimum(columns - column, width), right=across),
-            packed
-            + (origin.left + at.left + piece * _CHUNK * step_stride + column * runs * length),
-            step_stride,
-            tap_stride,
+            Destination(start, width, stride, taps, tap_stride),
         )

@@ -33,11 +33,11 @@ from eagertrace.graph.codegen.loops.primitives import TYPES
 # A short slab is soon there when it comes from memory. A long one lets rows be read in long runs.
 _SLAB_BYTES, _LONG_SLAB_BYTES, _LONGEST_SLAB = 32 << 10, 128 << 10, 512
 # Steps in a slab that is copied. Each is a stream of its own, which few tiles would wait for.
-_COPIED_STEPS_A_TILE, _FEWEST_COPIED, _MOST_COPIED = 24, 32, 256
+_COPIED_STEPS_A_TILE, _FEWEST_COPIED, _MOST_COPIED = 24, 32, 128
 _MOST_TAPS = 64  # A slab has a cache line of channels for each.
 # Tiles in a block, whose partial sums stay in cache. One that packs its own slabs needs more to
-# repay that, and one that copies them keeps the sums of a span of panels.
-_BLOCK, _PACKING_BLOCK, _SPAN = 32, 64, 128
+# repay that.
+_BLOCK, _PACKING_BLOCK = 32, 64
 # With this many tiles to use it, a slab arrives from memory in the time that the last one takes.
 _FEWEST_TILES = 12
 _STREAMS = 8
@@ -63,6 +63,7 @@ class _Slabs(NamedTuple):
     length: int  # Along the axis that is cut.
     stride: int  # Of that axis in the right operand.
     packer: Packer | None = None
+    taps: int = 1
 
 
 def add_panel_gemm(
@@ -79,6 +80,7 @@ def add_panel_gemm(
     height = tile_height(target, TYPES[dtype], width)
     tiles, panels = ceil_div(rows, height), ceil_div(columns, width)
     panel_bytes = depth * width * dtype.itemsize
+    tile_bytes = height * width * dtype.itemsize
     has_many_tiles = not is_fixed(tiles) or tiles > _BLOCK
 
     if not depth:
@@ -100,6 +102,7 @@ def add_panel_gemm(
         plain(dtype),
         source,
         slabs.packer,
+        slabs.taps,
         width,
         (height,) if is_shallow else _heights(rows, height),
         columns % width,
@@ -111,7 +114,7 @@ def add_panel_gemm(
         is_shallow,
         *(loosened(axes, numbers, kept=width) for axes in loops),
     )
-    block, span, group, sharers = _sharing(source, gemm, tiles, panels, panel_bytes)
+    block, span, group, sharers = _sharing(source, gemm, tiles, panels, panel_bytes, tile_bytes)
     sums = plan.scratch(dtype, min(tiles, block) * span * height * width, per_thread=True)
     slab_size = slabs.length * volume(slabs.inside[1:]) * width if source.packs else 0
     slab = plan.scratch(dtype, slab_size, per_thread=True)
@@ -190,7 +193,7 @@ def _slabs(gemm: Gemm, source: Source, dtype: torch.dtype, width: int, tiles: in
     # What a slab is a whole number of, as the source has it.
     run = Axis(volume(inner) if inner else cut.size, right=min(axis.right for axis in depth))
     packer = Packer.of(plain(dtype), width, run, gemm.columns, taps)
-    return _Slabs(outside, inside, length, cut.right, packer)
+    return _Slabs(outside, inside, length, cut.right, packer, taps)
 
 
 def _in_streams(gemm: Gemm, dtype: torch.dtype) -> Axes:
@@ -230,11 +233,13 @@ def _requests(source: Source, gemm: Gemm, dtype: torch.dtype, width: int, tiles:
 
 
 def _sharing(
-    source: Source, gemm: Gemm, tiles: int, panels: int, panel_bytes: int
+    source: Source, gemm: Gemm, tiles: int, panels: int, panel_bytes: int, tile_bytes: int
 ) -> tuple[int, int, int, int]:
     """The `block`, `span`, `group` and `sharers` of the kernel's `Sizes`."""
     if source.packs:
-        span = min(_SPAN // min(tiles, _PACKING_BLOCK), panels) if source is Source.COPIED else 1
+        # A wide span reads long runs of each row. Its sums may fill a part of the cache.
+        fitting = jit.target().cache_bytes * 3 // 8 // (min(tiles, _PACKING_BLOCK) * tile_bytes)
+        span = min(max(fitting, 1), panels) if source is Source.COPIED else 1
         return _PACKING_BLOCK, span, 1, tiles // (_PACKING_BLOCK // 2)
     fitting = min(jit.target().cache_bytes // 3 // max(panel_bytes, 1), panels // 2)
     group = max(size for size in range(1, max(fitting, 1) + 1) if panels % size == 0)

@@ -33,7 +33,7 @@ from eagertrace.graph.codegen.cpu.microkernel import (
     multiply,
     multiply_in_registers,
 )
-from eagertrace.graph.codegen.cpu.packing import Packer
+from eagertrace.graph.codegen.cpu.packing import Destination, Packer
 from eagertrace.graph.codegen.cpu.prefetching import Pacing, Prefetch
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
 from eagertrace.graph.codegen.kernel import Epilogue, KernelCall
@@ -60,6 +60,7 @@ class Tiling(NamedTuple):
     format: WeightFormat
     source: Source
     packer: Packer | None
+    taps: int  # For each channel in the source, if the packer has to reorder them.
     width: int
     heights: tuple[int, ...]  # Those that a tile may have. If only one, the last may be part empty.
     last_width: int  # Of a partial panel at the end, or 0.
@@ -214,16 +215,19 @@ class _Loops:
         return Pacing(self.b, size(most_steps * tiling.width), steps, tiles, rows)
 
     def _pack(self, packer: Packer, slab: _Slab) -> None:
-        b, sizes, width, (cut, *inner) = self.b, self.sizes, packer.width, slab.depth
+        b, sizes, (cut, *inner) = self.b, self.sizes, slab.depth
+        width, taps = self.tiling.width, self.tiling.taps
         columns = Axis(b.minimum(sizes.columns - slab.column, width), right=sizes.column_stride)
-        if packer.taps == 1:
+        if taps == 1:
             run = Axis(volume(slab.depth), right=quotient(sizes.depth_stride, volume(inner)))
-            packer.pack(b, slab.right, run, columns, self.packed, width)
+            packer.pack(b, slab.right, run, columns, Destination(self.packed, width, width))
             return
-        run, channels = Axis(volume(inner), right=1), volume(inner) // packer.taps
+        run, channels = Axis(volume(inner), right=1), volume(inner) // taps
         with b.loop(cut.size) as i:
-            to = self.packed + i * (run.size * width)
-            packer.pack(b, slab.right + i * run.size, run, columns, to, width, channels * width)
+            to = Destination(
+                self.packed + i * (run.size * width), width, width, taps, channels * width
+            )
+            packer.pack(b, slab.right + i * run.size, run, columns, to)
 
     def _emit_tile(
         self, block: _Block, slab: _Slab, index: Register, sums: Register, ahead: Prefetch | None

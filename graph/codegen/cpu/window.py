@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, ceil_div, unravel
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
-from eagertrace.graph.codegen.cpu.packing import in_panels
+from eagertrace.graph.codegen.cpu.packing import Destination, Packer
+from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
 from eagertrace.graph.codegen.kernel import (
     Banding,
     Epilogue,
@@ -193,22 +194,23 @@ def add_narrow_groups(
     members: int,
     result: Result,
 ) -> None:
-    """A convolution with `members` inputs and as many outputs to a group: 1 if depthwise."""
+    """A convolution with `members` inputs and as many outputs to a group: 1 if depthwise.
+
+    The weight is contiguous.
+    """
     count, channels, work = window_work(images, spans)
-    taps = tuple(Axis(s.kernel, right=stride) for s, stride in zip(spans, weight.strides[2:]))
-    layout = Gemm(
-        (),
-        (),
-        (*taps, Axis(members, right=weight.strides[1])),
-        Axis(channels, right=weight.strides[0]),
+    lanes, taps = jit.target().vector_bytes // images.dtype.itemsize, math.prod(weight.shape[2:])
+    packed = plan.scratch(
+        images.dtype, _tap_stride(channels, lanes) * members * taps, per_thread=True
     )
-    lanes = jit.target().vector_bytes // images.dtype.itemsize
-    packed, _ = in_panels(plan, weight, layout, lanes)
     kernel = Kernel(_emit_groups, (images.dtype, spans, channels, members, result.epilogue))
-    banding = window_flow(count, channels, spans)
-    plan.step(
-        kernel, [images, packed.operand, count, *result.arguments], (members + 1) * work, banding
-    )
+    arguments = [images, weight, packed, count, *result.arguments]
+    plan.step(kernel, arguments, (members + 1) * work, window_flow(count, channels, spans))
+
+
+def _tap_stride(channels: int, lanes: int) -> int:
+    """The odd vector keeps the taps of a channel in different cache sets."""
+    return (ceil_div(channels, lanes) + 1) * lanes
 
 
 def _emit_groups(
@@ -220,14 +222,19 @@ def _emit_groups(
     members: int,
     epilogue: Epilogue,
 ) -> None:
-    source, weights, images = call.pointer(dtype), call.pointer(dtype), call.integer()
+    source, weight = call.pointer(dtype), Weights.take(plain(dtype), call)
+    weights, images = call.pointer(dtype), call.integer()
     store, element = epilogue.bind(b, call), element_type(dtype.itemsize)
     lanes, taps = b.target.lanes(element), math.prod(span.kernel for span in spans)
+    # The weight is so small that each thread packs its own, rather than wait for another's.
+    stride, packer = _tap_stride(channels, lanes), Packer(weight.format, "depth", is_ragged=True)
+    depth, columns = Axis(members * taps, right=1), Axis(channels, right=members * taps)
+    packer.pack(b, weight, depth, columns, Destination(weights, stride - lanes, stride))
 
     def step(member: int, state: list[Register], tap: Tap) -> list[Register]:
         """Spread one input of each group over the lanes of that group's outputs."""
         spread = b.shuffle(tap.vector, [lane - lane % members + member for lane in range(lanes)])
-        address = weights + tap.channel * (taps * members) + (tap.number * members + member) * lanes
+        address = weights + tap.channel + (member * taps + tap.number) * stride
         return [b.fma(spread, b.load(address, lanes), state[0])]
 
     steps = [functools.partial(step, member) for member in range(members)]

@@ -42,6 +42,7 @@ from eagertrace.graph.ir import nodes
 _FEWEST_CHANNELS, _FEWEST_PATCHES = 32, 16
 # Patches in a block. A longer one is worth its room if it saves transforming the weights again.
 _SHORTEST_BLOCK, _USUAL_BLOCK, _LONGEST_BLOCK = 16, 30, 100
+_FEW_PATCHES = 24  # They use a slab so briefly that a narrow one, in a nearer cache, pays.
 _SLAB = 64  # Inputs. With more, their transformed weights would push the sums out of cache.
 
 
@@ -77,10 +78,12 @@ def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> No
     width, lanes = tile_width(target, element, outputs), target.lanes(element)
     is_channels_last = plan.read(weight).strides[1] == 1
     weights = plan.read_dense(weight, (0, 2, 3, 1) if is_channels_last else None)
-    filters = Filters(plain(dtype), is_channels_last, inputs % lanes != 0, width)
 
     patch_bytes = PLANES * inputs * dtype.itemsize
     transforms = patch_bytes * outputs > target.cache_bytes // 2
+    if transforms and is_fixed(patches) and patches <= _FEW_PATCHES:
+        width = min(width, 2 * lanes)
+    filters = Filters(plain(dtype), is_channels_last, inputs % lanes != 0, width)
     slab = ceil_div(inputs, (ceil_div(inputs, _SLAB) if transforms else 1) * lanes) * lanes
     stride = plane_stride(slab, width, lanes)
     if transforms:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
-from eagertrace.graph.codegen.cpu.packing import Packer
+from eagertrace.graph.codegen.cpu.packing import Destination, Packer
 from eagertrace.graph.codegen.cpu.shared import call_shared
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
 from eagertrace.graph.codegen.kernel import KernelCall
@@ -31,14 +31,19 @@ class Filters(NamedTuple):
     ) -> None:
         """Up to a vector's length of inputs and of outputs, as [tap, lanes, lanes]."""
         lanes, columns = b.target.lanes(source.element), Axis(outputs, right=inputs * TAPS)
-        packer = Packer(self.format, lanes, "depth", self.is_ragged)
+        packer = Packer(self.format, "depth", self.is_ragged)
         if self.is_channels_last:
             with b.loop(TAPS) as tap:
                 run, square = Axis(count, right=1), to + tap * (lanes * lanes)
-                packer.pack(b, source + tap * inputs, run, columns, square, lanes)
+                packer.pack(
+                    b, source + tap * inputs, run, columns, Destination(square, lanes, lanes)
+                )
         else:
-            run = Axis(count * TAPS, right=1)
-            packer._replace(taps=TAPS).pack(b, source, run, columns, to, lanes, lanes * lanes)
+            run, squares = (
+                Axis(count * TAPS, right=1),
+                Destination(to, lanes, lanes, TAPS, lanes * lanes),
+            )
+            packer._replace(has_taps=True).pack(b, source, run, columns, squares)
 
     def transform(
         self,
