@@ -129,7 +129,8 @@ def _sharing(items):
 
 def _assert_close(found, wanted, where, zeros, precision):
     if not is_dense(wanted):
-        found, wanted = found.to_dense(), wanted.to_dense()
+        with torch.inference_mode():  # In which they may have been made.
+            found, wanted = found.to_dense(), wanted.to_dense()
     if wanted.dtype is torch.complex32:
         found, wanted = found.cfloat(), wanted.cfloat()
     if not torch.equal(found, wanted):

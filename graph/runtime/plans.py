@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from eagertrace.graph.compile import compile_graph
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.runtime.finite import non_finite_check
 from eagertrace.graph.runtime.overlap import overlap_check
 from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.ops.private.torch_tensors import set_versions, version_of
@@ -50,17 +51,20 @@ class Compiled:
         self._log = compiled.log
         self._function = generate(compiled, autograd=False, failed=options.failed)
         self._overlaps = overlap_check(graph)
+        self._has_non_finite = non_finite_check(graph)
         self._as_recorded: AsRecorded | None = None
+        self._exceptions: dict[str, None] = {}  # The kinds of call that have run as recorded.
         names = options.unversioned
         self._unversioned_inputs = [n for n, v in enumerate(graph.inputs) if v.name in names]
         self._unversioned_constants = [v.data for v in graph.constants if v.name in names]
 
     def run(self, *inputs: Any) -> Any:
+        if self._has_non_finite is not None and self._has_non_finite(inputs):
+            return self._run_as_recorded("whose convolutions' weights are not finite", inputs)
         if self._overlaps is None:  # It writes to nothing outside.
             return self._function(*inputs)
         if self._overlaps(inputs):
-            self._as_recorded = self._as_recorded or AsRecorded(self.graph, self._options)
-            return self._as_recorded.run(*inputs)
+            return self._run_as_recorded("that write to overlapping tensors", inputs)
         if not self._options.unversioned:
             return self._function(*inputs)
         # Passes drop `.data`, and native code counts every write, so those counts are put back.
@@ -71,7 +75,10 @@ class Compiled:
         finally:
             set_versions(tensors, versions)
 
+    def _run_as_recorded(self, which: str, inputs: Sequence[Any]) -> Any:
+        self._exceptions[which] = None
+        self._as_recorded = self._as_recorded or AsRecorded(self.graph, self._options)
+        return self._as_recorded.run(*inputs)
+
     def explain(self) -> list[str]:
-        if self._as_recorded is None:
-            return self._log
-        return [*self._log, "calls that write to overlapping tensors run as recorded"]
+        return [*self._log, *(f"calls {which} run as recorded" for which in self._exceptions)]

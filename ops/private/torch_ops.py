@@ -20,6 +20,7 @@ DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
     if inspect.iscode(code) and code.co_name == "autograd_impl"
 )
 _KEYS = _C.DispatchKey
+_LAZY_FLAGS = _C.DispatchKeySet(_KEYS.Conjugate).add(_KEYS.Negative).add(_KEYS.ZeroTensor)
 # Entering a mode with `with` also sets flags of the whole process, which threads would mix up.
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 
@@ -74,9 +75,16 @@ def remove_mode(mode: Any) -> None:
 def run_composite(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:
     _C._push_on_torch_dispatch_stack(mode)
     try:
-        return overload._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+        with heeding_lazy_flags(), counting_versions():
+            return overload._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
     finally:
         _C._pop_torch_dispatch_stack(None)
+
+
+def heeding_lazy_flags() -> Any:
+    """Below a mode, a kernel's own `conj()` of a tensor would have no effect."""
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_FLAGS
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
 def counting_versions() -> Any:

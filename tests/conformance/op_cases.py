@@ -10,7 +10,7 @@ import torch
 from observing import copied, is_dense, map_tensors, tensors_in
 from torch.utils._pytree import tree_leaves
 
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool]
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.int64, torch.bool]
 
 
 @functools.cache
@@ -145,6 +145,19 @@ def _backward_inside(entry):
     return build
 
 
+def _under_autocast(way, device, mode=torch.enable_grad):
+    def build(decorate):
+        function = way(decorate)
+
+        def call(*arguments):
+            with mode(), torch.autocast(torch.device(device).type):
+                return function(*arguments)
+
+        return call
+
+    return build
+
+
 def _ways(entry, dtype, device):
     """Each way that applies, and whether its arguments require gradients."""
     yield "plain", _plain(entry), False
@@ -156,10 +169,26 @@ def _ways(entry, dtype, device):
     if _has_gradients(entry, dtype, device):
         yield "backward after", _backward_after(entry), True
         yield "backward inside", _backward_inside(entry), True
+    if dtype in (torch.float32, torch.bfloat16):
+        yield "autocast", _under_autocast(_plain(entry), device), True
+        # In this mode, a composite op reaches the recorder whole.
+        yield (
+            "autocast, inference",
+            _under_autocast(_plain(entry), device, torch.inference_mode),
+            False,
+        )
+        if _has_gradients(entry, dtype, device):
+            yield (
+                "backward inside, autocast",
+                _under_autocast(_backward_inside(entry), device),
+                True,
+            )
 
 
 def _has_gradients(entry, dtype, device):
-    return dtype.is_floating_point and dtype in entry.supported_backward_dtypes(device)
+    return (
+        dtype.is_floating_point or dtype.is_complex
+    ) and dtype in entry.supported_backward_dtypes(device)
 
 
 # Values
@@ -216,16 +245,16 @@ def _suits(way, arguments):
     return not way.startswith("backward") or any(tensor.requires_grad for tensor in tensors)
 
 
-def cases(entry, device, chance, *, samples, dtypes=DTYPES, layouts=tuple(LAYOUTS)):
+def cases(entry, device, chance, *, samples, dtypes=DTYPES, layouts=tuple(LAYOUTS), ways=""):
     """Up to `samples` cases for each dtype, way and layout, each time others."""
     seed = chance.randrange(1 << 30)
-    if not any(entry.supports_dtype(dtype, device) for dtype in DTYPES):
-        dtypes = [torch.complex64]
     for dtype in (dtype for dtype in dtypes if entry.supports_dtype(dtype, device)):
         flag = _has_gradients(entry, dtype, device)
         generate = functools.partial(entry.sample_inputs_func, entry, device, dtype, flag)
         pairs = list(enumerate(zip(_samples(generate, seed), _samples(generate, seed + 1))))
         for way, build, keeps_flags in _ways(entry, dtype, device):
+            if ways not in way:
+                continue
             suitable = [each for each in pairs if _suits(way, each[1][0])]
             chance.shuffle(suitable)
             count = samples * (2 if way == "plain" else 1)
@@ -236,7 +265,7 @@ def cases(entry, device, chance, *, samples, dtypes=DTYPES, layouts=tuple(LAYOUT
                     both = both if keeps_flags else [map_tensors(torch.detach, x) for x in both]
                     both = [map_tensors(LAYOUTS[layout], x) for x in both]
                     yield Case(f"{dtype} {way} {layout} #{number}", way, dtype, build, *both)
-    if entry.error_inputs_func is not None:
+    if entry.error_inputs_func is not None and ways in "error":
         errors = _samples(functools.partial(entry.error_inputs_func, entry, device), seed)
         for number, arguments in enumerate(errors):
             yield Case(f"error #{number}", "error", None, _plain(entry), arguments, arguments)

@@ -13,12 +13,12 @@ from concurrent.futures.process import BrokenProcessPool
 
 import op_cases
 import torch
-from observing import assert_agree, map_tensors, observe, tensors_in
-from torch.utils._python_dispatch import TorchDispatchMode
+from observing import assert_agree, is_dense, map_tensors, observe, tensors_in
 
 import eagertrace as et
 
 WANTED_SHARE = 0.95  # Of the entries that eager can run on the device, these must replay.
+MOST_EXCUSED = 2  # Cases, in a whole run with the default seed and samples.
 # Of 0.0 and -0.0, torch's vector loops pick another than its scalar ones.
 EITHER_ZERO = {"max", "min", "maximum", "minimum", "clamp_min", "clamp_max"}
 
@@ -70,7 +70,7 @@ def _check_case(entry, case, device, chance, functions, report):
         if fault := _difference(entry, case, actual, expected):
             excuse = _excuse(entry, case, actual, expected, plain, arguments, device)
             assert excuse, f"{when}, {fault}"
-            report.notes.add(f"{case.way}: agrees with eager only {excuse}")
+            report.notes.add(f"{case.way}: agrees with eager {excuse}")
             outcomes.add("excused")
         return expected.error
 
@@ -90,7 +90,7 @@ def _check_case(entry, case, device, chance, functions, report):
     assert "not compiled yet" not in story or function.stats.captures > 1, story
     if "an arena of" in story:
         outcomes.add("native")
-        if "left to torch" not in story:
+        if "left to torch" not in story.replace("plain_gradient left to torch", ""):
             compare(_with_specials(entry, case, chance), "on special values")
     return {"replayed", *outcomes}
 
@@ -111,18 +111,15 @@ def _difference(entry, case, actual, expected):
     return None
 
 
-class _IdleMode(TorchDispatchMode):
-    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
-        return overload(*args, **kwargs or {})
-
-
 def _excuse(entry, case, actual, expected, plain, arguments, device):
-    """How eager itself gives what the traced call gave, if it does."""
-    if case.way == "backward inside":  # Some of torch's gradients have a second formula for modes.
-        with _IdleMode():
-            other = observe(plain, arguments, device)
-        if not _difference(entry, case, actual, other):
-            return "under a dispatch mode"
+    """Why a difference is none that the promise rules out, if it is not."""
+    if case.way.startswith("backward inside") and not expected.error:
+        # Under a mode, autograd adds up gradients out of place, which renumbers such strides.
+        for found, wanted in zip(tensors_in(actual.result), tensors_in(expected.result)):
+            if _strides_that_step(found) == _strides_that_step(wanted):
+                found.data = found.data.as_strided(wanted.shape, wanted.stride())
+        if not _difference(entry, case, actual, expected):
+            return "but for the stride of a dimension of size 1"
     if case.dtype is torch.float32 and case.way != "weights" and not expected.error:
         exact = observe(plain, map_tensors(_widened, arguments), device)
         for rounded, tensor in zip(tensors_in(expected.result), tensors_in(exact.result)):
@@ -130,6 +127,12 @@ def _excuse(entry, case, actual, expected, plain, arguments, device):
         if not _difference(entry, case, actual, expected):
             return "in float64"
     return None
+
+
+def _strides_that_step(tensor):
+    if not is_dense(tensor):
+        return object()
+    return [(size, stride * (size > 1)) for size, stride in zip(tensor.shape, tensor.stride())]
 
 
 def _widened(tensor):
@@ -143,11 +146,11 @@ def _with_specials(entry, case, chance):
     zeros, infinities = [0.0, -0.0], [torch.inf, -torch.inf]
     specials = [torch.nan, *zeros, *infinities]
     if ".conv" in entry.name:  # Some multiply the padding by an infinite weight or gradient.
-        specials = zeros if case.way == "backward inside" else specials
+        specials = zeros if case.way.startswith("backward inside") else specials
         return op_cases.with_specials(input, chance, specials), *rest
     if re.search("gelu|(batch|layer|group|instance)_norm", entry.name):
         specials = [torch.nan, *zeros]  # An infinity stays one in some, and becomes NaN in others.
-    if re.search("hardtanh|relu6", entry.name) and case.way == "backward inside":
+    if re.search("hardtanh|relu6", entry.name) and case.way.startswith("backward inside"):
         specials = [*zeros, *infinities]  # At NaN, only the scalar loop passes the gradient on.
     return op_cases.with_specials(case.replayed, chance, specials)
 
@@ -177,7 +180,7 @@ def _slice(names):
         entry = op_cases.entries()[name]
         dtypes = [dtype for dtype in op_cases.DTYPES if entry.supports_dtype(dtype, "cpu")]
         dtype, layout = (
-            chance.choice(dtypes[:1] + dtypes or [None]),
+            chance.choice(dtypes[:1] + dtypes or [torch.float32]),
             chance.choice([*op_cases.LAYOUTS]),
         )
         yield name, {"dtypes": [dtype], "layouts": [layout]}
@@ -189,6 +192,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--samples", type=int, default=1, help="for each dtype, way and layout")
+    parser.add_argument("--ways", default="", help="only those with this in their names")
     parser.add_argument("--slice", action="store_true", help=_slice.__doc__)
     options = vars(parser.parse_args())
     names = options.pop("names") or list(op_cases.entries())
@@ -204,13 +208,17 @@ def main():
             print(f"{name}, {note}", flush=True)
 
     outcomes = ["replayed", "native", "eager", "raised", "excused", "wrong"]
-    print(f"\n{'':16}" + "".join(f"{outcome:>10}" for outcome in outcomes))
+    print(f"\n{'':26}" + "".join(f"{outcome:>10}" for outcome in outcomes))
     for way in dict.fromkeys(way for way, _ in counts):
-        print(f"{way:16}" + "".join(f"{counts[way, outcome]:10,}" for outcome in outcomes))
+        print(f"{way:26}" + "".join(f"{counts[way, outcome]:10,}" for outcome in outcomes))
     tried = sum(report.runs for report in reports.values())
     replaying = sum(report.replays for report in reports.values())
     wrong = sum(bool(report.faults) for report in reports.values())
     print(f"{len(reports)} entries, {tried} run here: {replaying} replay, {wrong} wrong")
+    excused = sum(count for (_, outcome), count in counts.items() if outcome == "excused")
+    if excused > MOST_EXCUSED * options["samples"]:
+        print(f"{excused} cases are excused, and only {MOST_EXCUSED} may be for each sample")
+        return True
     return bool(wrong) or replaying < WANTED_SHARE * tried
 
 

@@ -27,9 +27,10 @@ def fresh(tensor):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 @pytest.mark.parametrize("name", chosen(LAYERS, REPRESENTATIVE))
-def test_the_layer_replays(name, training):
+def test_the_layer_replays(name, training, autocast):
     info = LAYERS[name]
     samples = info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=training, training=training
@@ -47,5 +48,9 @@ def test_the_layer_replays(name, training):
         # Such a batch norm divides by its count of batches, in Python.
         reads_count = training and "BatchNorm" in name and layer.momentum is None
         expected = pytest.raises(TraceWarning, match="differs on each call")
-        with torch.set_grad_enabled(training), expected if reads_count else nullcontext():
+        with (
+            torch.set_grad_enabled(training),
+            torch.autocast("cpu", enabled=autocast),
+            expected if reads_count else nullcontext(),
+        ):
             replays_and_matches(layer, make, calls=6 if reads_count else 4)

@@ -186,3 +186,19 @@ def test_a_parameter_that_is_listed_twice(name, foreach):
     found, step = trained(et.trace)
     assert_close(found, trained(lambda step: step)[0])
     assert step.stats.replays
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan])
+def test_a_weight_that_is_not_finite_spoils_only_the_gradients_that_it_reaches(special):
+    weight, x = torch.randn(16, 16, 3, 3), torch.randn(2, 16, 8, 8, requires_grad=True)
+
+    def gradient(x):
+        y = F.conv2d(x, weight * 2)
+        return torch.autograd.grad(y, x, torch.ones_like(y))[0]
+
+    traced = et.trace(gradient, strict=True)
+    for _ in range(3):
+        traced(x)
+    weight[0, 0, 0, 0] = special
+    assert_identical(traced(x), gradient(x))
+    assert traced.stats.replays >= 2

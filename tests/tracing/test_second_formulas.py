@@ -98,3 +98,23 @@ def test_quantiles_are_checked():
         arguments = torch.arange(3.0), torch.tensor(q)
         assert_agree(observe(traced, arguments), observe(torch.quantile, arguments))
     assert traced.stats.replays
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("function", [torch.linalg.pinv, torch.fft.hfft2])
+def test_a_kernel_that_conjugates_a_view(function, mode):
+    traced = et.trace(function, strict=True)
+    for x in torch.randn(3, 4, 3, dtype=torch.complex64):
+        with mode():
+            torch.testing.assert_close(traced(x), function(x))
+
+
+def test_a_composite_op_counts_its_writes_in_inference_mode():
+    traced = et.trace(torch.nn.functional.instance_norm, strict=True)
+    for _ in range(3):
+        arguments = torch.randn(2, 3, 4), torch.zeros(3), torch.ones(3)
+        found, wanted = (
+            observe(torch.inference_mode()(function), arguments)
+            for function in (traced, torch.nn.functional.instance_norm)
+        )
+        assert_agree(found, wanted)

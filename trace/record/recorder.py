@@ -181,7 +181,8 @@ class Recorder(torch_ops.DispatchMode):
         noted = self.attempt(self._before, op, args, kwargs)
         has_casts = reached and self.attempt(has_effect, op, args, kwargs, reached)
         try:
-            result = _run(op, args, kwargs, reached)
+            with torch_ops.heeding_lazy_flags():
+                result = _run(op, args, kwargs, reached)
         except Exception as error:
             reason = f"it carries on after {op.name} has raised {type(error).__name__}"
             self.attempt(_refuse, reason, "A graph holds only ops that succeed.", None, True)
