@@ -14,7 +14,7 @@ from eagertrace.graph.codegen.loops.printer import loops_text
 from eagertrace.graph.codegen.loops.statements import Step
 from eagertrace.graph.codegen.loops.steps import steps_of
 from eagertrace.graph.codegen.partition import Region, partition
-from eagertrace.graph.codegen.program import Program
+from eagertrace.graph.codegen.program import Program, assemble
 from eagertrace.graph.codegen.stitching import stitch
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import to_python
@@ -59,6 +59,8 @@ def generate_program(region: Region, instrument: Instrument) -> Program:
     loops = fuse(region.statements)
     show("loops", lambda: loops_text(loops))
     steps = instrument(in_bands(steps_of(loops)))
-    program = Program(steps, region.inputs, list(region.results.values()), checks_come_first(loops))
+    program = assemble(
+        steps, region.inputs, list(region.results.values()), checks_come_first(loops)
+    )
     show("program", program.listing)
     return program

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import OTHER, op
+from eagertrace.ops.registry import OTHER, Op, op
 from eagertrace.ops.samples import call, floats
 
 
@@ -65,3 +65,13 @@ def check_shape(input: Tensor, shape: Sequence[int]) -> None:
 def _(onnx: Onnx, x: Wire, shape: Sequence[int]) -> None:
     holds = onnx("Shape", x, dtype=torch.int64) == onnx.cast(list(shape), torch.int64)
     onnx.insist(holds, f"a shape was {list(shape)} when recorded, and now is not")
+
+
+def check_strides(input: Tensor, strides: Sequence[int]) -> None:
+    """Raise `CheckFailed` unless `input` has these strides, wherever its size is more than 1."""
+    pairs = zip(input.stride(), strides, input.shape)
+    if input.numel() and any(found != wanted and size > 1 for found, wanted, size in pairs):
+        raise CheckFailed(f"strides that should be {list(strides)} are {list(input.stride())}")
+
+
+CHECK_STRIDES = Op(check_strides, may_raise=True, guards=True)

@@ -5,12 +5,22 @@ from __future__ import annotations
 import functools
 import inspect
 import keyword
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from eagertrace.ops.private import torch_ops
-from eagertrace.ops.registry import DECLARED_FORMS, FALLBACK_FACTS, Args, Op, leaves
+from eagertrace.ops.registry import (
+    DECLARED_FORMS,
+    FALLBACK_FACTS,
+    POINTWISE,
+    SHAPE_RULES,
+    Args,
+    Op,
+    leaves,
+)
+from eagertrace.ops.shapes import elements, layers  # noqa: F401 - they declare their rules.
 
 # Writes that the schema does not admit to.
 _UNDECLARED_WRITES = {
@@ -67,6 +77,8 @@ def fallback_op(overload: Any) -> Op:
         foreign=is_foreign,
     )
     fallback.overload = overload
+    kinds = {each.name: str(argument.type) for each, argument in zip(parameters, schema.arguments)}
+    fallback.scalars = [name for name, kind in kinds.items() if "number" in kind]
     vars(fallback).update(FALLBACK_FACTS.get(_overload_name(fallback), {}))
     return fallback
 
@@ -127,6 +139,19 @@ def pure_twin(in_place: Op) -> Op | None:
         if _parameter_types(getattr(packet, name)) == wanted:
             return fallback_op(getattr(packet, name))
     return None
+
+
+@functools.cache
+def shape_rule_of(fallback: Op) -> Callable[..., Any] | None:
+    """An op that works in place has the rule of its twin, unless it has its own."""
+    if fallback.overload is None or fallback.foreign or "out" in fallback.keyword_only:
+        return None
+    if (rule := SHAPE_RULES.get(_overload_name(fallback))) is not None:
+        return rule
+    if fallback.kind is POINTWISE or torch.Tag.pointwise in fallback.overload.tags:
+        return elements.pointwise
+    twin = pure_twin(fallback)
+    return twin and shape_rule_of(twin)
 
 
 def _parameter_types(overload: Any) -> list[tuple[str, str]]:

@@ -20,6 +20,7 @@ from eagertrace.ops.arithmetic import lerp
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.registry import OTHER, Args, op
 from eagertrace.ops.samples import Call, call, floats, positives
+from eagertrace.ops.variables.expressions import Expr
 
 
 def _pair(make: Any = floats) -> list[Tensor]:
@@ -32,7 +33,14 @@ def _steps() -> list[Tensor]:
 
 def _like(math: Math, number: Any, x: Array) -> Array:
     """Numbers are combined in float64, as Python does, and only then rounded to a tensor's type."""
-    return math.full((), number if isinstance(number, int | float) else number.reshape([]), x.dtype)
+    return math.full(
+        (), number if isinstance(number, int | float | Expr) else number.reshape([]), x.dtype
+    )
+
+
+def _option(math: Math, number: Any) -> Any:
+    """A number that varies is compared as an array."""
+    return math.full((), number, torch.float64) if isinstance(number, Expr) else number
 
 
 def _plus(math: Math, x: Array, alpha: Any, other: Array) -> Array:
@@ -58,7 +66,9 @@ def _mean_square(math: Math, average: Array, x: Array, decay: Any) -> Array:
 
 def _decayed(math: Math, grad: Array, param: Array, weight_decay: Any, maximize: bool) -> Array:
     grad = -grad if maximize else grad
-    return math.where(weight_decay == 0, grad, _plus(math, grad, weight_decay, param))
+    return math.where(
+        _option(math, weight_decay) == 0, grad, _plus(math, grad, weight_decay, param)
+    )
 
 
 def _stored(math: Math, state: Array, x: Array) -> Array:
@@ -122,11 +132,13 @@ def _(math: Math, params: Array, grads: Array, velocities: Array, *options: Any)
         if velocities:
             inertia = velocities[n] * _like(math, momentum, param)
             velocity = _plus(math, inertia, 1 - dampening, grad)
-            math.write(velocities[n], math.where(momentum == 0, velocities[n], velocity))
+            math.write(
+                velocities[n], math.where(_option(math, momentum) == 0, velocities[n], velocity)
+            )
             ahead = _plus(math, grad, momentum, velocity) if nesterov else velocity
-            direction = math.where(momentum == 0, grad, ahead)
+            direction = math.where(_option(math, momentum) == 0, grad, ahead)
         if nesterov and foreach and not maximize:
-            math.write(grads[n], math.where(weight_decay == 0, direction, grads[n]))
+            math.write(grads[n], math.where(_option(math, weight_decay) == 0, direction, grads[n]))
         math.write(param, _plus(math, param, -lr, direction))
     return None
 
@@ -294,7 +306,9 @@ def _(math: Math, params: Array, grads: Array, squares: Array, means: Array, *ar
         direction = grad / (math.sqrt(square) + _like(math, eps, param))
         if velocities:
             velocity = velocities[n] * _like(math, momentum, param) + direction
-            math.write(velocities[n], math.where(momentum > 0, velocity, velocities[n]))
-            direction = math.where(momentum > 0, velocity, direction)
+            math.write(
+                velocities[n], math.where(_option(math, momentum) > 0, velocity, velocities[n])
+            )
+            direction = math.where(_option(math, momentum) > 0, velocity, direction)
         math.write(param, _plus(math, param, -lr, direction))
     return None

@@ -31,8 +31,14 @@ class Budget:
             self.streak, self._replays_before_streak = 0, self._stats.replays
         self.streak += 1
 
-    def charge_capture(self, nodes: int) -> None:
+    def charge_capture(self, nodes: int, *, has_learnt: bool) -> None:
+        """One that has found something to vary is no sign that captures are in vain."""
         full = CREDIT * PAYING_REPLAYS
         unpaid = max(self._paid_at - self._stats.replays, 0) + PAYING_REPLAYS
-        is_rash = nodes > LARGE_GRAPH and self.streak >= RASH_CAPTURES and self._stats.captures
+        is_rash = (
+            nodes > LARGE_GRAPH
+            and self.streak >= RASH_CAPTURES
+            and self._stats.captures
+            and not has_learnt
+        )
         self._paid_at = self._stats.replays + (full if is_rash else min(unpaid, full))

@@ -13,28 +13,25 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from eagertrace.graph.ir.nodes import Node
-from eagertrace.graph.ir.printer import location, printable
-from eagertrace.graph.passes.pipeline import Passes, built_in, edit
-from eagertrace.graph.runtime.plans import Options
-from eagertrace.graph.runtime.replay import Replay
-from eagertrace.ops.checks import CheckFailed, check_shape
+from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
+from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats, Story, message
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.guards.binding import MISS
-from eagertrace.tracing.guards.plan import Lessons
-from eagertrace.tracing.record.joint import differentiate
 from eagertrace.tracing.record.recorder import Recorder, ignored
-from eagertrace.tracing.record.recording import Recording, finish
+from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.watch.arguments import signature
+from eagertrace.tracing.watch.lessons import Dynamic, Lessons
 from eagertrace.tracing.watch.listener import Obstacle
 
-MAX_BUCKETS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
+MAX_KINDS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
 MAX_GRAPHS = 64
-MAX_VARIANTS = 8  # Graphs for one kind of call, which are tried in turn.
+MAX_VARIANTS = (
+    8  # Graphs that were recorded with the same sizes and numbers, and are tried in turn.
+)
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
 MAX_WAIT = 50_000  # Calls between two attempts after giving up.
 HOPELESS_CALLS = 32  # After so many eager calls in a row, most calls skip even the lookup.
@@ -53,86 +50,81 @@ def disabled() -> Iterator[None]:
         _disabled.pop()
 
 
-class Entry:
-    """One graph, with the guards that say which calls it serves."""
-
-    def __init__(self, recording: Recording, story: Story, passes: Passes) -> None:
-        self.binding = recording.binding
-        self.hits = self.failures = 0
-        self.has_earned = False  # Its compile time.
-        self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
-        self.story = story
-        self.plan = Replay(
-            edit(recording.graph, passes),
-            Options(built_in(passes), self._failed, recording.unversioned),
-            faulted=self._faulted,
-            differentiable=recording.differentiable,
-            differentiate=differentiate,
-            adapt=recording.casts.lifted if recording.casts else None,
-        )
-        self.run = recording.around(self.plan.run)
-
-    def _failed(self, error: Exception) -> None:
-        self.failures += 1
-        self.failure = type(error), str(error)
-
-    def why_it_failed(self) -> list[str]:
-        """The error of the latest replay. Native code cannot tell which of its checks failed."""
-        if self.failure is None:
-            return []
-        error, text = self.failure
-        sources = (node.source for node in self.plan.captured if node.op.guards and node.source)
-        places = list(dict.fromkeys(printable(location(source)) for source in sources))
-        if not issubclass(error, CheckFailed) or not places:
-            return [text]
-        return [f"{text} (read at {' or '.join(places[:3])}{' or later' * (len(places) > 3)})"]
-
-    def _faulted(self, error: Exception) -> None:
-        obstacle = Obstacle(f"compiling it failed with {error!r}", "This is a bug in eagertrace.")
-        self.story.give_up(obstacle, "is replayed as recorded")
-
-
-class Bucket:
-    """What is known of the calls with one signature."""
+class Attempts:
+    """How the captures for some calls have gone."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
         self.calls = 0  # That found no graph, since the last capture.
         self.price = EARNING_CALLS  # Doubles with each capture that it earns.
         self.wasted = 0  # Captures since one of them last led to a replay.
         self.wait = 0  # Calls to go before the next attempt.
 
+    def give_up(self) -> None:
+        self.wait = min(3 ** min(self.wasted, 10), MAX_WAIT)
+
+
+class Bucket:
+    """The graphs for one kind of call: the same classes, dtypes and ranks of arguments."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.obstacles = Attempts()  # An obstacle seldom depends on sizes and numbers.
+        self._attempts: dict[Hashable, Attempts] = {}
+
+    def attempts(self, numbers: Hashable) -> Attempts:
+        return _recently_used(self._attempts, numbers, Attempts)
+
+    def candidates(self, numbers: Hashable) -> list[Entry]:
+        """Those recorded with these sizes and numbers come first, and the latest of them."""
+        own = [entry for entry in self.entries if entry.numbers == numbers]
+        general = [each for each in self.entries if each.is_general and each.numbers != numbers]
+        return [*general, *own][::-1]
+
+
+def _recently_used(known: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
+    found = known[key] = known.pop(key, None) or make()
+    if len(known) > MAX_KINDS:
+        known.pop(next(iter(known)), None)
+    return found
+
 
 class GraphCache:
     def __init__(
-        self, function: Callable[..., Any], name: str, strict: bool, passes: Passes
+        self,
+        function: Callable[..., Any],
+        name: str,
+        strict: bool,
+        passes: Passes,
+        dynamic: Dynamic | None = None,
     ) -> None:
-        self.function, self.passes = function, passes
+        self.function, self.passes, self.dynamic = function, passes, dynamic
         self.stats, self.story = Stats(), Story(name, strict)
         self.latest: Entry | None = None
-        self._hot: Entry | None = None  # The latest, if there is nothing more to count for it.
+        self._hot: tuple[Entry, ...] = ()  # Tried first. There is nothing more to count for them.
         self._buckets: dict[Hashable, Bucket] = {}
-        self._lessons = Lessons()
+        self._lessons = Lessons(dynamic)
         self._budget = Budget(self.stats)
+        self._has_told_of_changes = False
         self._skip = 0  # Calls to run eagerly without a look.
 
     def sibling(self, function: Callable[..., Any]) -> GraphCache:
         """A cache for another way into the same code, with the same counters, story and budget."""
-        other = GraphCache(function, self.story.name, self.story.strict, self.passes)
+        other = GraphCache(function, self.story.name, self.story.strict, self.passes, self.dynamic)
         other.stats, other.story, other._budget = self.stats, self.story, self._budget
         return other
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or FX[IS_FX_TRACING] or self._must_run_plainly():
             return self.function(*args, **kwargs)
-        entry = self._hot
-        if entry is not None:
+        tried = self._hot
+        for entry in tried:
             result = entry.binding.replay(entry.run, args, kwargs)
             if result is not MISS:
                 entry.hits += 1
                 self.stats.replays += 1
+                self.latest = entry
                 return result
-        return self._miss(entry, args, kwargs)
+        return self._miss(tried, args, kwargs)
 
     @ignored
     def _must_run_plainly(self) -> bool:
@@ -147,110 +139,132 @@ class GraphCache:
         self.stats.eager_calls += 1
         return True
 
-    def _miss(self, tried: Entry | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _miss(self, tried: tuple[Entry, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._buckets and os.environ.get("EAGERTRACE_DISABLE", "0") not in ("", "0"):
             return self._eager(args, kwargs)
-        bucket = self._bucket(signature(args, kwargs))
-        for entry in bucket.entries[::-1]:
-            if entry is not tried:
-                entry.failure = None
+        kind, numbers = signature(args, kwargs)
+        bucket = _recently_used(self._buckets, kind, Bucket)
+        for entry in bucket.candidates(numbers):
+            if entry not in tried:
+                entry.failure = entry.binding.failed_condition = None
                 result = entry.binding.replay(entry.run, args, kwargs)
                 if result is not MISS:
                     self._hit(bucket, entry)
                     return result
-        bucket.calls += 1
         self._budget.note_miss()
-        if self._may_capture(bucket, args, kwargs):
-            return self._capture(bucket, args, kwargs)
+        if self._may_capture(bucket, numbers, args, kwargs):
+            return self._capture(bucket, numbers, args, kwargs)
         self._skip = min(self._budget.streak // HOPELESS_CALLS, MAX_SKIP)
         return self._eager(args, kwargs)
-
-    def _bucket(self, key: Hashable) -> Bucket:
-        known = self._buckets.pop(key, None)
-        bucket = self._buckets[key] = known or Bucket()
-        if len(self._buckets) > MAX_BUCKETS:
-            self._buckets.pop(next(iter(self._buckets)), None)
-        return bucket
 
     def _hit(self, bucket: Bucket, entry: Entry) -> None:
         self.stats.replays += 1
         entry.hits += 1
         if entry.hits == 1:
-            bucket.wasted = bucket.wait = 0
+            for attempts in (bucket.obstacles, bucket.attempts(entry.numbers)):
+                attempts.wasted = attempts.wait = 0
         if not entry.has_earned and entry.hits >= self._budget.price_of_compiling:
             entry.has_earned = True
             entry.plan.set_compiled(True)
         self.latest = entry
-        self._hot = entry if entry.has_earned else None
+        if entry.has_earned:
+            # A graph for one size is faster than a general one, and quick to turn a call down.
+            # One with checks may have run to its end before it does.
+            others = [
+                x for x in self._hot if x is not entry and x.hits > x.failures * EARNING_CALLS
+            ]
+            self._hot = tuple(sorted([entry, *others[:1]], key=lambda x: len(x.scope.variables)))
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.stats.eager_calls += 1
         return self.function(*args, **kwargs)
 
-    def _may_capture(self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if bucket.wait and not self.story.strict:
-            bucket.wait -= 1
-            return False
-        if bucket.wasted >= SETTLING_CALLS and bucket.entries and not bucket.entries[-1].hits:
-            obstacle = _keeps_changing(self._differences(bucket, args, kwargs), bucket.entries[-1])
+    def _may_capture(
+        self, bucket: Bucket, numbers: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        attempts = bucket.attempts(numbers)
+        attempts.calls += 1
+        for each in () if self.story.strict else (bucket.obstacles, attempts):
+            if each.wait:
+                each.wait -= 1
+                return False
+        own = [entry for entry in bucket.entries if entry.numbers == numbers]
+        if attempts.wasted >= SETTLING_CALLS and own and not own[-1].hits:
+            obstacle = own[-1].why_none_serves(self._differences(own, args, kwargs))
             # Trying a graph can cost most of a call, so those that mostly fail are dropped.
-            bucket.entries = [entry for entry in bucket.entries if entry.hits > entry.failures]
-            self._hot = None
-            self._give_up(bucket, obstacle)
+            self._drop([entry for entry in own if entry.hits <= entry.failures])
+            attempts.give_up()
+            self.story.give_up(obstacle)
             return False
         if self._budget.has_credit:
             return True
         if self.story.strict and (self._budget.streak < HOPELESS_CALLS or not self.stats.captures):
             return True
-        if bucket.calls >= bucket.price:
-            bucket.price = min(2 * bucket.price, MAX_WAIT)
+        if attempts.calls >= attempts.price:
+            attempts.price = min(2 * attempts.price, MAX_WAIT)
             return True
-        if self.stats.captures and not self.story.has_warned(_CHANGING_CALLS):
-            latest = "; ".join(self._differences(bucket, args, kwargs)[:3]) or "another model"
-            advice = (
-                f"Most recently: {latest}. A kind of call that keeps coming is still traced. "
-                "Pass numbers that change as tensors, and pad to a few shapes."
-            )
-            self.story.give_up(Obstacle(_CHANGING_CALLS, advice))
+        if self.stats.captures and not self._has_told_of_changes:
+            self._has_told_of_changes = not self.story.strict
+            self.story.give_up(self._too_many_kinds(bucket, args, kwargs))
         return False
 
-    def _give_up(self, bucket: Bucket, obstacle: Obstacle) -> None:
-        bucket.wait = min(3 ** min(bucket.wasted, 10), MAX_WAIT)
-        self.story.give_up(obstacle)
+    def _too_many_kinds(
+        self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Obstacle:
+        differences = self._differences(bucket.entries[-1:], args, kwargs)
+        if bucket.entries and bucket.entries[-1].binding.failed_condition is not None:
+            return bucket.entries[-1].why_none_serves(differences)
+        latest = "; ".join(differences[:3]) or "another model"
+        advice = f"Most recently: {latest}. A kind of call that keeps coming is still traced."
+        return Obstacle("its calls differ too often for more graphs to pay", advice)
 
     def _differences(
-        self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, entries: list[Entry], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[str]:
         """How this call differs from the nearest graph's."""
-        entries = bucket.entries or ([self.latest] if self.latest else [])
+        entries = entries[-MAX_VARIANTS:] or ([self.latest] if self.latest else [])
         found = [
             entry.binding.differences(args, kwargs) or entry.why_it_failed()
             for entry in entries[::-1]
         ]
         return min(found, key=len, default=[])
 
-    def _capture(self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        differences, call = self._differences(bucket, args, kwargs), (self.function, args, kwargs)
-        recorder = Recorder(Graph(self.story.name), call, self._lessons, guards=True)
+    def _capture(
+        self, bucket: Bucket, numbers: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        differences, lessons = self._differences(bucket.entries, args, kwargs), self._lessons
+        known = lessons.count
+        if any(entry.may_have_met_other_values for entry in bucket.candidates(numbers)):
+            lessons.expect_other_values()
+        graph = Graph(self.story.name)
+        recorder = Recorder(graph, (self.function, args, kwargs), lessons, guards=True)
         with contextlib.closing(recorder):
             result = recorder.run()
+            used = lessons.count
             recording = finish(recorder, result, standalone=False)
             obstacle = recorder.watch.obstacle
-            self._budget.charge_capture(len(recorder.tape.nodes))
-        bucket.calls, bucket.wasted = 0, bucket.wasted + 1
+            self._budget.charge_capture(len(recorder.tape.nodes), has_learnt=lessons.count > known)
         if recording is None:
-            self.stats.eager_calls += 1
             assert obstacle is not None
-            if obstacle.may_settle and bucket.wasted < SETTLING_CALLS:
-                self.story.tell(message(self.story.name, obstacle, "ran eagerly once"))
-            else:
-                self._give_up(bucket, obstacle)
+            self._meet(bucket.obstacles, obstacle)
             return result
-        self._keep(bucket, entry := Entry(recording, self.story, self.passes), differences)
+        attempts = bucket.attempts(numbers)
+        attempts.calls, attempts.wasted = 0, attempts.wasted + (lessons.count == known)
+        entry = Entry(recording, self.story, self.passes, numbers, used)
+        self._keep(bucket, entry, differences)
         if entry.plan.captured.lineage.unedited is None:
             return result
         edited = self._replay_edited(entry, args, kwargs)
         return result if edited is MISS else edited
+
+    def _meet(self, attempts: Attempts, obstacle: Obstacle) -> None:
+        self.stats.eager_calls += 1
+        attempts.wasted += 1
+        if obstacle.may_settle and attempts.wasted < SETTLING_CALLS:
+            self.story.tell(message(self.story.name, obstacle, "ran eagerly once"))
+        else:
+            attempts.give_up()
+            self.story.give_up(obstacle)
 
     def _replay_edited(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call that was recorded ran without the user's passes. If it is safe, repeat it."""
@@ -262,35 +276,44 @@ class GraphCache:
         return result
 
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
-        # A float that Python has read is seldom the same again, so such a graph must prove itself.
-        reads_floats = any(type(each.args.get("expected")) is float for each in _checks(entry))
-        entry.plan.set_compiled(self.latest is None and not reads_floats)
+        # The first graph is likely to be replayed, and so is one that has just been made general.
+        is_promising = self.latest is None or (
+            entry.is_general and entry.lessons > self.latest.lessons
+        )
+        entry.plan.set_compiled(is_promising and not entry.reads_floats)
         if self.latest is not None and not self.latest.hits:
-            self.latest.plan.set_compiled(False)  # The first call was not typical after all.
-        bucket.entries = [*bucket.entries[1 - MAX_VARIANTS :], entry]
-        buckets = list(self._buckets.values())
-        excess = sum(len(each.entries) for each in buckets) - MAX_GRAPHS
-        for oldest in buckets:
-            while excess > 0 and oldest.entries:
-                oldest.entries, excess = oldest.entries[1:], excess - 1
-        if self.latest is not None:
-            self.story.traced_again(self.graph_count(), differences)
+            self.latest.plan.set_compiled(False)  # That call was not typical after all.
+        own = [each for each in bucket.entries if each.numbers == entry.numbers]
+        outdated = [
+            each for each in bucket.entries if not each.hits and each.lessons < entry.lessons
+        ]
+        self._drop([*own[: 1 - MAX_VARIANTS], *outdated])
+        bucket.entries = [*bucket.entries, entry]
+        self._drop(self.entries[:-MAX_GRAPHS])
+        if self.stats.captures:
+            self.story.traced_again(len(self.entries), differences)
         self.stats.captures += 1
-        self.latest, self._hot = entry, None
-        entry.binding.when_obsolete(functools.partial(self._forget, bucket, entry))
+        self.latest = entry
+        entry.binding.when_obsolete(functools.partial(self._forget, entry))
+
+    def _drop(self, entries: list[Entry]) -> None:
+        for bucket in list(self._buckets.values()) if entries else ():
+            bucket.entries = [each for each in bucket.entries if each not in entries]
+        self._hot = tuple(each for each in self._hot if each not in entries)
 
     @ignored
-    def _forget(self, bucket: Bucket, entry: Entry, _: object) -> None:
+    def _forget(self, entry: Entry, _: object) -> None:
         """The model that this graph served has died, and its weights should go with it."""
-        bucket.entries = [each for each in bucket.entries if each is not entry]
+        self._drop([entry])
         if self.latest is entry:
-            self.latest = self._hot = None
+            self.latest = None
 
-    def graph_count(self) -> int:
-        return sum(len(bucket.entries) for bucket in list(self._buckets.values()))
+    @property
+    def entries(self) -> list[Entry]:
+        """From the kind of call that was used longest ago to the latest."""
+        return [entry for bucket in list(self._buckets.values()) for entry in bucket.entries]
 
 
-_CHANGING_CALLS = "its calls differ too often for more graphs to pay"
 _UNEDITED = Obstacle(
     "the call that is recorded runs eagerly, and this one has effects that must not happen twice",
     "Its replays have them applied.",
@@ -299,37 +322,3 @@ _TRANSFORMED = Obstacle(
     "it is called under a function transform, a mode, a tracer or saved-tensor hooks",
     "Those need to see each op. Calls outside them are still replayed.",
 )
-
-
-def _keeps_changing(differences: list[str], entry: Entry) -> Obstacle:
-    latest = "; ".join(differences[:3])
-    if entry.failure is None:
-        advice = f"Most recently: {latest}. Keep a number that changes in a tensor."
-        return Obstacle("what it reads keeps changing", advice, _first_line(entry))
-    checks = _checks(entry)
-    if not issubclass(entry.failure[0], CheckFailed) or not checks:
-        return Obstacle(
-            f"its replay raises {entry.failure[0].__name__}",
-            f"{latest}. This is a bug in eagertrace.",
-            _first_line(entry),
-        )
-    named = (each for each in checks if f"was {[*each.args.values()][1]!r:.60} when" in latest)
-    check = next(named, checks[-1])
-    if check.op is check_shape:
-        reason = "it makes a tensor whose shape depends on values, and differs on each call"
-        advice = "Keep the shape fixed, with torch.where or by multiplying with the mask."
-    elif check.inputs[0].name.endswith("['step']"):
-        reason = "its optimizer reads its step count into Python"
-        advice = "Use SGD, Adam, AdamW or RMSprop, or call step() after the traced function."
-    else:
-        reason = "Python reads a value from a tensor that differs on each call"
-        advice = "Keep it a tensor, or only return it as it is: `return loss.item()` is replayed."
-    return Obstacle(reason, f"Most recently, {latest}. {advice}", check.source)
-
-
-def _checks(entry: Entry) -> list[Node]:
-    return [node for node in entry.plan.captured if node.op.guards]
-
-
-def _first_line(entry: Entry) -> tuple[str, int] | None:
-    return next((node.source for node in entry.plan.captured), None)

@@ -25,13 +25,13 @@ from eagertrace.ops.registry import CREATION, leaves
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.decorator import trace
 from eagertrace.tracing.explain import TraceError, message
-from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.modules import tensors_in
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.sources import quoted
 from eagertrace.tracing.traced import tracing_of
+from eagertrace.tracing.watch.lessons import Lessons
 
 RECORDING, EARLIER, NATIVE = "the recording", "an earlier recording", "native code"
 # How far rounding may move an element, as a share of the tensor's largest finite magnitude.
@@ -266,10 +266,6 @@ class Keeping(torch_ops.DispatchMode):
         self._tape, self._before = tape, Journal()
         self._tensors: dict[int, Tensor] = {}
         self._streams: list[tuple[Any, Any]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None

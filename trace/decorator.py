@@ -17,12 +17,12 @@ from eagertrace.tracing import flags
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
-from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.reloading import follow_autoreload
 from eagertrace.tracing.traced import Traced, tracing_of
 from eagertrace.tracing.traced_module import traced_module
+from eagertrace.tracing.watch.lessons import Lessons
 
 
 def trace(target: Any = None, *, strict: bool = False, passes: Iterable[Pass] = PASSES) -> Any:
@@ -74,6 +74,7 @@ def capture(
     if recording is None:
         assert recorder.watch.obstacle is not None
         raise TraceError(message(_name_of(target), recorder.watch.obstacle, "cannot be captured"))
+    recording.scope.close()
     return graph
 
 

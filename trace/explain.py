@@ -53,9 +53,6 @@ class Story:
         listed = "".join(f"\n  {line}" for line in differences)
         self.tell(f"{self.name} was traced again{call}; it now has {count}.{listed}")
 
-    def has_warned(self, reason: str) -> bool:
-        return reason in self._warned
-
     def give_up(self, obstacle: Obstacle, outcome: str = "runs eagerly") -> None:
         """Warn, once for each cause, or raise if strict."""
         if self.strict:

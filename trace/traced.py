@@ -7,7 +7,8 @@ import types
 from typing import Any, cast
 
 from eagertrace.graph.ir.printer import location, printable
-from eagertrace.tracing.cache import Entry, GraphCache
+from eagertrace.tracing.cache import GraphCache
+from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats
 from eagertrace.tracing.graph import Graph
 

@@ -19,7 +19,8 @@ from torch.compiler import is_dynamo_compiling
 from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, has_call_hooks
 from eagertrace.ops.symbolic import slot
-from eagertrace.tracing.cache import Entry, GraphCache
+from eagertrace.tracing.cache import GraphCache
+from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.record.recorder import ignored
 from eagertrace.tracing.traced import TRACING, Traced, tracing_of
 

@@ -207,7 +207,7 @@ class Prepared(nn.Module):
         outer: Any = active_recorder()
         if effect is None:
             if outer is not None:
-                outer.watch.inherit(program.footprint)
+                outer.watch.attempt(program.footprint.add_to, outer.watch.notes)
             return
         obstacle = Obstacle(effect.reason, _ADVICE, effect.where, may_settle=True)
         if outer is not None:

@@ -34,11 +34,11 @@ from eagertrace.tracing.comparison import Keeping
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
-from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record.modules import tensors_in
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
-from eagertrace.tracing.watch.footprint import Footprint
+from eagertrace.tracing.watch.footprint import Footprint, footprint_of
+from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import Obstacle
 
 _T = TypeVar("_T")
@@ -105,7 +105,7 @@ def run(model: nn.Module, call: ModelCall, *, gradients: bool) -> ModelRun:
         try:
             with keeping:
                 result = recorder.run()
-            footprint = put_back_derived_weights(model, recorder.watch.footprint())
+            footprint = put_back_derived_weights(model, footprint_of(recorder.watch))
             hooked = tensors_in(result) if has_backward_hooks(footprint) else []
             by_value = {recorder.tape.find(x): x for x in hooked if x.requires_grad}
             recording = finish(recorder, result, standalone=True)

@@ -51,7 +51,7 @@ def partition(graph: Graph) -> list[Region]:
         try:
             builder.add(node)
         except Unsupported as reason:
-            if node.is_random or not serves_a_draw(node):
+            if (node.is_random or not serves_a_draw(node)) and not node.op.on_sizes:
                 reasons[node.op.name, str(reason)] += 1
             if builder.nodes and builder.is_independent_of(node):
                 _hoist(graph, node, builder.nodes[0], positions)

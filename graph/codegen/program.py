@@ -1,86 +1,141 @@
-"""A program: compiled kernels, a plan of the arena, and the table that the driver walks."""
+"""A program as plain data: kernels, a table of steps and a memory plan, with no address in it.
+
+When it runs, it has a frame of 64-bit slots: the fixed ones below, then the address of each input
+and output, then the numbers that depend on the call.
+"""
 
 from __future__ import annotations
 
-import array
-import itertools
-import struct
+import collections
+import operator
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from eagertrace.graph.codegen import arena
 from eagertrace.graph.codegen.kernel import Kernel, Operand
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
 from eagertrace.graph.ir.printer import amount
-from eagertrace.graph.progress import counted
-from eagertrace.graph.runtime import driver
+from eagertrace.ops.variables.expressions import Expr, expressions_in, hint
+
+ZERO, ARENA, TABLE, THREADS, SHARED_BYTES, PRIVATE_BYTES, HOLDS_GIL, FIRST_FREE_SLOT = range(8)
+PRIVATE = -1  # The thread's own part of the arena. It is not in the frame, as it differs by thread.
+# The arena starts with two words, each on its own cache lines: a failed check, and the barrier.
+FAILURE_OFFSET, BARRIER_OFFSET, ARENA_HEAD = 0, 128, 256
 
 # Amounts of work, in vector instructions.
 WORK_PER_THREAD = 6000  # Less does not pay for a barrier and for sharing data between cores.
 WORK_FOR_A_TEAM = 24_000  # Less does not pay for waking other threads.
 WORK_WITHOUT_GIL = 100_000  # For less, getting the lock back could take longer than the work.
-ALIGNMENT = 64
 _MOST_PENDING = 16  # Steps between two barriers, which keeps planning linear.
 
 
+class Argument(NamedTuple):
+    """What a slot of the frame holds, plus a number, an expression or a kernel's address."""
+
+    slot: int
+    addend: Any
+
+
+class ProgramStep(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+    threads: Any  # As many as its work could use, if that is more than one.
+    waits: bool  # Whether a barrier comes first.
+
+
+@dataclass(frozen=True)
 class Program:
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        inputs: Collection[Buffer],
-        outputs: Sequence[Buffer],
-        fails_first: bool,
-    ) -> None:
-        self.fails_first = fails_first  # Then nothing has been written when it fails.
-        self._steps = steps
-        touched = [_buffers(step) for step in steps]
-        named = {buffer for buffers in touched for buffer in buffers}
-        self.inputs = [buffer for buffer in inputs if buffer in named]
-        self.may_fail = FAILURE in named
-        self.steps = len(steps)
-        teams = [max(step.work // WORK_PER_THREAD, 1) for step in steps]
-        shared_work = sum(step.work for step, team in zip(steps, teams) if team > 1)
-        is_parallel = shared_work >= WORK_FOR_A_TEAM and driver.has_team()
-        self.most_threads = max(teams, default=1) if is_parallel else 1
-        self.holds_gil = sum(step.work for step in steps) < WORK_WITHOUT_GIL
+    steps: tuple[ProgramStep, ...]
+    inputs: list[Buffer]
+    shared_bytes: Any
+    private_bytes: Any  # For each thread.
+    threads: Any  # As many as any step could use.
+    holds_gil: Any
+    may_fail: bool
+    fails_first: bool  # Then nothing has been written when it fails.
 
-        places = {FAILURE: (driver.ARENA, driver.FAILURE_OFFSET)}
-        for slot, buffer in enumerate((*self.inputs, *outputs), driver.FIRST_FREE_SLOT):
-            places[buffer] = slot, 0
-        shared, self.shared_bytes = _plan(touched, Storage.ARENA, driver.ARENA_HEAD)
-        private, self.private_bytes = _plan(touched, Storage.PRIVATE, 0)
-        places |= {buffer: (driver.ARENA, offset) for buffer, offset in shared.items()}
-        places |= {buffer: (driver.PRIVATE, offset) for buffer, offset in private.items()}
+    @property
+    def kernels(self) -> list[Kernel]:
+        named = (
+            x for step in self.steps for x in (step.kernel, *(a.addend for a in step.arguments))
+        )
+        return list(dict.fromkeys(each for each in named if isinstance(each, Kernel)))
 
-        mentioned = (each for step in steps for each in (step.kernel, *step.arguments))
-        kernels = dict.fromkeys(each for each in mentioned if isinstance(each, Kernel))
-        self.code = {kernel: driver.compile_kernel(kernel) for kernel in counted(kernels, "kernel")}
-        self.table = array.array("q", [len(steps), self.shared_bytes, self.private_bytes])
-        waits = _waits(steps, teams, touched, shared) if is_parallel else [False] * len(steps)
-        for (kernel, arguments, *_), team, wait in zip(steps, teams, waits):
-            assert len(arguments) <= driver.MOST_ARGUMENTS
-            self.table.extend((self.code[kernel].address("kernel"), team, wait, len(arguments)))
-            for argument in arguments:
-                if isinstance(argument, Operand):
-                    slot, offset = places[argument.memory.alias or argument.memory]
-                    self.table.extend((slot, offset + argument.offset * argument.dtype.itemsize))
-                elif isinstance(argument, Kernel):
-                    self.table.extend((driver.ZERO, self.code[argument].address("kernel")))
-                elif isinstance(argument, float):
-                    self.table.extend(
-                        (driver.ZERO, *struct.unpack("q", struct.pack("d", argument)))
-                    )
-                else:
-                    self.table.extend((driver.ZERO, argument))
+    @property
+    def numbers(self) -> list[Expr]:
+        """All that has to be worked out for each call."""
+        found = [self.shared_bytes, self.private_bytes, self.threads, self.holds_gil]
+        for step in self.steps:
+            found += [
+                step.threads,
+                *(a.addend for a in step.arguments if type(a.addend) is not Kernel),
+            ]
+        return list(dict.fromkeys(expressions_in(found)))
 
     def __str__(self) -> str:
-        threads = "one thread" if self.most_threads == 1 else "torch's threads"
+        is_single = not isinstance(self.threads, Expr) and self.threads == 1
+        threads = "one thread" if is_single else "torch's threads"
+        sizes = " at the recorded sizes" * isinstance(self.shared_bytes, Expr)
         return (
-            f"{amount(self.steps, 'step')} of {amount(len(self.code), 'kernel')}, on {threads}, "
-            f"with an arena of {self.shared_bytes:,} bytes"
+            f"{amount(len(self.steps), 'step')} of {amount(len(self.kernels), 'kernel')}, "
+            f"on {threads}, "
+            f"with an arena of {hint(self.shared_bytes):,} bytes{sizes}"
         )
 
     def listing(self) -> str:
-        return "\n".join([str(self), *(step.kernel.name for step in self._steps)])
+        symbols = {kernel: f"{kernel.name}_{n}" for n, kernel in enumerate(self.kernels)}
+        bases = {ZERO: "", ARENA: "arena + ", PRIVATE: "private + "}
+        lines = [str(self)]
+        for kernel, arguments, threads, waits in self.steps:
+            words = [
+                bases.get(slot, f"tensor{slot - FIRST_FREE_SLOT} + ")
+                + (symbols[addend] if isinstance(addend, Kernel) else f"{addend!s:.40}")
+                for slot, addend in arguments
+            ]
+            lines += ["barrier"] * waits
+            lines.append(f"{symbols[kernel]}({', '.join(words)})  # threads: {threads!s:.40}")
+        return "\n".join(lines)
+
+
+def assemble(
+    steps: Sequence[Step], inputs: Collection[Buffer], outputs: Sequence[Buffer], fails_first: bool
+) -> Program:
+    touched = [_buffers(step) for step in steps]
+    named = {buffer for buffers in touched for buffer in buffers}
+    inputs = [buffer for buffer in inputs if buffer in named]
+    shared, shared_bytes = arena.plan(_only(touched, Storage.ARENA), ARENA_HEAD)
+    private, private_bytes = arena.plan(_only(touched, Storage.PRIVATE), 0)
+    places = {FAILURE: Argument(ARENA, FAILURE_OFFSET)}
+    places |= {x: Argument(slot, 0) for slot, x in enumerate((*inputs, *outputs), FIRST_FREE_SLOT)}
+    places |= {buffer: Argument(ARENA, block.offset) for buffer, block in shared.items()}
+    places |= {buffer: Argument(PRIVATE, block.offset) for buffer, block in private.items()}
+
+    def argument(given: Any) -> Argument:
+        if not isinstance(given, Operand):
+            return Argument(ZERO, given)
+        slot, start = places[given.memory.alias or given.memory]
+        return Argument(slot, arena.added(start, given.offset * given.dtype.itemsize))
+
+    teams = [step.work // WORK_PER_THREAD for step in steps]
+    threads, holds_gil = _team(steps)
+    is_single = not isinstance(threads, Expr) and threads == 1
+    waits = [False] * len(steps) if is_single else _waits(steps, teams, touched, shared)
+    table = tuple(
+        ProgramStep(step.kernel, tuple(map(argument, step.arguments)), team, wait)
+        for step, team, wait in zip(steps, teams, waits)
+    )
+    return Program(
+        table,
+        inputs,
+        shared_bytes,
+        private_bytes,
+        threads,
+        holds_gil,
+        FAILURE in named,
+        fails_first,
+    )
 
 
 def _buffers(step: Step) -> dict[Buffer, None]:
@@ -88,91 +143,57 @@ def _buffers(step: Step) -> dict[Buffer, None]:
     return {operand.memory.alias or operand.memory: None for operand in operands}
 
 
+def _only(touched: Sequence[Collection[Buffer]], place: Storage) -> list[list[Buffer]]:
+    return [[x for x in buffers if x.place is place and x is not FAILURE] for buffers in touched]
+
+
+def _team(steps: Sequence[Step]) -> tuple[Any, Any]:
+    """How many threads the program could use, and whether it is short enough to keep the GIL."""
+    fixed = [step.work for step in steps if not isinstance(step.work, Expr)]
+    varying: Any = collections.Counter(step.work for step in steps if isinstance(step.work, Expr))
+    shared = sum(work for work in fixed if work >= 2 * WORK_PER_THREAD)
+    known = shared, max(fixed, default=0), tuple(varying.values())
+    total = sum(fixed) + sum(work * count for work, count in varying.items())
+    if not varying:
+        return most_threads(*known), total < WORK_WITHOUT_GIL
+    scope = next(iter(varying)).scope
+    threads = scope.applied(
+        most_threads, (*known, *varying), most_threads(*known, *hint([*varying]))
+    )
+    return threads, scope.applied(
+        operator.lt, (total, WORK_WITHOUT_GIL), hint(total) < WORK_WITHOUT_GIL
+    )
+
+
+def most_threads(shared: int, largest: int, counts: tuple[int, ...], *works: int) -> int:
+    """From the work of the steps of fixed size, and of so many steps with each of these works."""
+    for work, count in zip(works, counts):
+        if work >= 2 * WORK_PER_THREAD:
+            shared, largest = shared + work * count, max(largest, work)
+    return max(largest // WORK_PER_THREAD, 1) if shared >= WORK_FOR_A_TEAM else 1
+
+
 def _waits(
     steps: Sequence[Step],
-    teams: Sequence[int],
+    teams: Sequence[Any],
     touched: Sequence[Collection[Buffer]],
-    offsets: dict[Buffer, int],
+    blocks: dict[Buffer, arena.Block],
 ) -> list[bool]:
     """Which steps need a barrier first, since another thread may still be at their memory."""
 
-    def overlap(a: Buffer, b: Buffer) -> bool:
-        if a in offsets and b in offsets:
-            return -_size(a) < offsets[a] - offsets[b] < _size(b)
-        return a is b and a.place is not Storage.PRIVATE
-
-    def clash(writes: Collection[Buffer], buffers: Collection[Buffer]) -> bool:
-        return any(overlap(a, b) for a in writes for b in buffers)
+    def memory(buffers: Collection[Buffer]) -> set[Any]:
+        return {blocks.get(x, x) for x in buffers if x.place is not Storage.PRIVATE}
 
     waits: list[bool] = []
-    pending: list[tuple[int, Collection[Buffer], Collection[Buffer]]] = []
+    pending: list[tuple[bool, set[Any], set[Any]]] = []
     for step, team, buffers in zip(steps, teams, touched):
-        writes = [b.alias or b for b in step.writes or () if (b.alias or b) in buffers]
+        is_shared, seen = isinstance(team, Expr) or team > 1, memory(buffers)
+        written = memory([x.alias or x for x in step.writes or ()]) & seen
         # Steps for one thread all run on the first, so nothing need separate them.
-        rivals = [each for each in pending if max(team, each[0]) > 1]
-        is_unknown = step.writes is None
-        wait = (
-            is_unknown
-            or len(pending) >= _MOST_PENDING
-            or any(
-                FAILURE in written or clash(written, buffers) or clash(writes, seen)
-                for _, written, seen in rivals
-            )
-        )
-        pending = [*(() if wait else pending), (team, [FAILURE] if is_unknown else writes, buffers)]
+        rivals = [each[1:] for each in pending if is_shared or each[0]]
+        clashes = any(FAILURE in w or w & seen or written & s for w, s in rivals)
+        wait = step.writes is None or len(pending) >= _MOST_PENDING or clashes
+        written = {FAILURE} if step.writes is None else written
+        pending = [*(() if wait else pending), (is_shared, written, seen)]
         waits.append(wait)
     return waits
-
-
-def _plan(
-    touched: Sequence[Collection[Buffer]], place: Storage, start: int
-) -> tuple[dict[Buffer, int], int]:
-    """Give each buffer an offset for the steps from its first to its last, and tell the top."""
-    last = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    heap = _Heap(start)
-    for number, buffers in enumerate(touched):
-        here = [buffer for buffer in buffers if buffer.place is place and buffer is not FAILURE]
-        for buffer in here:
-            if buffer not in offsets:
-                offsets[buffer] = heap.allocate(_size(buffer))
-        for buffer in here:
-            if last[buffer] == number:
-                heap.release(offsets[buffer], offsets[buffer] + _size(buffer))
-    return offsets, heap.top
-
-
-def _size(buffer: Buffer) -> int:
-    return -(-max(buffer.count, 1) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
-
-
-class _Heap:
-    """Best fit among the holes made last, which are the likeliest to be in cache."""
-
-    def __init__(self, top: int) -> None:
-        self.top = top
-        self._ends: dict[int, int] = {}
-        self._starts: dict[int, int] = {}
-
-    def allocate(self, size: int) -> int:
-        recent = itertools.islice(reversed(self._ends.items()), 32)
-        fitting = [(end - start, start) for start, end in recent if end - start >= size]
-        start = min(fitting)[1] if fitting else self._starts.get(self.top, self.top)
-        end = self._close(start) if start in self._ends else start
-        if start + size < end:
-            self.release(start + size, end)
-        self.top = max(self.top, start + size)
-        return start
-
-    def release(self, start: int, end: int) -> None:
-        if end in self._ends:
-            end = self._close(end)
-        if start in self._starts:
-            start = self._starts[start]
-            self._close(start)
-        self._ends[start], self._starts[end] = end, start
-
-    def _close(self, start: int) -> int:
-        end = self._ends.pop(start)
-        del self._starts[end]
-        return end

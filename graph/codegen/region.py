@@ -41,6 +41,12 @@ from eagertrace.graph.weights.derived import Derived, derive, recipe
 from eagertrace.graph.weights.snapshots import is_plain
 from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
+from eagertrace.ops.shapes.rules import broadcast
+from eagertrace.ops.variables.expressions import (
+    Undecided,
+    hint,
+    same,
+)
 
 
 class RegionBuilder:
@@ -65,15 +71,16 @@ class RegionBuilder:
 
     def add(self, node: Node) -> None:
         """Take the node, or raise `Unsupported` and stay as before."""
-        self._check(node)
         mark, self._before = len(self.writer.statements), {}
         self.writer.node = node
         try:
+            self._check(node)
             self._add(node)
-        except Unsupported:
+        except (Unsupported, Undecided) as reason:
             del self.writer.statements[mark:]
             self._arrays |= self._before
-            raise
+            self._copies = {k: x for k, x in self._copies.items() if x.memory.age < mark}
+            raise Unsupported(*reason.args) from None
         self.nodes.append(node)
         self.made += node.outputs
         self._read.update(value.root for value in node.inputs)
@@ -114,7 +121,7 @@ class RegionBuilder:
 
     def _matmul(self, left: Array, right: Array) -> Array:
         """A product within a formula, by the template for nodes."""
-        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        batch = broadcast(left.shape[:-2], right.shape[:-2])
         shapes = left.shape, right.shape, (*batch, left.shape[-2], right.shape[-1])
         graph, cpu = Graph(), torch.device("cpu")
         *types, result = (TensorType.contiguous(left.dtype, shape, cpu) for shape in shapes)
@@ -132,6 +139,8 @@ class RegionBuilder:
     def _check(self, node: Node) -> None:
         if node.op.foreign or serves_a_draw(node):
             raise Unsupported("it is not torch's own" if node.op.foreign else "it draws numbers")
+        if node.is_opaque or node.op.on_sizes:
+            raise Unsupported("its sizes vary, and it has no shape rule")
         inputs = () if node.op.kind is CREATION else node.inputs
         for value in (*inputs, *filter(is_needed, node.outputs)):
             if value.is_number and value.node is None:
@@ -142,12 +151,12 @@ class RegionBuilder:
             if not (node.op.on_codes if is_code else value.dtype in TYPES):
                 raise Unsupported(f"a tensor is {value.dtype}")
             is_piece = node.op is ops.cat and value.node is not node  # Such as a new cache.
-            if 0 in value.shape and not is_piece and not _stands_for_none(value):
+            if 0 in hint(value.shape) and not is_piece and not _stands_for_none(value):
                 raise Unsupported("a tensor is empty")
             owner = self._owner(value)
             if owner.base is not None and (value.node is node or owner.is_written):
                 raise Unsupported("a tensor shares memory other than through a plain view")
-            if value.node is node and not is_dense(value.type):
+            if value.node is node and not value.type.is_dense:
                 raise Unsupported("a result has gaps")
         by_owner = collections.defaultdict(list)
         for value in inputs if node.written else ():
@@ -181,7 +190,7 @@ class RegionBuilder:
         def operand(leaf: Any) -> Any:
             if type(leaf) is not Value:
                 return leaf
-            if not leaf.is_number and (op.kind is CREATION or 0 in leaf.shape):
+            if not leaf.is_number and (op.kind is CREATION or 0 in hint(leaf.shape)):
                 return None
             array = self.array(leaf)
             is_cast = op.kind is POINTWISE and array.dtype is not torch.bool
@@ -202,14 +211,18 @@ class RegionBuilder:
         for value, x in zip(outputs, found if isinstance(found, tuple) else (found,)):
             if not is_needed(value):
                 continue
-            if 0 in value.shape:
+            if 0 in hint(value.shape):
                 x = writer.empty(value.shape)
-            if isinstance(x, Array) and x.count == _count(value) and x.shape != value.shape:
+            if (
+                isinstance(x, Array)
+                and not same(x.shape, value.shape)
+                and hint(x.count) == hint(_count(value))
+            ):
                 x = x.reshape(value.shape)
             x = writer.full(value.shape, x, value.dtype)
             # A mere copy shares its source's memory, unless either of them is going to change.
             is_fresh = x.memory.age >= self._fresh_from and x.memory not in taken
-            is_own = is_fresh and x.memory.count == x.count and not x.is_spread
+            is_own = is_fresh and same(x.memory.count, x.count) and not x.is_spread
             if not is_own and (is_touched if x.memory.is_memory else value.is_written):
                 x = writer.copy(x)
             taken.add(x.memory)
@@ -254,7 +267,7 @@ class RegionBuilder:
         x, strides = self._arrays[value], value.type.strides
         self.writer.node = value.node
         assert strides is not None
-        is_whole = x.memory.place is Storage.ARENA and x.memory.count == x.count
+        is_whole = x.memory.place is Storage.ARENA and same(x.memory.count, x.count)
         if not is_whole or not x.has_strides(strides):
             x = self.writer.copy(x, memory_order(strides))
         x.memory.place = Storage.OUTPUT
@@ -306,7 +319,7 @@ class RegionBuilder:
         columns = value.shape[order[-1]] if order else 1
         if bias is not None:
             added = self.array(bias)
-            if added.shape == (columns,):
+            if same(added.shape, (columns,)):
                 added = along(added, order[-1], len(order))
             self._biases.append((value, added))
         awaited: Any = Awaited(Chain(), access(self._arrays[value], order), columns)
@@ -340,16 +353,11 @@ def serves_a_draw(node: Node) -> bool:
 def _stands_for_none(value: Value) -> bool:
     """Outside training, batch norm saves empty statistics, which its backward does not look at."""
     nodes = [*value.uses, *filter(None, [value.node])]
-    return value.shape == (0,) and all(n.op.name.startswith("native_batch_norm") for n in nodes)
+    return same(value.shape, (0,)) and all(n.op.name.startswith("native_batch_norm") for n in nodes)
 
 
 def is_needed(value: Value) -> bool:
     return bool(value.uses) or value.is_output
-
-
-def is_dense(type: Any) -> bool:
-    wanted = dense_strides(type.shape, memory_order(type.strides))
-    return all(size == 1 or a == b for size, a, b in zip(type.shape, type.strides, wanted))
 
 
 def _visit(type: Any) -> Access:
@@ -358,7 +366,7 @@ def _visit(type: Any) -> Access:
 
 def _is_free_of_overlap(type: Any) -> bool:
     reach = 0
-    for stride, size in sorted(zip(type.strides, type.shape)):
+    for stride, size in sorted(zip(type.strides, type.shape), key=hint):
         if size > 1 and stride <= reach:
             return False
         reach += stride * (size - 1)
@@ -371,9 +379,9 @@ def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
     for operand in operands:
         if type(operand) is Value and not operand.is_number:
             ranked[not operand.shape].append(operand.dtype)
-        elif isinstance(operand, Value | float):
+        elif isinstance(hint(operand), Value | float):
             ranked[2].append(torch.get_default_dtype())
-        elif type(operand) is int:
+        elif type(hint(operand)) is int:
             ranked[2].append(torch.int64)
     common, *weaker = (functools.reduce(torch.promote_types, dtypes) for dtypes in ranked if dtypes)
     for dtype in weaker:

@@ -2,17 +2,23 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Any
 
 from eagertrace.graph.codegen.loops.statements import Buffer
 from eagertrace.graph.codegen.partition import Region
 from eagertrace.graph.codegen.program import Program
-from eagertrace.graph.codegen.region import is_dense, is_needed
+from eagertrace.graph.codegen.region import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.ops.registry import VIEW, compiled_op
+from eagertrace.ops.registry import VIEW, Args, compiled_op
+from eagertrace.ops.variables.expressions import (
+    Expr,
+    expressions_in,
+    same,
+)
 
 
 def stitch(
@@ -23,8 +29,10 @@ def stitch(
     for node in reversed(graph.nodes):
         if node.op.kind is VIEW and not any(map(is_needed, node.outputs)):
             graph.remove(node)
-    for node in calls:
+    defined = {v.defines for v in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+    for node, program in calls.items():
         _absorb_views(graph, node)
+        node.args["numbers"] = _variables([*program.numbers, *node.numbers], defined)
     graph.drop_unused_constants()
     for note, count in collections.Counter(node.note for node in calls).items():
         graph.log.append(f"native: {note}" + f" ({count} times)" * (count > 1))
@@ -38,11 +46,14 @@ def _replace(graph: Graph, region: Region, program: Program) -> Node:
             return source
         return graph.add_constant(source, TensorType.of(source.current()), "packed")
 
-    args = {f"x{i}": argument(buffer) for i, buffer in enumerate(program.inputs)}
+    args: Args = {f"x{i}": argument(buffer) for i, buffer in enumerate(program.inputs)}
+    args["numbers"] = []
     op = compiled_op(
         "native",
         args,
-        writes=tuple(name for name, value in args.items() if value in region.written),
+        writes=tuple(
+            name for name, value in args.items() if type(value) is Value and value in region.written
+        ),
         may_raise=program.may_fail,
         raises_first=program.fails_first,
     )
@@ -59,6 +70,16 @@ def _replace(graph: Graph, region: Region, program: Program) -> Node:
     return node
 
 
+def _variables(numbers: list[Any], defined: Container[Any]) -> list[Expr]:
+    """The numbers that the graph has at hand, from which these can be worked out."""
+    pending, seen = list(expressions_in(numbers)), set[Expr]()
+    while pending:
+        if (number := pending.pop()) not in seen:
+            seen.add(number)
+            pending += () if number in defined else expressions_in(number.operands)
+    return sorted((number for number in seen if number in defined), key=lambda each: each.number)
+
+
 def _absorb_views(graph: Graph, node: Node) -> None:
     """Where a result is wanted only in another shape, allocate it in that shape."""
     for i, value in enumerate(node.outputs):
@@ -67,7 +88,7 @@ def _absorb_views(graph: Graph, node: Node) -> None:
             if user.op.kind is not VIEW or len(user.outputs) != 1:
                 break
             view = user.output
-            if math.prod(view.shape) != math.prod(value.shape) or not is_dense(view.type):
+            if not same(math.prod(view.shape), math.prod(value.shape)) or not view.type.is_dense:
                 break
             graph.remove(user)
             view.node, view.base, view.writers = node, None, value.writers

@@ -15,6 +15,8 @@ from eagertrace.graph.ir.nodes import Node, Recipe, Value
 from eagertrace.graph.ir.signature import Signature
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import Args, Op, map_leaves
+from eagertrace.ops.variables.expressions import same
+from eagertrace.ops.variables.scope import Scope
 
 
 class ModuleCalls(NamedTuple):
@@ -67,6 +69,7 @@ class Graph:
         self.interface = Interface()
         self.is_recorded = False  # Then every value's type is known.
         self.is_open = False  # Loaded, or with named sizes: strides are learnt when it is run.
+        self.scope: Scope | None = None  # Of its expressions, if it has any.
         self.version = 0  # Moves with every edit.
         self.cursor: Node | None = None  # Calls of ops add their nodes before this, or at the end.
         self._outputs: list[Value] = []
@@ -197,7 +200,7 @@ class Graph:
 
     def replace(self, old: Value, new: Value) -> None:
         """Make all that used `old`, views and outputs included, use `new`."""
-        if old.base is None and new.type.offset:
+        if old.base is None and not same(new.type.offset, 0):
             for view in old.views():
                 view.type = dataclasses.replace(
                     view.type, offset=view.type.offset + new.type.offset
@@ -257,12 +260,14 @@ class Graph:
         twin = type(self)(self.name)
         twin.is_recorded, twin.is_open = self.is_recorded, self.is_open
         twin.log, twin.aliases, twin.modules = list(self.log), dict(self.aliases), self.modules
+        twin.scope = self.scope
         twin.lineage = Lineage(self.lineage.passes, self.lineage.unedited)
         twin.interface = dataclasses.replace(self.interface)
         twins: dict[Value, Value] = {}
 
         def pair(old: Value, new: Value) -> None:
             new.default, new.requires_grad = old.default, old.requires_grad
+            new.defines = old.defines
             new.base = None if old.base is None else twins[old.root]
             twins[old] = new
 
@@ -275,6 +280,7 @@ class Graph:
             args = map_leaves(lambda leaf: twins[leaf] if type(leaf) is Value else leaf, node.args)
             new = twin.add(node.op, args, [value.type for value in node.outputs], name=node.name)
             new.unpacks, new.grad_enabled, new.kernel = node.unpacks, node.grad_enabled, node.kernel
+            new.is_opaque = node.is_opaque
             new.module, new.source, new.note = node.module, node.source, node.note
             for old_value, new_value in zip(node.outputs, new.outputs):
                 pair(old_value, new_value)

@@ -12,6 +12,8 @@ from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
+from eagertrace.ops.shapes.rules import broadcast
+from eagertrace.ops.variables.expressions import hint, varies
 
 
 def infer(op: Op, args: Args) -> tuple[list[TensorType], list[Value | None], bool]:
@@ -23,7 +25,7 @@ def infer(op: Op, args: Args) -> tuple[list[TensorType], list[Value | None], boo
         return [SIZE], [None], False
     if op.kind is POINTWISE and all(v.type.is_static or v.is_number for v in operands):
         return [pointwise_type(op, args)], [None], False
-    known = all(v.dtype and v.shape is not None and None not in v.shape for v in operands)
+    known = all(v.dtype and v.shape is not None and None not in hint(v.shape) for v in operands)
     result = _on_meta(op, args) if known and not holds(op.data_shaped, args) else None
     if result is None:
         count, unpacks = _declared_count(op, args)
@@ -39,21 +41,24 @@ def infer(op: Op, args: Args) -> tuple[list[TensorType], list[Value | None], boo
 def pointwise_type(op: Op, args: Args) -> TensorType:
     """The exact type of a pointwise result, from a real run on operands of at most 2 a side."""
     operands = [leaf for leaf in leaves(args) if isinstance(leaf, Value) and not leaf.is_number]
-    shape = np.broadcast_shapes(*(value.shape for value in operands))
+    shape = _broadcast([value.shape for value in operands])
     with torch_modes.without_autocast():
         result = op.run(map_leaves(_miniature, args))
     strides = _dense_strides(shape, result.shape, result.stride())
     return TensorType(result.dtype, shape, strides, result.device)
 
 
+def _broadcast(shapes: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    return broadcast(*shapes) if varies(shapes) else np.broadcast_shapes(*shapes)
+
+
 def _miniature(leaf: Any) -> Any:
     if not isinstance(leaf, Value):
-        return leaf
+        return hint(leaf)
     if leaf.type.strides is None:
         return 1.0
-    shape = [min(size, 2) for size in leaf.shape]
-    dense = _dense_strides(shape, leaf.shape, leaf.type.strides)
-    strides = [new if old else 0 for new, old in zip(dense, leaf.type.strides)]
+    shape, seen = [min(size, 2) for size in hint(leaf.shape)], hint(leaf.type.strides)
+    strides = [new if old else 0 for new, old in zip(_dense_strides(shape, shape, seen), seen)]
     memory = torch.ones(max(math.prod(shape), 1), dtype=leaf.dtype, device=leaf.device)
     return memory.as_strided(shape, strides)
 

@@ -13,6 +13,7 @@ from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.ops.fallback import out_of_place
 from eagertrace.ops.registry import CREATION, Args, Op, holds, leaves
 from eagertrace.ops.state import initialized
+from eagertrace.ops.variables.expressions import Expr, expressions_in
 
 
 class Recipe(Protocol):
@@ -28,6 +29,7 @@ class Value(Operators):
         "base",
         "data",
         "default",
+        "defines",
         "graph",
         "name",
         "node",
@@ -45,6 +47,7 @@ class Value(Operators):
         self.data: Any = None  # What a constant stands for: a tensor, or a `Recipe`.
         self.default: Tensor | None = None  # What an input is when it is not fed.
         self.base: Value | None = None  # The owner of the memory, if that is another value.
+        self.defines: Expr | None = None  # For a number: what expressions know it as.
         self.requires_grad = False
         self.uses: dict[Node, None] = {}  # An ordered set. Being an output is not listed.
         self.writers = 0  # On a root: how many nodes write to its memory.
@@ -129,6 +132,7 @@ class Node:
         "args",
         "grad_enabled",
         "inputs",
+        "is_opaque",
         "kernel",
         "module",
         "name",
@@ -149,6 +153,7 @@ class Node:
         self.written: list[Value] = []  # Those of them that the node writes to.
         self.outputs: list[Value] = []
         self.unpacks = False  # The kernel returns a sequence, of which these are the first items.
+        self.is_opaque = False  # No rule says which sizes it takes, so only torch may run it.
         self.name = ""
         self.grad_enabled: bool | None = None  # None follows the caller.
         self.module = ""  # The path of the module that ran it, such as "layer1.0.conv1".
@@ -177,7 +182,24 @@ class Node:
 
     @property
     def may_raise(self) -> bool:
+        if self.is_opaque or self.op.guards:
+            return True
         return bool(self.inputs or self.op.foreign) and holds(self.op.may_raise, self.args)
+
+    @property
+    def numbers(self) -> list[Expr]:
+        """The expressions in its arguments and in the types of its values."""
+        types = [value.type.numbers for value in (*self.inputs, *self.outputs)]
+        return list(expressions_in([*self.args.values(), *types]))
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.numbers)
+
+    @property
+    def defines_variable(self) -> bool:
+        """Later nodes may depend on it through their expressions, which `uses` do not show."""
+        return any(value.defines is not None for value in self.outputs)
 
     @property
     def has_effects(self) -> bool:

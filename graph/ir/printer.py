@@ -17,6 +17,8 @@ from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import REGISTRY, Op
+from eagertrace.ops.variables.expressions import Expr, same
+from eagertrace.ops.variables.text import text as expression_text
 
 _COMMENT_COLUMN = 72
 _MODES = {False: "with torch.no_grad():", True: "with torch.enable_grad():"}
@@ -86,6 +88,8 @@ def amount(count: int, noun: str) -> str:
 
 
 def type_text(value: Value) -> str:
+    if value.defines is not None:
+        return type(value.defines.hint).__name__
     return "float" if value.is_number else str(value.type)
 
 
@@ -96,6 +100,8 @@ class Names(dict[Value, str]):
         self._taken = {"ops", "torch", "float", "complex"}
         self._counts = collections.Counter[str]()
         self.function = self._free(graph.name)
+        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+        self.defined = {value.defines: value for value in values if value.defines is not None}
         self.objects: dict[int, tuple[str, Any]] = {}
 
     def __missing__(self, value: Value) -> str:
@@ -140,7 +146,12 @@ def call_text(node: Node, names: Names) -> str:
 
 def _repeats(value: Any, default: Any) -> bool:
     """Torch spells out a setting such as `stride=1` for each dimension."""
-    return type(default) is int and isinstance(value, list | tuple) and set(value) == {default}
+    return (
+        type(default) is int
+        and isinstance(value, list | tuple)
+        and same(value, [default] * len(value))
+        and bool(value)
+    )
 
 
 def _statement(node: Node, names: Names) -> str:
@@ -162,6 +173,8 @@ def _function(op: Op, names: Names) -> str:
 def _literal(value: Any, names: Names) -> str:
     if isinstance(value, Value):
         return names[value]
+    if isinstance(value, Expr):
+        return expression_text(value, lambda part: _part_name(part, names))
     if isinstance(value, list | tuple):
         return f"[{', '.join(_literal(item, names) for item in value)}]"
     if isinstance(value, float):
@@ -175,6 +188,14 @@ def _literal(value: Any, names: Names) -> str:
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
         return str(value)
     return names.of_object(value, getattr(value, "__name__", type(value).__name__))
+
+
+def _part_name(part: Any, names: Names) -> str | None:
+    if not isinstance(part, Expr):
+        return _literal(part, names)
+    if part in part.scope.settled:
+        return _literal(part.hint, names)
+    return names[names.defined[part]] if part in names.defined else None
 
 
 def _comment(node: Node) -> str:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from eagertrace.ops.variables.expressions import Expr, hint, same
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, eq=False)
 class TensorType:
-    """What is known of a value. A shape of None is an unknown rank, and () a scalar."""
+    """What is known of a value. A shape of None is an unknown rank, and () a scalar.
+
+    In a recorded graph, sizes, strides and the offset may be expressions.
+    """
 
     dtype: torch.dtype | None = None
     shape: tuple[int | None, ...] | None = None
@@ -54,10 +60,50 @@ class TensorType:
     def is_static(self) -> bool:
         return self.strides is not None
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements lie without gaps or overlap, in any order of dimensions."""
+        assert self.shape is not None and self.strides is not None
+        span: Any = 1
+        for _, stride, size in sorted(
+            zip(hint(self.strides), self.strides, self.shape), key=_first
+        ):
+            if size != 1 and size != 0:
+                if not same(stride, span):
+                    return False
+                span *= size
+        return True
+
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return (*(self.shape or ()), *(self.strides or ()), self.offset)
+
+    @property
+    def varies(self) -> bool:
+        return self.strides is not None and any(isinstance(each, Expr) for each in self.numbers)
+
+    def mapped(self, function: Callable[[Any], Any]) -> TensorType:
+        """With a function applied to each size and stride, and to the offset."""
+        if self.shape is None or self.strides is None or not self.varies:
+            return self
+        shape, strides = tuple(map(function, self.shape)), tuple(map(function, self.strides))
+        return TensorType(self.dtype, shape, strides, self.device, function(self.offset))
+
+    def __eq__(self, other: object) -> bool:
+        """Expressions count as equal only if they are written alike."""
+        return isinstance(other, TensorType) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> tuple[Any, ...]:
+        numbers = [(id(each),) if isinstance(each, Expr) else each for each in self.numbers]
+        return self.dtype, self.device, self.names, self.shape is None, self.is_static, *numbers
+
     def looks_like(self, other: TensorType) -> bool:
         """Whether both are fully known and equal, but for the offset."""
-        return self.is_static and (self.dtype, self.shape, self.strides, self.device) == (
-            other.dtype, other.shape, other.strides, other.device)  # fmt: skip
+        is_alike = self.is_static and (self.dtype, self.device) == (other.dtype, other.device)
+        return is_alike and same((self.shape, self.strides), (other.shape, other.strides))
 
     def __str__(self) -> str:
         dtype = str(self.dtype or "?").removeprefix("torch.")
@@ -68,6 +114,7 @@ class TensorType:
         return f"{dtype}[{', '.join('?' if size is None else str(size) for size in self.sizes)}]"
 
 
+_first = operator.itemgetter(0)
 # The type of a Python number that is an input, such as a learning rate.
 NUMBER = TensorType()
 # The type of a named size, and of a Python number that was worked out from some: see ops/sizes.py.

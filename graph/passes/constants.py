@@ -48,6 +48,8 @@ def _may_fold(node: Node, escaping: set[Value]) -> bool:
         return False  # A user's op may read Python state, which no recipe follows.
     if counts_in_storage(node):
         return False
+    if node.varies or node.defines_variable:
+        return False
     if node.may_raise and not all(value.uses for value in node.outputs):
         return False  # Nothing would ask for the result, and so nothing would raise.
     for value in node.outputs:

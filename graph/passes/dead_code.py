@@ -7,7 +7,7 @@ def remove_dead_code(graph: Graph) -> bool:
     """Drop the nodes and constants that nothing depends on."""
     changed = False
     for node in reversed(graph.nodes):
-        if node.has_effects or node.may_raise:
+        if node.has_effects or node.may_raise or node.defines_variable:
             continue
         if not any(value.uses or value.is_output for value in node.outputs):
             graph.remove(node)

@@ -12,7 +12,7 @@ def merge_duplicates(graph: Graph) -> bool:
     escaping = graph.escaping()
     changed = False
     for node in graph:
-        if node.has_effects or node.reads_written_memory:
+        if node.has_effects or node.reads_written_memory or node.defines_variable:
             continue
         if any(value.is_written for value in node.outputs):
             continue

@@ -3,6 +3,7 @@
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import VIEW
+from eagertrace.ops.variables.expressions import same, varies
 
 
 def eliminate_identities(graph: Graph) -> bool:
@@ -14,7 +15,11 @@ def eliminate_identities(graph: Graph) -> bool:
         sources = _sources(node)
         for result, source in zip(node.outputs, sources):
             is_view = result.root is source.root
-            if offsets_matter and not is_view and (source.is_outside or source.type.offset):
+            if (
+                offsets_matter
+                and not is_view
+                and (source.is_outside or not same(source.type.offset, 0))
+            ):
                 continue  # The copy starts where its storage does, but the source may not.
             if (_view_can_go if is_view else _copy_can_go)(node, result, source, escaping):
                 if result in escaping:
@@ -37,6 +42,8 @@ def _sees_offsets(node: Node) -> bool:
 def _sources(node: Node) -> list[Value]:
     """For each output, the value with the same elements."""
     if node.op.neutral is not None:
+        if varies(*node.args.values()):
+            return []
         found = node.op.neutral(node.args)
         return found if isinstance(found, list) else [found] * isinstance(found, Value)
     if node.op.kind is VIEW and len(node.outputs) == 1:

@@ -8,6 +8,7 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.inference import pointwise_type
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import POINTWISE, Args, Op
+from eagertrace.ops.variables.expressions import same
 
 
 def remove_in_place(graph: Graph) -> bool:
@@ -63,7 +64,7 @@ def pure_call(node: Node) -> tuple[Op, Args] | None:
     (target,) = node.written
     if not all(value.type.is_static for value in (target.root, *node.inputs)):
         return None
-    if target.type.offset or math.prod(target.shape) != math.prod(target.root.shape):
+    if not same((target.type.offset, math.prod(target.shape)), (0, math.prod(target.root.shape))):
         return None
     call = node.functional()
     if call is None or call[0].kind is not POINTWISE:

@@ -43,6 +43,8 @@ def _operands_with_rows(node: Node) -> list[str]:
     """The parameters to narrow along with the result, or none if it cannot be."""
     if len(node.outputs) != 1 or node.has_effects or node.may_raise or node.output.base is not None:
         return []
+    if node.varies or any(view.type.varies for view in node.output.views()):
+        return []
     if not _is_contiguous(node.output) or len(node.output.shape) < 2 or 0 in node.output.shape:
         return []
     if not all(value.is_number or value.type.is_static for value in node.inputs):

@@ -14,6 +14,7 @@ from typing import Any
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import F64, I8, I32, I64, Register, pointer
+from eagertrace.graph.codegen.program import FIRST_FREE_SLOT, HOLDS_GIL
 from eagertrace.graph.runtime import driver
 from eagertrace.ops.private import cpython_private, torch_catalog, torch_layout, torch_tensors
 
@@ -34,16 +35,16 @@ def stamp(
     return _bound("stamp", table + b"".join(content for _, content in spans))
 
 
-def launcher(slots: Sequence[int], holds_gil: bool) -> Callable[..., int]:
+def launcher(slots: Sequence[int]) -> Callable[..., int]:
     """Takes a frame's address and an operand for each free slot, and gives the failure word."""
     if torch_layout.data_getters() is None:
         return functools.partial(_launch_through_ctypes, slots)
-    table = [driver.launch_address(), holds_gil, *slots]
+    table = [driver.launch_address(), *slots]
     return _bound("enter", array.array("q", table).tobytes())
 
 
 def _launch_through_ctypes(slots: Sequence[int], frame: int, *operands: Any) -> int:
-    first = frame + 8 * driver.FIRST_FREE_SLOT
+    first = frame + 8 * FIRST_FREE_SLOT
     # Asking to write may move memory that is shared copy-on-write, so it comes first.
     for position in sorted(range(len(slots)), key=lambda position: slots[position] != WRITTEN):
         kind, operand, slot = slots[position], operands[position], first + 8 * position
@@ -93,11 +94,11 @@ def _emit_stamp(b: Builder, table: Register) -> None:
 def _emit_enter(b: Builder, table: Register) -> None:
     _, arguments, count = b.arguments
     frame = _python(b, "PyLong_AsVoidPtr", arguments[0], returns=_WORDS)
-    slots, getters = frame + driver.FIRST_FREE_SLOT, torch_layout.data_getters()
+    slots, getters = frame + FIRST_FREE_SLOT, torch_layout.data_getters()
     assert getters is not None
     # Asking to write may move memory that is shared copy-on-write, so it comes first.
     for kind, getter in ((WRITTEN, "mutable"), (READ, "const")):
-        with b.loop(count - 1) as i, b.when(table[2 + i] == kind):
+        with b.loop(count - 1) as i, b.when(table[1 + i] == kind):
             tensor, base = arguments[1 + i], id(torch_catalog.TensorBase)
             cls = (tensor + cpython_private.TYPE_OFFSET).to(_WORDS)[0]
             with b.when(_python(b, "PyType_IsSubtype", cls, base, returns=I32) == 0):
@@ -106,12 +107,12 @@ def _emit_enter(b: Builder, table: Register) -> None:
             handle = (tensor + torch_layout.HANDLE_OFFSET).to(_WORDS)
             with b.when(b.call(getters[getter], [handle, slots + i], I32) != 0):
                 b.ret(_python(b, "PyErr_NoMemory"))
-    with b.loop(count - 1) as i, b.when(table[2 + i] == NUMBER):
+    with b.loop(count - 1) as i, b.when(table[1 + i] == NUMBER):
         slots[i] = _python(b, "PyFloat_AsDouble", arguments[1 + i], returns=F64).bitcast(I64)
     thread = b.variable(0)
-    with b.when(table[1] == 0):
+    with b.when(frame[HOLDS_GIL] == 0):
         thread.value = _python(b, "PyEval_SaveThread")
     failure = b.call(table[0].to(pointer(I8)), [frame], I32).to(I64)
-    with b.when(table[1] == 0):
+    with b.when(frame[HOLDS_GIL] == 0):
         _python(b, "PyEval_RestoreThread", thread.value, returns=None)
     b.ret(_python(b, "PyLong_FromLong", failure))

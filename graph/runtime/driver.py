@@ -1,11 +1,11 @@
 """The small native function that walks a program's table of steps, alone or in a team.
 
-Its one argument is a frame of 64-bit slots: the fixed ones below, then the caller's addresses and
-numbers. A step's argument is a slot plus an offset, so tables hold no tensor's address.
+Its one argument is the program's frame. A word of the table is a slot of that frame, a second slot
+and a constant, which are added up. So the table holds neither a tensor's address nor a size.
 
-    table:  steps, shared bytes, private bytes of each thread, and then for each step
-            kernel, most threads, whether a barrier comes first, count of arguments,
-            and (slot, offset) for each argument
+    table:  the count of steps, and then for each step
+            its kernel, whether a barrier comes first, the count of its arguments,
+            the word for how many threads it could use, and a word for each argument
 """
 
 from __future__ import annotations
@@ -19,23 +19,23 @@ import torch
 from eagertrace.graph.codegen.kernel import Kernel
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
-from eagertrace.graph.codegen.llvm.values import I8, I32, I64, Register, pointer
+from eagertrace.graph.codegen.llvm.values import BOOL, I8, I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
-from eagertrace.ops.checks import CheckFailed
+from eagertrace.graph.codegen.program import (
+    ARENA,
+    BARRIER_OFFSET,
+    FAILURE_OFFSET,
+    PRIVATE,
+    PRIVATE_BYTES,
+    SHARED_BYTES,
+    TABLE,
+    THREADS,
+)
+from eagertrace.graph.codegen.specs import filled_in
 from eagertrace.ops.private import system
 from eagertrace.ops.private.assumptions import Mismatch, assumption
 
-ZERO, ARENA, TABLE, THREADS, FIRST_FREE_SLOT = range(5)
-PRIVATE = -1  # Not in the frame: it differs between threads.
-# The arena starts with two words, each on its own cache lines: a failed check, and the barrier.
-FAILURE_OFFSET, _BARRIER_OFFSET, ARENA_HEAD = 0, 128, 256
 MOST_ARGUMENTS = 4096
-# What each bit of the failure word stands for.
-ERRORS = {
-    CheckFailed: "a value that Python read when recording is now different",
-    IndexError: "an index is out of range",
-    ValueError: "an operand is outside the range that its op allows",
-}
 _SPINS = 1000  # Then a waiting thread gives its core away, in case the awaited one has none.
 _WORDS = pointer(I64)
 # Intel's `ident_t`: four numbers, of which the second says that C calls, and a place in no source.
@@ -70,7 +70,7 @@ class Arguments:
 def compile_kernel(kernel: Kernel) -> jit.Code:
     def define(module: Module) -> None:
         builder = module.function("kernel", [_WORDS, I64, I64, I64])
-        kernel.emit(builder, Arguments(builder), *kernel.spec)
+        kernel.emit(builder, Arguments(builder), *filled_in(kernel, builder.arguments[0]))
 
     return jit.compile(kernel, define)
 
@@ -108,7 +108,7 @@ def _define(module: Module) -> None:
     b = module.function("launch", [_WORDS], I32)
     (frame,) = b.arguments
     head = frame[ARENA].to(_WORDS)
-    head[FAILURE_OFFSET // 8] = head[_BARRIER_OFFSET // 8] = 0
+    head[FAILURE_OFFSET // 8] = head[BARRIER_OFFSET // 8] = 0
     for is_parallel in b.branches(frame[THREADS] > 1):
         if is_parallel and team:
             _emit_team(b, walk, team)
@@ -139,23 +139,32 @@ def _emit_team(b: Builder, walk: Builder, team: dict[str, int]) -> None:
 def _emit_walk(b: Builder) -> None:
     frame, thread, threads = b.arguments
     table = frame[TABLE].to(_WORDS)
-    private = frame[ARENA] + table[1] + thread * table[2]
+    private = frame[ARENA] + frame[SHARED_BYTES] + thread * frame[PRIVATE_BYTES]
     words = b.stack(I64, MOST_ARGUMENTS)
-    cursor, arrivals = b.variable(table + 3), b.variable(0)
+    cursor, arrivals = b.variable(table + 1), b.variable(0)
+    # Between steps that all turn out to be for the first thread alone, a barrier can be put off.
+    is_owed, has_shared = b.variable(False, BOOL), b.variable(False, BOOL)
+
+    def word(at: Register) -> Register:
+        base = b.select(at[0] == PRIVATE, private, frame[b.maximum(at[0], 0)])
+        return base + frame[at[1]] + at[2]
+
     with b.loop(table[0]):
         step = cursor.value
-        team, count = b.minimum(step[1], threads), step[3]
-        with b.when((step[2] != 0) & (threads > 1)):
+        team, count = b.minimum(b.maximum(word(step + 3), 1), threads), step[2]
+        is_owed.value |= step[1] != 0
+        with b.when(is_owed.value & (has_shared.value | (team > 1))):
             arrivals.value += threads
-            _emit_barrier(b, (frame[ARENA] + _BARRIER_OFFSET).to(_WORDS), arrivals.value)
+            _emit_barrier(b, (frame[ARENA] + BARRIER_OFFSET).to(_WORDS), arrivals.value)
+            is_owed.value = has_shared.value = False
+        has_shared.value |= team > 1
         # After a failure the threads skip the work, but still meet at every barrier.
         has_failed = b.atomic_load((frame[ARENA] + FAILURE_OFFSET).to(_WORDS)) != 0
         with b.when((thread < team) & ~has_failed):
             with b.loop(count) as i:
-                slot, offset = step[4 + 2 * i], step[5 + 2 * i]
-                words[i] = offset + b.select(slot == PRIVATE, private, frame[b.maximum(slot, 0)])
+                words[i] = word(step + 6 + 3 * i)
             b.call(step[0].to(pointer(I8)), [words, thread, team, 1])
-        cursor.value = step + (4 + 2 * count)
+        cursor.value = step + (6 + 3 * count)
 
 
 def _emit_barrier(b: Builder, counter: Register, everyone: Register) -> None:

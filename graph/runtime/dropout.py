@@ -17,11 +17,13 @@ from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
-from eagertrace.graph.codegen.region import is_dense
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.ops.private import system, torch_layout
 from eagertrace.ops.registry import Op
+from eagertrace.ops.variables.expressions import (
+    typical,
+)
 
 _FEWEST = 1024  # Elements that repay the call through ctypes.
 _WORDS, _LAG, _LANES = torch_layout.TWISTER_WORDS, 397, 16
@@ -37,10 +39,13 @@ def _take_over_draw(node: Node) -> bool:
     if node.op.overload is not torch.ops.aten.bernoulli_.float:
         return False
     mask = node.args["input"]
-    is_plain = mask.type.is_static and mask.device.type == "cpu" and is_dense(mask.type)
+    is_plain = mask.type.is_static and mask.device.type == "cpu" and mask.type.is_dense
     if not is_plain or mask.is_outside or mask.dtype not in (torch.float32, torch.float64):
         return False
-    if math.prod(mask.shape) < _FEWEST or (op := _bernoulli(mask.dtype, jit.target())) is None:
+    if (
+        typical(math.prod(mask.shape)) < _FEWEST
+        or (op := _bernoulli(mask.dtype, jit.target())) is None
+    ):
         return False
     node.become(op, node.args)
     return True

@@ -1,31 +1,49 @@
-"""The Python function through which a program is called: tensors in, fresh tensors out.
+"""An executable: a program bound to this process, behind a function from tensors to fresh tensors.
 
-It is generated, because a loop over the arguments would cost more than a small program does.
+The function is generated, because a loop over the arguments would cost more than a small program.
 """
 
 from __future__ import annotations
 
 import array
+import struct
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagertrace.graph import pages
-from eagertrace.graph.codegen.program import Program
-from eagertrace.graph.ir.nodes import Node
-from eagertrace.graph.ir.types import NUMBER, TensorType
-from eagertrace.graph.runtime import bridge, driver, threads
+from eagertrace.graph.codegen.kernel import Kernel
+from eagertrace.graph.codegen.loops.statements import ERRORS
+from eagertrace.graph.codegen.program import (
+    ARENA,
+    FIRST_FREE_SLOT,
+    TABLE,
+    THREADS,
+    ZERO,
+    Argument,
+    Program,
+)
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
+from eagertrace.graph.progress import counted
+from eagertrace.graph.runtime import bridge, driver
+from eagertrace.graph.runtime.threads import team_size
 from eagertrace.ops.private import torch_tensors
+from eagertrace.ops.variables.expressions import Expr
+from eagertrace.ops.variables.text import ExpressionWriter
 
 
-class Parameter(NamedTuple):
-    type: TensorType
-    is_written: bool
-    is_unverified: bool  # A torch op makes it during the replay, so no guard has seen it.
+def load(calls: Mapping[Node, Program]) -> None:
+    """Give each node the function that runs its program."""
+    for node, program in calls.items():
+        # No guard has seen a tensor that a torch op makes during the replay.
+        unverified = {x for x in node.inputs if x.node is not None and x.node not in calls}
+        executable = Executable(program, len(node.inputs) + len(node.outputs))
+        node.op.kernel = _entry(executable, node, unverified)
 
 
 class Arena:
@@ -47,95 +65,133 @@ class Arena:
         return arena
 
 
-class _Seat(threading.local):
-    """One thread's frame for one program: its address, its team's size, and what it points to."""
+class _Frame(threading.local):
+    """One thread's frame for one program, with the arena that it points to."""
 
-    held: tuple[int, int, Any] = (0, 0, None)
-
-
-def load(calls: Mapping[Node, Program]) -> None:
-    """Give each node the executable of its program."""
-    for node, program in calls.items():
-        parameters = [
-            Parameter(value.type, value in node.written, value.node not in (None, *calls))
-            for value in node.inputs
-        ]
-        node.op.kernel = entry(program, parameters, [value.type for value in node.outputs])
+    held: tuple[int, int, Any, Arena | None] = (0, -1, None, None)  # Its address and room first.
 
 
-def entry(
-    program: Program, parameters: Sequence[Parameter], outputs: Sequence[TensorType]
-) -> Callable[..., tuple[Tensor, ...]]:
-    seat = _Seat()
-    slots = [_slot(parameter) for parameter in parameters] + [bridge.WRITTEN] * len(outputs)
+class Executable:
+    def __init__(self, program: Program, tensors: int) -> None:
+        self.program = program
+        self.code = {x: driver.compile_kernel(x) for x in counted(program.kernels, "kernel")}
+        self.first_number = FIRST_FREE_SLOT + tensors
+        self.slots: dict[Expr, int] = {}
+        self.table = array.array("q", [len(program.steps)])
+        for kernel, arguments, threads, waits in program.steps:
+            assert len(arguments) <= driver.MOST_ARGUMENTS
+            self.table.extend((self.code[kernel].address("kernel"), waits, len(arguments)))
+            for argument in (Argument(ZERO, threads), *arguments):
+                self.table.extend(self._word(*argument))
+        self.frame = _Frame()
 
-    def take_seat(threads: int) -> tuple[int, int, Any]:
-        arena = Arena.of_at_least(program.shared_bytes + threads * program.private_bytes)
-        fixed = [0, arena.tensor.data_ptr(), program.table.buffer_info()[0], threads]
-        frame = array.array("q", fixed + [0] * len(slots))
-        seat.held = frame.buffer_info()[0], threads, (frame, arena)
-        return seat.held
+    def _word(self, slot: int, addend: Any) -> tuple[int, int, int]:
+        if isinstance(addend, Expr):
+            return slot, self.slots.setdefault(addend, self.first_number + len(self.slots)), 0
+        if isinstance(addend, Kernel):
+            addend = self.code[addend].address("kernel")
+        elif isinstance(addend, float):
+            (addend,) = struct.unpack("q", struct.pack("d", addend))
+        return slot, ZERO, addend
 
+    def new_frame(self, room: int) -> tuple[int, int, Any, Arena | None]:
+        """A frame for this thread, whose arena has at least so many bytes."""
+        arena = Arena.of_at_least(room)
+        words = array.array("q", [0] * (self.first_number + len(self.slots)))
+        words[ARENA], words[TABLE] = arena.tensor.data_ptr(), self.table.buffer_info()[0]
+        self.frame.held = words.buffer_info()[0], arena.size, words, arena
+        return self.frame.held
+
+
+def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callable[..., Any]:
+    program, slots = executable.program, executable.slots
+    kinds = [_kind(value, node) for value in node.inputs] + [bridge.WRITTEN] * len(node.outputs)
+    formats = "".join("d" if type(number.hint) is float else "q" for number in slots)
     scope: dict[str, Any] = {
-        "seat": seat,
-        "take_seat": take_seat,
-        "launch": bridge.launcher(slots, program.holds_gil),
-        "team_size": threads.team_size,
+        "frame": executable.frame,
+        "new_frame": executable.new_frame,
+        "fill_head": struct.Struct("4q").pack_into,
+        "fill_numbers": struct.Struct(f"={formats}").pack_into,
+        "launch": bridge.launcher(kinds),
+        "team_size": team_size if driver.has_team() else lambda most: 1,
         "empty": torch_tensors.empty_on_cpu,
         "read": torch_tensors.read_pointer,
         "bump": torch_tensors.bump_versions,
         "conform": _conform,
         "failure": _failure,
     }
-    names, lines = [f"x{i}" for i in range(len(parameters))], []
-    for name, parameter in zip(names, parameters):
-        type = parameter.type
-        if parameter.is_unverified:
-            scope[f"{name}_is"], scope[f"{name}_dtype"] = parameter, type.dtype
-            lines += [
-                f"if {name}.shape != {type.shape} or {name}.stride() != {type.strides}"
-                f" or {name}.dtype is not {name}_dtype or not read({name}):",
-                f"    {name} = conform({name}, {name}_is)",
-            ]
-    written = [name for name, parameter in zip(names, parameters) if parameter.is_written]
-    results = [f"y{i}" for i in range(len(outputs))]
-    for name, type in zip(results, outputs):
-        scope[f"{name}_dtype"] = type.dtype
-        lines.append(f"{name} = empty({type.shape}, {type.strides}, {name}_dtype)")
-    most = program.most_threads
+    lines: list[str] = []
+
+    def bind(item: Any) -> str:
+        scope[name := f"k{len(scope)}"] = item
+        return name
+
+    numbers = ExpressionWriter(lines.append, bind)
+    if variables := node.args["numbers"]:
+        numbers.names |= {variable: f"n{variable.number}" for variable in variables}
+        lines.append(f"{numbers.sequence(variables)} = numbers")
+
+    def layout(type: Any) -> str:
+        return (
+            f"{numbers.sequence(type.shape)}, {numbers.sequence(type.strides)}, {bind(type.dtype)}"
+        )
+
+    inputs, results = (
+        [f"x{n}" for n in range(len(node.inputs))],
+        [f"y{n}" for n in range(len(node.outputs))],
+    )
+    for name, value in zip(inputs, node.inputs):
+        if value in unverified:
+            wanted = layout(value.type)
+            found = f"{name}.shape, {name}.stride(), {name}.dtype"
+            lines.append(f"if ({found}) != ({wanted}) or not read({name}):")
+            lines.append(f"    {name} = conform({name}, {wanted}, {value in node.written})")
+    for name, value in zip(results, node.outputs):
+        lines.append(f"{name} = empty({layout(value.type)})")
+    most, shared, private, holds_gil = map(
+        numbers.name,
+        (program.threads, program.shared_bytes, program.private_bytes, program.holds_gil),
+    )
+    values = ", ".join(map(numbers.name, slots))
+    written = [name for name, value in zip(inputs, node.inputs) if value in node.written]
     lines += [
-        f"threads = {1 if most == 1 else f'team_size({most})'}",
-        "frame, team, kept = seat.held",
-        "if team != threads:",
-        "    frame, team, kept = take_seat(threads)",
-        f"if failed := launch(frame, {', '.join(names + results)}):",
+        f"threads = {1 if most == '1' else f'team_size({most})'}",
+        "address, room, words, arena = frame.held",
+        f"if room < {shared} + threads * {private}:",
+        f"    address, room, words, arena = new_frame({shared} + threads * {private})",
+        f"fill_head(words, {8 * THREADS}, threads, {shared}, {private}, {holds_gil})",
+        *[f"fill_numbers(words, {8 * executable.first_number}, {values})"] * bool(slots),
+        f"if failed := launch(address, {', '.join(inputs + results)}):",
         "    raise failure(failed)",
         *[f"bump(({', '.join(written)},))"] * bool(written),
         f"return ({''.join(f'{name}, ' for name in results)})",
     ]
-    source = "\n    ".join([f"def native({', '.join(names)}):", *lines])
+    source = "\n    ".join([f"def native({', '.join([*inputs, 'numbers'])}):", *lines])
     exec(compile(source, "<native>", "exec"), scope)
     return scope.pop("native")  # Left in its own globals, it would wait for the cycle collector.
 
 
-def _slot(parameter: Parameter) -> int:
-    if parameter.type is NUMBER:
+def _kind(value: Value, node: Node) -> int:
+    if value.is_number:
         return bridge.NUMBER
-    return bridge.WRITTEN if parameter.is_written else bridge.READ
+    return bridge.WRITTEN if value in node.written else bridge.READ
 
 
-def _conform(tensor: Tensor, parameter: Parameter) -> Tensor:
+def _conform(tensor: Tensor, shape: Any, strides: Any, dtype: Any, is_written: bool) -> Tensor:
     """Deal with a tensor whose layout is not the one that was seen when recording."""
-    type: Any = parameter.type
-    if tensor.shape != type.shape or tensor.dtype is not type.dtype or parameter.is_written:
-        found = TensorType.of(tensor)
+    found = TensorType.of(tensor)
+    fits = tensor.shape == shape and tensor.dtype is dtype
+    is_in_place = all(size == 1 or a == b for size, a, b in zip(shape, strides, tensor.stride()))
+    if fits and is_in_place and torch_tensors.read_pointer(tensor):
+        return tensor
+    if not fits or is_written:
         raise RuntimeError(
-            f"a tensor that was {type} with strides {type.strides} when recorded "
-            f"is now {found} with strides {found.strides}"
+            f"a tensor that should be {TensorType(dtype, shape)} with strides {strides} "
+            f"is {found} with strides {found.strides}"
         )
-    return torch_tensors.empty_on_cpu(type.shape, type.strides, type.dtype).copy_(tensor)
+    return torch_tensors.empty_on_cpu(shape, strides, dtype).copy_(tensor)
 
 
 def _failure(bits: int) -> Exception:
-    errors = enumerate(driver.ERRORS.items())
+    errors = enumerate(ERRORS.items())
     return next(error(message) for bit, (error, message) in errors if bits >> bit & 1)

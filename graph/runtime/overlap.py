@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.memory import span
+from eagertrace.graph.ir.memory import extent, span
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.ops.private.torch_tensors import read_pointer
 
@@ -18,7 +18,11 @@ def overlap_check(graph: Graph) -> Callable[[Sequence[Tensor]], bool] | None:
     """A test of whether memory that the graph writes is also another input or constant."""
     if not any(value.is_written for value in (*graph.inputs, *graph.constants)):
         return None
-    inputs = [(n, _bytes(v), v.is_written) for n, v in enumerate(graph.inputs) if _bytes(v)]
+    inputs = [
+        (n, None if v.type.varies else _bytes(v), v.is_written)
+        for n, v in enumerate(graph.inputs)
+        if v.type.varies or _bytes(v)
+    ]
     constants = [v for v in graph.constants if isinstance(v.data, Tensor) and _bytes(v)]
     tensors = [value.data for value in constants if isinstance(value.data, Tensor)]
     known: tuple[list[int], _Spans] | None = None
@@ -31,7 +35,8 @@ def overlap_check(graph: Graph) -> Callable[[Sequence[Tensor]], bool] | None:
             known = pointers, _Spans(spans)
         fixed = known[1]
         spans = [
-            (at := read_pointer(arguments[n]), at + size, writes) for n, size, writes in inputs
+            (at := read_pointer(arguments[n]), at + (size or extent(arguments[n])), writes)
+            for n, size, writes in inputs
         ]
         return fixed.clash or any(map(fixed.meets, spans)) or _clash(sorted(spans))
 

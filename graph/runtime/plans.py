@@ -47,8 +47,7 @@ class Compiled:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph, self._options = graph, options
-        compiled = compile_graph(graph, options.passes)
-        self._log = compiled.log
+        self.compiled = compiled = compile_graph(graph, options.passes)
         self._function = generate(compiled, autograd=False, failed=options.failed)
         self._overlaps = overlap_check(graph)
         self._has_non_finite = non_finite_check(graph)
@@ -81,4 +80,5 @@ class Compiled:
         return self._as_recorded.run(*inputs)
 
     def explain(self) -> list[str]:
-        return [*self._log, *(f"calls {which} run as recorded" for which in self._exceptions)]
+        exceptions = [f"calls {which} run as recorded" for which in self._exceptions]
+        return [*self.compiled.log, *exceptions]

@@ -12,6 +12,8 @@ from eagertrace.graph.runtime.blame import blame
 from eagertrace.graph.runtime.undo import Journal, undo_points
 from eagertrace.graph.weights.derived import Constants, Derived
 from eagertrace.ops.private import torch_modes
+from eagertrace.ops.variables.expressions import Expr
+from eagertrace.ops.variables.text import ExpressionWriter
 
 Run = Callable[..., Any]  # Takes a graph's inputs; gives a tuple of its outputs.
 
@@ -85,6 +87,10 @@ class _PythonWriter:
         self._bound: dict[int, str] = {}
         self._free: list[int] = []  # Variables are reused, so a huge graph has few locals.
         self._variables = 0
+        self.numbers = ExpressionWriter(self.line, self.bound)
+        self.numbers.names |= {
+            v.defines: self.names[v] for v in graph.inputs if v.defines is not None
+        }
 
     def body(self, undoes: bool) -> bool:
         """Write the nodes and the return. Tell whether they use a journal."""
@@ -100,7 +106,6 @@ class _PythonWriter:
                 self._remember(node)
             if node is point_of_no_return and not node.op.raises_first:
                 self.line("journal.close()")
-            self.calls[len(self.lines)] = node
             self._call(node)
             if node in undoable and node.is_random:
                 self.line(f"journal.note_draw(*{self.bound(node.stream)})")
@@ -134,7 +139,12 @@ class _PythonWriter:
                 if value is not defaults[key]
             ]
         call = f"{self.bound(node.op.kernel)}({', '.join(arguments)})"
-        if not node.outputs:
+        self.calls[len(self.lines)] = node
+        if node.defines_variable:
+            name = self.names[node.output] = f"n{node.output.defines.number}"  # type: ignore[union-attr]
+            self.numbers.names[node.output.defines] = name  # type: ignore[index]
+            self.line(f"{name} = {call}")
+        elif not node.outputs:
             self.line(call)
         elif node.unpacks:
             self.line(f"{self.targets(node.outputs)} = {call}")
@@ -143,7 +153,11 @@ class _PythonWriter:
 
     def _release(self, values: list[Value]) -> None:
         """Let go of results as early as eager would, so that their memory is reused."""
-        names = [self.names[v] for v in values if v.node is not None and not v.is_output]
+        names = [
+            self.names[v]
+            for v in values
+            if v.node is not None and not v.is_output and v.defines is None
+        ]
         for name in names:
             heapq.heappush(self._free, int(name[1:]))
         if names:
@@ -152,7 +166,11 @@ class _PythonWriter:
     def _argument(self, argument: Any) -> str:
         if isinstance(argument, Value):
             return self.names[argument]
-        if isinstance(argument, list | tuple) and any(isinstance(x, Value) for x in argument):
+        if isinstance(argument, Expr):
+            return self.numbers.name(argument)
+        if isinstance(argument, list | tuple) and any(
+            isinstance(x, Value | Expr) for x in argument
+        ):
             items = "".join(self._argument(item) + ", " for item in argument)
             return f"[{items}]" if isinstance(argument, list) else f"({items})"
         return (

@@ -62,6 +62,11 @@ class Replay:
             graph.lineage.origin = self.captured
         return self._shown[is_under_autograd]
 
+    @property
+    def compiled(self) -> Graph | None:
+        """The graph that calls its machine code, once it has any and if it needs no gradients."""
+        return self._plan.compiled if isinstance(self._plan, Compiled) else None
+
     def explain(self) -> list[str]:
         if self._plan is not None and self.is_compiled:
             return self._plan.explain()

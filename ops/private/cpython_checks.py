@@ -33,6 +33,10 @@ def frames_are_known() -> bool:
         expect(holds(cpython_private.LOCALS_OFFSET + position, value), what)
     if cpython_private.KNOWS_STACK_TOP:
         expect(WORDS[word + cpython_private.STACK_TOP_OFFSET] & 0xFFFF_FFFF == count + 2, what)
+    expect(int.__basicsize__ == 24 and int.__itemsize__ == 4, "this Python's integers")
+    for number in (-3, 0, 7):
+        twin = cpython_private.unshared_int(number)
+        expect(twin is not number and twin + 1 == number + 1, "this Python's integers")
     return True
 
 

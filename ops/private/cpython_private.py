@@ -143,6 +143,32 @@ def has_raised(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] not in _LEAVING
 
 
+def replace_operand(word: int, value: object) -> None:
+    """Put an object in the place of one on the stack of a frame that is stopped at an event."""
+    old = WORDS[word]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    WORDS[word] = id(value)
+    if not old & 3:  # Else the frame had only borrowed it.
+        ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
+
+
+def unshared_int(value: int) -> int:
+    """An equal int at a new address. CPython shares the small ones, so another is made over."""
+    twin = -(-value)  # noqa: B002
+    if twin is not -(-value):  # noqa: B002
+        return twin
+    twin, sign = int("1000"), (value > 0) - (value < 0)
+    size = sign % 2**64 if VERSION == (3, 11) else abs(sign) << 3 | 1 - sign
+    WORDS[word_at(id(twin)) + 2] = size
+    ctypes.c_uint32.from_address(id(twin) + 24).value = abs(value)
+    return twin
+
+
+def comparison_of(argument: int) -> str:
+    """The operator of a COMPARE_OP. Its argument's low bits are flags."""
+    return dis.cmp_op[argument >> (0 if VERSION == (3, 11) else 4 if VERSION == (3, 12) else 5)]
+
+
 # Classes
 
 _IMMUTABLE = 1 << 8
@@ -269,6 +295,7 @@ CLOCK = "PyTime_PerfCounterRaw" if CLOCK_STORES else "_PyTime_GetPerfCounter"
 _abc = importlib.import_module("_abc")
 abc_instance_check = _abc._abc_instancecheck
 abc_subclass_check = _abc._abc_subclasscheck
+LOG_METHOD = logging.Logger._log
 LOGGING_LOCK = logging._lock  # type: ignore[attr-defined]
 current_frame = sys._getframe
 IMPORT_CODE = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]

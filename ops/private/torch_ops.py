@@ -12,7 +12,6 @@ _C: Any = torch._C
 # What stock encoder layers and attention become in inference.
 ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
 SELF_ATTENTION = torch.ops.aten._native_multi_head_attention.default
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 # The autograd kernel of any op of `torch.library`. It has `op`, `args` and `keyword_only_args`.
 (LIBRARY_OP_CALL,) = (
     code
@@ -23,6 +22,12 @@ _KEYS = _C.DispatchKey
 _LAZY_FLAGS = _C.DispatchKeySet(_KEYS.Conjugate).add(_KEYS.Negative).add(_KEYS.ZeroTensor)
 # Entering a mode with `with` also sets flags of the whole process, which threads would mix up.
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import torch._dynamo, which takes a second.
 
 
 def schema_of(overload: Any) -> Any:

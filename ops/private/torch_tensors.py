@@ -1,5 +1,6 @@
 """A tensor's memory, version and metadata, by torch's private names."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,9 +50,15 @@ def tensor_metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
         return type(tensor), tensor.dtype, tensor.device, shape, strides, tensor.requires_grad, keys
 
 
-def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A fast test that tensors have the type, dtype, device, sizes, strides and flags of these."""
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+def metadata_check(tensors: Sequence[Tensor], varying: Sequence[bool] = ()) -> Callable[..., bool]:
+    """A fast test that tensors have the type, dtype, device, sizes, strides and flags of these.
+
+    Those that are `varying` may have any sizes and strides.
+    """
+    sizes, strides = list[Any](), list[Any]()
+    for tensor, varies in itertools.zip_longest(tensors, varying):
+        sizes.append([None] * tensor.ndim if varies else list(tensor.shape))
+        strides.append([None] * tensor.ndim if varies else list(tensor.stride()))
     return _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     ).check

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from tiled import check, either_rows, isa, reason_for_declining  # noqa: F401
+from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops
@@ -116,7 +116,7 @@ def _cache(request, monkeypatch):
     monkeypatch.setattr(jit.Target, "cache_bytes", request.param)
 
 
-@pytest.mark.usefixtures("_cache", "either_rows")
+@pytest.mark.usefixtures("_cache")
 @pytest.mark.parametrize(
     ("shape", "weight", "options"),
     [

@@ -1,12 +1,14 @@
+import functools
 import math
 
 import pytest
 import torch
-from tiled import check, either_rows, isa, lowered, reason_for_declining  # noqa: F401
+from sweeping import left_to_torch, sweep
+from tiled import check, isa, lowered, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops, trace
-from eagertrace.graph.codegen.cpu import dot_gemm, gemm, matmul, packing, panel_gemm, row_gemm
+from eagertrace.graph.codegen.cpu import dot_gemm, matmul, packing, panel_gemm, row_gemm
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.values import F32, I32
@@ -21,14 +23,12 @@ def linear(rows, depth, columns, dtype=torch.float32):
     check(ops.addmm, bias, left, randn(depth, columns, dtype=dtype), constants=["mat2"])
 
 
-@pytest.mark.usefixtures("either_rows")
 @pytest.mark.parametrize(("depth", "columns"), [(5, 64), (97, 300)])
 def test_every_remainder_of_rows(depth, columns):
     for rows in [*range(1, 27), 57, *range(199, 205), 400]:
         linear(rows, depth, columns)
 
 
-@pytest.mark.usefixtures("either_rows")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_weights_that_are_streamed_from_memory(dtype):
     for rows in (1, 2, 3, 4, 9, 35):
@@ -50,15 +50,12 @@ def test_dot_products_in_batches_and_on_scattered_rows():
     check(ops.linear, randn(3, 7, 120).transpose(0, 1)[..., :99], randn(9, 200)[:, 1:100])
 
 
-def test_rows_that_may_change_do_not_shape_the_code(monkeypatch):
-    for module in (gemm, dot_gemm, panel_gemm):
-        monkeypatch.setattr(module, "is_fixed", lambda size: False)
+def test_one_program_takes_any_number_of_rows():
     for weight in (randn(700, 300), randn(300, 700).T, randn(40, 30)):
-        graphs = [lowered(ops.linear, randn(2, weight.shape[1]), weight)]
-        compiled = set(jit._compiled)
-        for rows in (3, 5, 17, 64, 333, 2000):
-            graphs.append(lowered(ops.linear, randn(rows, weight.shape[1]), weight))
-        assert set(jit._compiled) <= compiled
+        weight /= 16
+        layer = functools.partial(torch.nn.functional.linear, weight=weight)
+        rows = (4, 6, 2, 3, 5, 17, 64, 333, 2000)
+        assert not left_to_torch(sweep(layer, lambda n, w=weight: randn(n, w.shape[1]), rows))
 
 
 @pytest.mark.parametrize(("rows", "is_transposed"), [(1, 0), (13, 0), (170, 0), (1, 1), (13, 1)])

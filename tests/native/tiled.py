@@ -1,6 +1,5 @@
 """Run one op through its template, on tensors that end at an unreadable page."""
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -10,7 +9,6 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from eagertrace.graph.codegen.cpu import dot_gemm, gemm, panel_gemm, winograd
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
@@ -25,15 +23,6 @@ def isa(request):
     torch.manual_seed(0)
     with mock.patch.dict(os.environ, EAGERTRACE_ISA=request.param):
         yield jit.target()
-
-
-@pytest.fixture(params=["fixed rows", "any rows"])
-def either_rows(request):
-    """With any rows, kernels are planned as if their number could change from call to call."""
-    with contextlib.ExitStack() as patches:
-        for module in (gemm, dot_gemm, panel_gemm, winograd) * (request.param == "any rows"):
-            patches.enter_context(mock.patch.object(module, "is_fixed", lambda size: False))
-        yield
 
 
 def forbid(page):

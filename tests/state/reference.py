@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from eagertrace.tracing.guards.binding import MISS
-from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.watch import Watch
 
 

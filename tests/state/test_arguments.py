@@ -12,8 +12,8 @@ from state.reference import Tape, Traced
 from torch import nn
 
 from eagertrace.tracing.guards.binding import MISS
-from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.watch.arguments import signature
+from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.watch import Watch
 
 Point = collections.namedtuple("Point", "x y")

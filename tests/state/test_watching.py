@@ -18,8 +18,8 @@ from state.reference import Tape, Traced
 from torch import nn
 
 from eagertrace.ops.private import cpython_private
-from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.watch import access, frames
+from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import RAISED, Obstacle
 from eagertrace.tracing.watch.watch import Watch
 

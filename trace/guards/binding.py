@@ -1,96 +1,62 @@
-"""What ties a recorded graph to the Python around it: guards, inputs, stores and the result."""
+"""What ties a recorded graph to the Python around it: guards, inputs, effects and the result."""
 
+from __future__ import annotations
+
+import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.private import torch_modes
+from eagertrace.ops.variables.expressions import Expr, evaluated
+from eagertrace.ops.variables.scope import Condition
 from eagertrace.tracing.guards import differences, fast_checks
-from eagertrace.tracing.guards.plan import GuardPlan, Lessons, Number
-from eagertrace.tracing.guards.source import Source
-from eagertrace.tracing.watch import effects
+from eagertrace.tracing.guards.numbers import ComputedInput, NumberWriter
+from eagertrace.tracing.guards.source import Source, unless
 
 MISS: Any = object()  # What a replay returns when it does not apply. Nothing has happened then.
+Replayer = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-Examples = tuple[list[Any], dict[str, Tensor], list[Tensor]]
+
+class Examples(NamedTuple):
+    """What the recorded call had, in the places that its graph is to fill."""
+
+    inputs: dict[str, Tensor]
+    fixed: dict[str, Tensor]
+    outputs: list[Tensor]
+    numbers: list[Expr]  # Further outputs.
 
 
-class Layout:
-    """Where a call's inputs are in its arguments, and how its result is built. It has no guards."""
+class Ending(NamedTuple):
+    """The lines that follow a run of the graph."""
 
-    def __init__(
-        self, source: Source, names: list[str], keywords: list[str], ending: list[str]
-    ) -> None:
-        self._source, self._names, self._keywords, self._ending = source, names, keywords, ending
-        self._functions: tuple[Any, Any] | None = None
-
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The values of `Binding.names` for these arguments."""
-        return self._compiled()[0](*self._as_captured(args, kwargs))
-
-    def result(
-        self, outputs: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """The result, around these outputs. What the call stored in its arguments is stored."""
-        return self._compiled()[1](outputs, *self._as_captured(args, kwargs))
-
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self._names, args)) | kwargs
-
-    def numbers(self) -> list[float]:
-        """The numbers that are inputs, as they are now."""
-        checks = [check for check in self._source.plan.checks if type(check.expected) is Number]
-        return [check.reader(check.owner.value, check.key) for check in checks]
-
-    def _compiled(self) -> tuple[Any, Any]:
-        if self._functions is None:
-            source = self._source
-            loads = source.loads(guarded=False)
-            inputs = f"return [{source.names(source.plan.inputs)}]"
-            self._functions = (
-                source.function("args, kwargs", [*loads, inputs]),
-                source.function("outputs, args, kwargs", loads + self._ending),
-            )
-        return self._functions
-
-    def _as_captured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        expected = self._names + self._keywords
-        given = dict(zip(expected, args)) | kwargs
-        if len(args) + len(kwargs) != len(expected) or given.keys() != set(expected):
-            raise TypeError(f"expected the arguments ({', '.join(expected)})")
-        return tuple(given[name] for name in self._names), given
+    values: list[str]
+    stores_in_arguments: list[str]
+    effects: list[str]  # All stores, and then all that was put off.
+    result: str
 
 
 class Binding:
-    """`replay(run, args, kwargs)` gives the result of a call, or MISS if a guard fails.
-
-    `run(*inputs)` returns the outputs, or None, which is a miss too.
-    """
-
-    replay: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
     def __init__(
         self,
-        plan: GuardPlan,
         source: Source,
         modes: dict[str, Any],
-        lessons: Lessons,
-        *,
-        names: list[str],
+        ending: Ending,
         examples: Examples,
-        ending: list[str],
-        has_effects: bool,
         models: list[Any],
-        layout: Layout,
+        parameters: tuple[list[str], list[str]],
     ) -> None:
-        self.names, self.has_effects, self.layout = names, has_effects, layout
-        self._plan, self._source, self._modes, self._lessons = plan, source, modes, lessons
+        self.computed: list[ComputedInput] = []  # The graph's inputs after the tensors.
+        self.failed_condition: Condition | None = None  # By the latest call that missed.
+        self.has_effects = bool(ending.effects or source.plan.variables.draws)
+        self._source, self._modes, self._ending = source, modes, ending
         self._examples: Examples | None = examples
-        self._ending = ending
         self._models = [weakref.ref(model) for model in models]
+        self._positional, self._keywords = parameters
 
     def when_obsolete(self, callback: Callable[[Any], object]) -> None:
         """Have this called when a model dies without which there can be no replay."""
@@ -98,46 +64,127 @@ class Binding:
         self._models = [weakref.ref(model, callback) for model in alive]
 
     def take_examples(self) -> Examples:
-        """The inputs, the fixed tensors and the outputs of the captured call. Only once."""
+        """Only once, so that they are not kept alive."""
         examples, self._examples = self._examples, None
         assert examples is not None
         return examples
 
     def differences(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
         """What keeps these arguments, in the present state, from being replayed."""
-        return differences.differences(self._plan, self._modes, self._lessons, args, kwargs)
+        found = differences.differences(self._source.plan, self._modes, args, kwargs)
+        condition = self.failed_condition
+        return found or ([] if condition is None else [differences.unmet(condition)])
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "replay":
-            raise AttributeError(name)
-        self.replay = self._compile()  # Many captures are never replayed.
-        return self.replay
+    def verify(self) -> None:
+        """Raise `LookupError` if the replay could not get one of its variables."""
+        numbers = NumberWriter(self._source)
+        numbers.sizes()
+        numbers.inputs(self.computed)
 
-    def _compile(self) -> Any:
-        plan, source = self._plan, self._source
+    @functools.cached_property
+    def replay(self) -> Replayer:
+        """`replay(run, args, kwargs)` gives the result of a call, or MISS if a guard fails.
+
+        `run(*inputs)` returns the outputs, or None, which is a miss too.
+        """
+        source, numbers = self._source, NumberWriter(self._source)
+        lines = [*source.loads(guarded=True), *self._tensor_guards(), *numbers.sizes()]
+        lines.append(unless("pinned_places.fast() or pinned_places.slow()"))  # It may fill a cache.
+        keep, restore = numbers.generators()
+        arithmetic, computed = numbers.inputs(self.computed)
+        inputs = source.names(source.plan.inputs) + ", ".join(computed)
+        if arithmetic:  # If it raises, so will the call itself, in its own words.
+            arithmetic = ["try:", *_indented(arithmetic), "except Exception:", "    return MISS"]
+        attempt = [*arithmetic, f"outputs = run({inputs})", "if outputs is None: return MISS"]
+        if keep:
+            undo = ["finally:", "    if outputs is None:", *_indented(_indented(restore))]
+            attempt = [*keep, "outputs = None", "try:", *_indented(attempt), *undo]
+        reference = weakref.ref(self)
+
+        def failed(position: int) -> Any:
+            reference().failed_condition = numbers.conditions[position]  # type: ignore[union-attr]
+            return MISS
+
+        ending = [*self._ending.values, *self._ending.effects, f"return {self._ending.result}"]
+        return source.function(
+            "run, args, kwargs", lines + attempt + ending, MISS=MISS, failed=failed
+        )
+
+    def _tensor_guards(self) -> list[str]:
+        plan, source = self._source.plan, self._source
         loose = [known for known in plan.inspected if known in plan.loose]
         pinned = [known for known in plan.inspected if known not in plan.loose]
         modes = fast_checks.Modes(self._modes)
         source.scope.update(
-            MISS=MISS,
             modes=modes,
             is_inference=torch.is_inference_mode_enabled,
             mode_count=torch_modes.torch_function_mode_count,
-            metadata=fast_checks.Metadata(loose),
+            metadata=fast_checks.Metadata(loose, plan.layouts),
             pinned=fast_checks.PinnedMetadata(pinned),
             pinned_places=fast_checks.PinnedPlaces(plan.pinned_places),
-            warn_again=effects.warn_again,
         )
-        lines = source.loads(guarded=True)
         usual = f"modes.fast() and is_inference() is {modes.is_inference} and not mode_count()"
         tests = [f"{usual} or modes.slow()"]
         if tensors := source.names(loose):
             tests.append(f"metadata.fast({tensors}) or metadata.slow({tensors})")
         if pinned:
             tests.append("pinned.fast() or pinned.slow()")
-        tests.append(
-            "pinned_places.fast() or pinned_places.slow()"
-        )  # Last, as it may have to fill a cache.
-        lines += [f"if not ({test}): return MISS" for test in tests]
-        lines += [f"outputs = run({source.names(plan.inputs)})", "if outputs is None: return MISS"]
-        return source.function("run, args, kwargs", lines + self._ending)
+        return list(map(unless, tests))
+
+    def unguarded(self) -> Unguarded:
+        ending = self._ending
+        lines = [*ending.values, *ending.stores_in_arguments, f"return {ending.result}"]
+        return Unguarded(self._source, self.computed, lines, self._positional, self._keywords)
+
+
+class Unguarded:
+    """A call of the graph itself: where its inputs are, and how its result is built."""
+
+    def __init__(
+        self,
+        source: Source,
+        computed: list[ComputedInput],
+        ending: list[str],
+        positional: list[str],
+        keywords: list[str],
+    ) -> None:
+        self._source, self._computed, self._ending = source, computed, ending
+        self._positional, self._keywords = positional, keywords
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._positional, args)) | kwargs
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        found: list[Any] = []
+        self.call(lambda *inputs: found.extend(inputs), args, kwargs)
+        return found
+
+    def call(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the recorded call stored in its arguments is stored too."""
+        expected = self._positional + self._keywords
+        given = dict(zip(expected, args)) | kwargs
+        if len(args) + len(kwargs) != len(expected) or given.keys() != set(expected):
+            raise TypeError(f"expected the arguments ({', '.join(expected)})")
+        result = self._function(run, tuple(given[name] for name in self._positional), given)
+        if result is MISS:
+            raise CheckFailed("the sizes and numbers of this call are not such as the graph needs")
+        return result
+
+    def outside_numbers(self) -> list[Any]:
+        """The computed inputs as they are now, or as recorded where they depend on arguments."""
+        values = self._source.plan.values_without_arguments()
+        return [evaluated(each.number, values) for each in self._computed if each.layout is None]
+
+    @functools.cached_property
+    def _function(self) -> Replayer:
+        source, numbers = self._source, NumberWriter(self._source)
+        lines = [*source.loads(guarded=False), *numbers.sizes()]
+        arithmetic, computed = numbers.inputs(self._computed)
+        lines += arithmetic
+        lines.append(f"outputs = run({source.names(source.plan.inputs)}{', '.join(computed)})")
+        lines += ["if outputs is None: return", *self._ending]
+        return source.function("run, args, kwargs", lines, MISS=MISS, failed=lambda position: MISS)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

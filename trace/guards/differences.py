@@ -2,17 +2,22 @@
 
 from typing import Any
 
+from eagertrace.graph.ir.printer import location, printable
 from eagertrace.ops.private import torch_tensors
-from eagertrace.tracing.guards import fast_checks
-from eagertrace.tracing.guards.plan import Alias, Bind, Expected, GuardPlan, Lessons, Number, Same
+from eagertrace.ops.variables.expressions import Expr, Variable, evaluated
+from eagertrace.ops.variables.scope import Condition
+from eagertrace.ops.variables.text import by_origins
+from eagertrace.tracing.guards.plan import Alias, Bind, Expected, GuardPlan, Number, Same
 from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.lessons import Lessons
+from eagertrace.tracing.watch.modes import current_modes
 from eagertrace.tracing.watch.places import Known, Place, describe
 from eagertrace.tracing.watch.values import DICT, contents, is_model, is_plain, same
+from eagertrace.tracing.watch.variables import TensorLayout
 
 
-def differences(
-    plan: GuardPlan, modes: dict[str, Any], lessons: Lessons, args: Any, kwargs: Any
-) -> list[str]:
+def differences(plan: GuardPlan, modes: dict[str, Any], args: Any, kwargs: Any) -> list[str]:
+    lessons, sizes = plan.variables.lessons, dict[Expr, int]()
     loaded: dict[Known, Any] = dict(zip(plan.roots, (args, kwargs)))
     lines: list[str] = []
     for check in plan.checks:
@@ -33,9 +38,10 @@ def differences(
     for known in plan.inspected:
         if known in loaded or known not in plan.loose:
             now = torch_tensors.tensor_metadata(loaded.get(known, known.value))
-            if now != known.metadata:
-                lines += _compare_metadata(places.name_of(known), known.metadata, now)
-    for name, now in fast_checks.modes().items():
+            expected = _expected_metadata(known, plan.layouts.get(known), now, sizes)
+            if now != expected:
+                lines += _compare_metadata(places.name_of(known), expected, now)
+    for name, now in current_modes().items():
         if now != modes[name]:
             lines.append(f"{name}  {modes[name]} -> {now}")
     for place in plan.pinned_places:
@@ -43,6 +49,28 @@ def differences(
         if now is not place.value:
             lines += _compare(place, 0, Same(place.value), now, loaded, lessons)
     return list(dict.fromkeys(lines))
+
+
+def unmet(condition: Condition) -> str:
+    where = f" ({printable(location(condition.line))})" if condition.line else ""
+    if condition.pinned is not None:
+        return (
+            f"{by_origins(condition.pinned)}  is no longer {describe(condition.pinned.hint)}{where}"
+        )
+    return f"{by_origins(condition.test)}  no longer holds{where}"
+
+
+def _expected_metadata(
+    known: Known, layout: TensorLayout | None, now: tuple[Any, ...], sizes: dict[Expr, int]
+) -> tuple[Any, ...]:
+    """`sizes` gets the value of each variable where it is first found."""
+    if layout is None or now[3] is None or len(now[3]) != len(layout.shape):
+        return known.metadata
+    for number, found in zip((*layout.shape, *layout.strides), (*now[3], *now[4])):
+        if type(number) is Variable:
+            sizes.setdefault(number, found)
+    shape, strides = (tuple(evaluated(each, sizes) for each in part) for part in layout)
+    return *known.metadata[:3], shape, strides, *known.metadata[5:]
 
 
 def _compare(
@@ -80,8 +108,8 @@ def _compare(
             return [f"{name}  <{known.cls.__name__}> -> {describe(now)}"]
         case Alias(known) if known in loaded and loaded[known] is not now:
             return [f"{name}  is no longer the same object as {places.name_of(known)}"]
-        case Number() if not isinstance(now, float) and type(now) is not int:
-            return [f"{name}  a number -> {describe(now)}"]
+        case Number(variable) if type(now) is not type(variable.hint):
+            return [f"{name}  any {type(variable.hint).__name__} -> {describe(now)}"]
     return []
 
 

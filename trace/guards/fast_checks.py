@@ -7,7 +7,7 @@ passes. So the fast test only ever has to show that nothing has changed since.
 import collections
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from eagertrace.ops.private import cpython_private, system, torch_layout, torch_
 from eagertrace.ops.private.cpython_checks import objects_are_known
 from eagertrace.ops.private.cpython_private import WORDS
 from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.modes import current_modes
 from eagertrace.tracing.watch.places import Known, Place
 from eagertrace.tracing.watch.values import ABSENT, DICT, contents, same
 
@@ -29,22 +30,6 @@ def _never(*_: Any) -> bool:
     return False
 
 
-def modes() -> dict[str, Any]:
-    stack = torch_modes.torch_function_modes()
-    found = {
-        "torch.is_grad_enabled()": torch.is_grad_enabled(),
-        "torch.is_inference_mode_enabled()": torch.is_inference_mode_enabled(),
-        "torch.get_default_dtype()": torch.get_default_dtype(),
-        "the default device": tuple(str(getattr(mode, "device", type(mode))) for mode in stack),
-        "__torch_function__ is enabled": torch_modes.torch_function_is_enabled(),
-        "torch.is_autocast_cache_enabled()": torch.is_autocast_cache_enabled(),
-    }
-    for device in ("cpu", "cuda", "mps", "xpu"):
-        found[f"torch.is_autocast_enabled({device!r})"] = torch.is_autocast_enabled(device)
-        found[f"torch.get_autocast_dtype({device!r})"] = torch.get_autocast_dtype(device)
-    return found
-
-
 class Modes:
     def __init__(self, expected: dict[str, Any]) -> None:
         self.expected = expected
@@ -52,7 +37,7 @@ class Modes:
         self.fast: Callable[[], bool] = _never
 
     def slow(self) -> bool:
-        if modes() != self.expected:
+        if current_modes() != self.expected:
             return False
         if not torch_modes.torch_function_mode_count():
             self.fast = torch_modes.modes_check()
@@ -60,15 +45,23 @@ class Modes:
 
 
 class Metadata:
-    def __init__(self, tensors: list[Known]) -> None:
-        self.expected = [known.metadata for known in tensors]
+    """Of a tensor whose sizes vary, this leaves the sizes and strides to other guards."""
+
+    def __init__(self, tensors: list[Known], varying: Container[Known]) -> None:
+        self.varying = [known in varying for known in tensors]
+        self.expected = list(map(_fixed_part, (known.metadata for known in tensors), self.varying))
         self.fast: Callable[..., bool] = _never
 
     def slow(self, *tensors: torch.Tensor) -> bool:
-        if not all(map(operator.eq, map(torch_tensors.tensor_metadata, tensors), self.expected)):
+        found = map(_fixed_part, map(torch_tensors.tensor_metadata, tensors), self.varying)
+        if not all(map(operator.eq, found, self.expected)):
             return False
-        self.fast = torch_tensors.metadata_check(tensors)
+        self.fast = torch_tensors.metadata_check(tensors, self.varying)
         return True
+
+
+def _fixed_part(metadata: tuple[Any, ...], varies: bool) -> tuple[Any, ...]:
+    return (*metadata[:3], len(metadata[3] or ()), *metadata[5:]) if varies else metadata
 
 
 class PinnedMetadata:

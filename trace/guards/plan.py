@@ -14,9 +14,12 @@ import numpy as np
 import torch
 
 from eagertrace.ops.private import torch_tensors
+from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.places import Known, Place, Reader
+from eagertrace.tracing.watch.tracking import can_vary
 from eagertrace.tracing.watch.values import (
     FROZEN,
     PLAIN_CLASSES,
@@ -28,31 +31,9 @@ from eagertrace.tracing.watch.values import (
     is_structured,
     same,
 )
+from eagertrace.tracing.watch.variables import TensorLayout, Variables
 
 _ALWAYS_CONSTANT = (places.protocol, places.type_of, places.raising_filters, places.keywords)
-
-
-class Lessons:
-    """The places of one traced function that have come to hold another object of the same class."""
-
-    def __init__(self) -> None:
-        # By the id of the owner. Should that go to another object, a guard is merely looser.
-        self.changes: dict[int, dict[tuple[str, int], set[int]]] = {}
-
-    def learn(self, place: Place, index: int, old: Any, new: Any) -> None:
-        if type(old) is type(new) and old is not new and type(old) not in PLAIN_CLASSES:
-            name = places.place_name(place.owner, place.reader, place.key)
-            seen = self.changes.setdefault(id(place.owner.value), {})
-            if len(seen.setdefault((name, index), set())) < 2:
-                seen[name, index].add(id(new))
-
-    def keeps_changing(self, place: Place, index: int) -> bool:
-        seen = self.changes.get(id(place.owner.value))
-        if seen is None or place.reader is places.definition:
-            return False
-        name = places.place_name(place.owner, place.reader, place.key)
-        # Moving or converting a model replaces its buffers, which should stay constants.
-        return len(seen.get((name, index), ())) > places.is_registry(place.owner)
 
 
 @dataclass(slots=True)
@@ -76,7 +57,9 @@ class Alias:
 
 @dataclass(slots=True)
 class Number:
-    name: str
+    """The place holds a number, of the same type as when recorded, which is loaded from here."""
+
+    variable: Variable
 
 
 Expected = Same | Bind | Alias | Number | list[Any]
@@ -93,13 +76,22 @@ class Check:
 @dataclass
 class GuardPlan:
     roots: tuple[Known, Known]  # The positional arguments, and those by keyword.
+    variables: Variables
     loose: dict[Known, int] = field(default_factory=dict)  # Numbered in the order of loading.
     checks: list[Check] = field(default_factory=list)  # Places that involve something loose.
     pinned_places: list[Place] = field(default_factory=list)  # All others.
     distinct: list[tuple[list[Known], set[int]]] = field(default_factory=list)
     inspected: list[Known] = field(default_factory=list)  # Tensors whose metadata are guarded.
-    inputs: list[Known | Number] = field(default_factory=list)
+    inputs: list[Known] = field(default_factory=list)
+    layouts: dict[Known, TensorLayout] = field(default_factory=dict)  # Where sizes vary.
     kept: list[Any] = field(default_factory=list)  # So that no id in `distinct` is used again.
+
+    def values_without_arguments(self) -> dict[Expr, Any]:
+        """The variables that lie in pinned objects, as they are now."""
+        found = self.variables.places.items()
+        return {
+            v: at.reader(at.owner.value, at.key) for at, v in found if at.owner not in self.loose
+        }
 
 
 def find_changes(notes: Notes, roots: tuple[Known, Known]) -> dict[Place, Any]:
@@ -107,14 +99,21 @@ def find_changes(notes: Notes, roots: tuple[Known, Known]) -> dict[Place, Any]:
     changes = {}
     for place in (*notes.written, *notes.places.values()):
         is_written = place in notes.written
-        if place in changes or place.owner in roots or not (place.guarded or is_written):
+        if (
+            place in changes
+            or place.owner in roots
+            or not (place.guarded or is_written or place in notes.variables.places)
+        ):
             continue
         if place.owner.kind is FROZEN and place.reader is contents:
             continue
-        if place.reader is places.array_tensor:
+        if place.reader is places.array_tensor or place.owner in notes.deferred.owners:
             continue
         now = place.reader(place.owner.value, place.key)
-        if now is not place.value and not same(now, place.value):
+        is_new_number = now is not place.value and notes.tracked.holds(now)
+        if is_new_number or (is_written and place in notes.variables.places):
+            changes[place] = now  # It may be the same this time, and yet differ the next.
+        elif now is not place.value and not same(now, place.value):
             changes[place] = now
         elif is_written and not place.guarded:
             if is_plain(now):
@@ -137,13 +136,17 @@ def choose_stores(notes: Notes, changes: dict[Place, Any], plan: GuardPlan) -> d
             continue  # The items that were added speak for it.
         if not notes.guards and (place.owner not in plan.loose or not places.writer_of(place)):
             continue
-        is_resumable = place.owner in plan.loose or not place.guarded or _moves_tensors(place, now)
+        is_counter = can_vary(place.value) and can_vary(now) and place.reader is not contents
+        if is_counter and place.guarded:
+            notes.variables.lessons.make_variable(places.path_to(place.owner, place.key))
+        is_fixed = place.guarded and place.owner not in plan.loose
+        is_resumable = not is_fixed or is_counter or _moves_tensors(place, now)
         if places.writer_of(place) is None or not is_resumable:
             name = places.place_name(place.owner, place.reader, place.key)
             raise Refused(
                 f"it changes {name or 'a global variable'}",
                 "The next call would start from other state. "
-                "Keep that state in a tensor, or change it outside the traced function.",
+                "Keep that state in numbers or tensors, or change it outside the traced function.",
                 may_settle=True,
                 where=_line_of(notes, place),
             )
@@ -204,7 +207,11 @@ def _pinned(
         for place in holding.get(pending.pop(), ()):
             for value in _settled_values(place, changes, lessons):
                 held = notes.outside.get(id(value))
-                if held is not None and held not in pinned:
+                if (
+                    held is not None
+                    and held not in pinned
+                    and id(value) not in notes.variables.layouts
+                ):
                     pinned.add(held)
                     pending.append(held)
     return pinned
@@ -226,14 +233,14 @@ def make_plan(
     notes: Notes,
     roots: tuple[Known, Known],
     changes: dict[Place, Any],
-    lessons: Lessons,
     arguments: list[Known],
     used: set[Known],
-    numbers: dict[Place, str],
 ) -> GuardPlan:
     given = set(arguments)
-    pinned = _pinned(notes, changes, lessons, given)
-    plan = GuardPlan(roots, loose={root: index for index, root in enumerate(roots)})
+    pinned = _pinned(notes, changes, notes.variables.lessons, given)
+    plan = GuardPlan(
+        roots, notes.variables, loose={root: index for index, root in enumerate(roots)}
+    )
 
     def expect(value: Any) -> Expected:
         known = notes.outside.get(id(value))
@@ -247,6 +254,10 @@ def make_plan(
     for place in notes.places.values():
         reader, owner, value = place.reader, place.owner, place.value
         is_pinned = owner in pinned
+        variable = notes.variables.places.get(place)
+        if variable is not None:
+            plan.checks.append(Check(reader, owner, place.key, Number(variable)))
+            continue
         if not place.guarded or not (is_pinned or owner in plan.loose):
             continue  # The latter is a tuple of plain values, which is compared as one.
         if reader is places.type_of and not is_pinned:
@@ -265,9 +276,6 @@ def make_plan(
 
     plan.inputs += arguments
     plan.inputs += [each for each in plan.loose if each in used and each not in given]
-    for place, name in numbers.items():
-        plan.inputs.append(Number(name))
-        plan.checks.append(Check(place.reader, place.owner, place.key, Number(name)))
     _add_tensors(plan, notes, used | given, given)
     _add_distinctness(plan, pinned)
     return plan
@@ -275,7 +283,8 @@ def make_plan(
 
 def _add_tensors(plan: GuardPlan, notes: Notes, used: set[Known], arguments: set[Known]) -> None:
     for known in notes.outside.values():
-        if known.kind is not TENSOR or not (known.inspected or known in used):
+        varies = id(known.value) in notes.variables.layouts
+        if known.kind is not TENSOR or not (known.inspected or known in used or varies):
             continue
         if known.metadata[3] is None:
             raise Refused(
@@ -290,6 +299,10 @@ def _add_tensors(plan: GuardPlan, notes: Notes, used: set[Known], arguments: set
                 may_settle=True,
             )
         plan.inspected.append(known)
+        if (layout := notes.variables.layouts.get(id(known.value))) is not None:
+            plan.layouts[known] = layout
+            for size in () if known in plan.loose else (*layout.shape, *layout.strides):
+                notes.variables.scope.pin(size)  # It is a constant of the graph.
 
 
 def _add_distinctness(plan: GuardPlan, pinned: set[Known]) -> None:

@@ -1,30 +1,57 @@
 """Tensors that a call makes from Python data, which may share their memory with an array.
 
-An array from outside is an input of the graph. One that the call has made is a literal: a replay
-gets a copy of its values and no array, which is the same for as long as neither changes.
+An array from outside, or data that varies, is an input of the graph. One that the call has made
+is a literal: a replay gets a copy of its values and no array, which is the same for as long as
+neither changes.
 """
 
 from __future__ import annotations
 
 import ctypes
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from eagertrace import ops
 from eagertrace.graph.ir.memory import extent
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
+from eagertrace.ops.variables.expressions import Expr
+from eagertrace.ops.variables.text import by_origins
 from eagertrace.tracing.record.tape import Tape, Unrecordable
+from eagertrace.tracing.sources import user_line
+from eagertrace.tracing.watch.variables import Variables
+
+
+def from_data(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(data, dtype=dtype, device=device)
 
 
 class Arrays:
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+    def __init__(self, tape: Tape, variables: Variables) -> None:
+        self.tape, self.variables = tape, variables
+        self.computed: dict[Expr, Value] = {}  # Inputs that each replay makes from numbers.
+        self.data: Any = None  # The expression for the numbers that torch converts next.
+        self._expected: dict[tuple[int, TensorType], Value] = {}
         self.followed: Tensor | None = None  # Stands for the outside array that torch reads next.
         self._shared: dict[Value, tuple[Tensor, bytes]] = {}
 
     def record(self, tensor: Tensor, *, is_copied: bool) -> None:
         """Torch has made a tensor from Python data, perhaps only to copy it."""
         followed, self.followed = self.followed, None
+        if (value := self._expected.get((tensor.data_ptr(), TensorType.of(tensor)))) is not None:
+            return self.tape.bind(tensor, self.tape.detached(value))
+        if (data := self.data) is not None:
+            self.data = None
+            made = data.scope.applied(
+                from_data, (data, tensor.dtype, tensor.device), tensor.clone()
+            )
+            copy = self.tape.add(
+                ops.clone, ops.clone.bind(self._input(made)), [TensorType.of(tensor)]
+            )
+            return self.tape.bind(tensor, copy.output)
         if followed is not None:
             is_same = TensorType.of(tensor) == TensorType.of(followed)
             if not is_same or tensor.data_ptr() != followed.data_ptr():
@@ -38,6 +65,28 @@ class Arrays:
                 raise _shares_memory()
             self._shared[value] = tensor.detach(), _bytes(tensor)
 
+    def expect(self, array: Any, number: Expr) -> Value:
+        """Torch is about to make a tensor on the memory of an array whose values vary."""
+        if number.stage or not array.flags.writeable:
+            raise Unrecordable(
+                "it makes a tensor from an array that depends on another tensor",
+                "Keep it in torch.",
+            )
+        tensor = torch.from_numpy(array)
+        value = self._input(number.scope.applied(torch.from_numpy, (number,), tensor))
+        self._expected[tensor.data_ptr(), value.type] = value
+        return value
+
+    def _input(self, made: Expr) -> Value:
+        if made not in self.computed:
+            type = TensorType.of(made.hint)
+            value = self.computed[made] = Value(self.tape.graph, type)
+            path, name = hash((user_line(), len(self.computed))), by_origins(made)[:80]
+            layout = self.variables.layout_for(path, name, type.shape, type.strides, {})
+            if layout is not None:
+                self.variables.layouts[id(value)] = layout
+        return self.computed[made]
+
     def before_use(self, value: Value) -> None:
         if value.root in self._shared:
             tensor, first = self._shared[value.root]
@@ -46,6 +95,14 @@ class Arrays:
 
     def check_all(self) -> None:
         escaping = self.tape.graph.escaping()
+        if any(value.is_written for value in self.computed.values()):
+            raise _shares_memory()
+        written = [x for value, x in self.tape.outside.items() if value.is_written and x.is_cpu]
+        for known in self.variables.containers:  # A replay reads these before the graph runs.
+            if known.cls is np.ndarray and any(
+                not x.untyped_storage().resizable() for x in written
+            ):
+                raise _shares_memory()
         for value in self._shared:
             self.before_use(value)
             if value.is_written or value in escaping:

@@ -111,10 +111,6 @@ class _Stop(Exception):
 
 
 class _Trial(torch_ops.DispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
     @contextlib.contextmanager
     def pushed(self) -> Iterator[None]:
         torch_ops.push_mode(self)

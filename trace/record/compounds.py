@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch import Tensor
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.fallback import declared_form
 from eagertrace.ops.private import torch_modes
-from eagertrace.ops.registry import Args, Op, holds, leaves, map_leaves
+from eagertrace.ops.registry import POINTWISE, Args, Op, holds, leaves, map_leaves
+from eagertrace.ops.variables.expressions import Expr, same
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sources import Line, user_line
 from eagertrace.tracing.watch.listener import RAISED
+from eagertrace.tracing.watch.tracking import Tracked
 
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, Value)
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, Value, Expr)
 
 
 @dataclass
@@ -32,11 +34,12 @@ class Compound:
     source: Line | None  # Of the call, and not of the ops inside it.
     grad_enabled: bool | None = None
     problem: str | None = None  # Why a replay could not run its Python again.
+    is_torchs: bool = False  # One call of torch's C++, which makes its own checks.
 
 
 class Compounds:
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+    def __init__(self, tape: Tape, tracked: Tracked) -> None:
+        self.tape, self.tracked = tape, tracked
         self._open: list[tuple[int, int]] = []
         self._closed: list[tuple[int, Compound]] = []
 
@@ -101,7 +104,9 @@ class Compounds:
         start, changed_before = self._open.pop()
         unpacks = isinstance(result, list | tuple)
         results = result if unpacks else [result]
-        values = map_leaves(lambda x: self.tape.value(x) if isinstance(x, Tensor) else x, args)
+        values = map_leaves(
+            lambda x: self.tape.value(x) if isinstance(x, Tensor) else self.tracked.find(x), args
+        )
         outputs = [self.tape.value(item) for item in results if isinstance(item, Tensor)]
         compound = Compound(
             op, values, self.tape.nodes[start:], outputs, unpacks, name, user_line()
@@ -114,7 +119,13 @@ class Compounds:
         self._closed.append((start, compound))
         return compound
 
-    def collapse(self, *, functions: bool) -> None:
+    def add(self, start: int, compound: Compound) -> None:
+        self._closed.append((start, compound))
+
+    def functions(self) -> list[Compound]:
+        return [compound for _, compound in self._closed if compound.op.needs_autograd]
+
+    def collapse(self, pin: Callable[..., None], *, functions: bool) -> None:
         """Replace the regions by single nodes. An op that cannot be one stays as it ran."""
         gone: set[Node] = set()
         for _, compound in sorted(
@@ -128,6 +139,8 @@ class Compounds:
             if problem is None:
                 self._replace(compound)
                 gone.update(compound.nodes)
+            elif compound.is_torchs:
+                pin(*leaves(compound.args))
             elif compound.op.needs_autograd and any(
                 value.requires_grad for value in compound.outputs
             ):
@@ -146,6 +159,7 @@ class Compounds:
         node = graph.add(compound.op, compound.args, [], before=compound.nodes[0])
         node.unpacks, node.grad_enabled = compound.unpacks, compound.grad_enabled
         node.source = compound.source
+        node.is_opaque = compound.op.kind is not POINTWISE and node.varies
         owners: dict[Value, Value] = {}
         for value in compound.outputs:
             if value.root.node in inner:
@@ -171,10 +185,12 @@ def _problem(compound: Compound, outside: Container[Value]) -> str | None:
     given = {leaf for leaf in leaves(compound.args) if isinstance(leaf, Value)}
     if len(outputs) < len(compound.outputs) or any(value.node not in inner for value in outputs):
         return "returns a tensor that it was given, or one tensor twice"
-    if any(value.type.offset and value.root.node in inner for value in outputs):
+    if any(not same(value.type.offset, 0) and value.root.node in inner for value in outputs):
         return "returns a part of a larger tensor"
     for node in compound.nodes:
-        if node.op.guards or node.op.foreign or _is_shaped_by_data(node):
+        if not compound.is_torchs and (
+            node.op.guards or node.op.foreign or _is_shaped_by_data(node)
+        ):
             return "depends on values that Python reads"
         if node.is_random and not compound.op.random:
             return "draws random numbers without declaring it"

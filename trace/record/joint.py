@@ -14,10 +14,10 @@ from eagertrace.graph.autodiff.recompute import run_with_autograd
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.ops.streams import PrivateStreams
-from eagertrace.tracing.guards.plan import Lessons
 from eagertrace.tracing.record import naming
 from eagertrace.tracing.record.history import walk
 from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.watch.lessons import Lessons
 
 
 def differentiate(graph: Graph, position: int, inputs: Sequence[Tensor]) -> Joint | str:

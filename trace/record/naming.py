@@ -16,7 +16,7 @@ def use_declared_ops(graph: Graph) -> None:
             _declare(graph, node)
     _drop_bookkeeping(graph)
     for node in graph.nodes:
-        if holds(node.op.data_shaped, node.args):
+        if holds(node.op.data_shaped, node.args) and not node.is_opaque:  # That is checked already.
             _check_shapes(graph, node)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.ops.registry import Args, Op, leaves
+from eagertrace.ops.variables.expressions import Expr
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sources import user_line
 
@@ -58,7 +59,7 @@ def describe(recorder: Recorder, optimizer: Any, code: CodeType) -> list[Update]
         args: Args = {"params": params, "grads": grads}
         for name in list(op.defaults)[2:]:
             if name in op.keyword_only:
-                args[name] = recorder.watch.watched(_read_option, group, name)
+                args[name] = _option(recorder, group, name)
             elif op.signature.parameters[name].annotation == "Sequence[Tensor]":
                 args[name] = _state(recorder, group, states, name)
             else:
@@ -109,13 +110,24 @@ def _read_option(group: dict[str, Any], key: str) -> Any:
     return group.get(key)
 
 
+def _read_number(group: dict[str, Any], key: str, index: int | None) -> Any:
+    return group[key] if index is None else group[key][index]
+
+
 def _number(recorder: Recorder, group: dict[str, Any], name: str) -> Any:
-    key, index = ("betas", _BETAS[name]) if name in _BETAS else (name, None)
-    number = group[key] if index is None else group[key][index]
-    if isinstance(number, Tensor) or (name in _SWITCHES and number == 0):
-        found = recorder.watch.watched(_read_option, group, key)
-        return found if index is None else found[index]
-    return recorder.tape.number(recorder.watch.live_number(group, key, index))
+    place = ("betas", _BETAS[name]) if name in _BETAS else (name, None)
+    if name in _SWITCHES and not isinstance(group[name], Tensor) and group[name] == 0:
+        return _option(recorder, group, name)
+    number = recorder.watch.watched_number(_read_number, group, *place)
+    if isinstance(number, Expr) and type(number.hint) is not float:
+        return number.scope.calculate(float, number)
+    return number
+
+
+def _option(recorder: Recorder, group: dict[str, Any], key: str) -> Any:
+    found = recorder.watch.watched(_read_option, group, key)
+    recorder.variables.tracked.pin(found)
+    return found
 
 
 def record(recorder: Recorder, updates: list[Update]) -> None:

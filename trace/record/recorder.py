@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Collection, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_autograd, torch_catalog, torch_modes, torch_ops
 from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.settings import SharedSetting, recover
-from eagertrace.tracing.guards.plan import Lessons
+from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.tracing.record import bypass, gradients, optimizers
 from eagertrace.tracing.record.arrays import Arrays
 from eagertrace.tracing.record.autocast import Reach, has_effect
@@ -32,7 +34,11 @@ from eagertrace.tracing.record.settings import check_settings
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
-from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
+from eagertrace.tracing.variables.events import Event
+from eagertrace.tracing.variables.follower import SIZES, Follower, TorchCall
+from eagertrace.tracing.variables.whole_calls import whole_call
+from eagertrace.tracing.watch.lessons import Lessons
+from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.watch import Watch
 
 aten = torch.ops.aten
@@ -41,6 +47,13 @@ IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *gradients.HOOKS}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
 _GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
+
+_CONVERTERS = ("tensor", "as_tensor", "new_tensor", "from_numpy")
+# The attributes of a tensor that depend on its sizes.
+_SHAPED_ATTRIBUTES = {
+    name: operator.attrgetter(name)
+    for name in ("shape", "nbytes", "T", "mT", "H", "mH", "real", "imag")
+}
 
 
 def ignored(function: Any) -> Any:
@@ -60,14 +73,13 @@ class Recorder(torch_ops.DispatchMode):
         self.tape = Tape(graph)
         self.arguments = call[1:]
         self.history = History(self.tape)
-        self.compounds = Compounds(self.tape)
         self.modules = Modules(self.tape)
         self.uninitialised = UninitialisedTensors(self.tape)
-        self.arrays = Arrays(self.tape)
         self.casts = CastFinder(self.tape, self.history)
         self.reach = Reach()
         self.second_formulas = gradients.SecondFormulas(self)
         self.stands_in = guards  # For later calls. A graph that is only captured does not.
+        self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.
         self.paused = 0
         self.only_validates = False  # Torch reads values just to raise, as a later op would.
         self.copies_data = False  # The running function keeps no array that it is given.
@@ -88,10 +100,10 @@ class Recorder(torch_ops.DispatchMode):
             **dict.fromkeys(collectives(), self._collective_starts),
         }
         self.watch: Watch = Watch(*call, self, lessons, guards=guards)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import torch._dynamo, which takes a second.
+        self.variables = self.watch.notes.variables
+        self.compounds = Compounds(self.tape, self.variables.tracked)
+        self.arrays = Arrays(self.tape, self.variables)
+        self.follower = Follower(self.tape, self.variables, self.arrays)
 
     def run(self) -> Any:
         """Make the call."""
@@ -200,7 +212,7 @@ class Recorder(torch_ops.DispatchMode):
         self.inference.add(torch.is_inference_mode_enabled())
         given = op.bind(*args, **kwargs)
         if self.stands_in:
-            check_settings(self.watch.settings, op, given)
+            check_settings(self.watch.notes.settings, op, given)
         if op.overload is aten.lift_fresh.default and self.tape.find(args[0]) is None:
             return given, {}
         for leaf in leaves(given):
@@ -218,6 +230,7 @@ class Recorder(torch_ops.DispatchMode):
         elif torch.Tag.data_dependent_output in op.overload.tags and len(args) == 1:
             if not self.only_validates:
                 self.tape.check(args["input"], result)
+            self._follow(Event(op, args, None, result))
         else:
             node = self.tape.call(op, given, args, result)
             if self._reads_data and op.overload is aten.detach.default:
@@ -227,6 +240,13 @@ class Recorder(torch_ops.DispatchMode):
             self.uninitialised.after_op(node, result)
             if state:
                 node.become(autocast.under_autocast(node.op, state), node.args)
+                self.follower.lose(self.follower.running)
+            is_number = isinstance(result, int | float | complex)
+            self._follow(Event(op, node.args, node, result if is_number else None))
+
+    def _follow(self, event: Event) -> None:
+        if self.variables.is_active:
+            self.follower.saw(event)
 
     # What the watcher tells
 
@@ -248,14 +268,74 @@ class Recorder(torch_ops.DispatchMode):
     ) -> After | None:
         if cls := torch_catalog.applied_function(function):
             return self.attempt(self._function_starts, cls, args, kwargs)
-        after = self.attempt(bypass.before_call, self, function, args, kwargs)
-        return self.reach.calls(getattr(function, "__name__", ""), after)
+        waiting = Call(function, args, kwargs)
+        waiting.after = self.attempt(bypass.before_call, self, function, args, kwargs)
+        if self.variables.is_active and (after := self.attempt(self._call_starts, waiting)):
+            waiting.then(after)
+        return self.reach.calls(getattr(function, "__name__", ""), waiting.after)
+
+    def _call_starts(self, call: Call) -> After | None:
+        name, tracked = getattr(call.function, "__name__", ""), self.variables.tracked
+        if name in SIZES and call.args and isinstance(call.args[0], Tensor):
+            return self.follower.size_of(name, *call.args, **call.kwargs)
+        if name in _CONVERTERS and not isinstance(
+            data := [*call.args[name == "new_tensor" :], None][0], Tensor
+        ):
+            number = tracked.expression(data)
+            if isinstance(number, Expr) and type(data) is np.ndarray:
+                self.arrays.expect(data, number)
+                return None
+            if isinstance(number, Expr) and not number.stage:
+                self.arrays.data = number
+                return lambda _: setattr(self.arrays, "data", None)
+        outer, start = self.follower.running, len(self.tape.nodes)
+        running = self.follower.start(call.function, call.args, call.kwargs)
+        return lambda result: self.attempt(self._call_ends, running, outer, start, result)
+
+    def _call_ends(self, call: TorchCall, outer: TorchCall | None, start: int, result: Any) -> None:
+        torch_ops.remove_mode(self)
+        try:
+            is_followed = self.follower.end(call, outer, result)
+        finally:
+            torch_ops.push_mode(self)
+        if not is_followed:
+            nodes = self.tape.nodes[start:]
+            if compound := whole_call(self.follower.types, call, nodes, result):
+                self.compounds.add(start, compound)
+            else:
+                self.follower.lose(call)
+
+    def lose_track(self) -> None:
+        for variable in self.variables.scope.variables:
+            if type(variable.hint) is int:
+                self.variables.scope.pin(variable)
+
+    def read_number(self, tensor: Tensor, *, is_list: bool) -> Any:
+        return self.attempt(self._read_number, tensor, is_list)
+
+    def _read_number(self, tensor: Tensor, is_list: bool) -> Variable:
+        copy, variables = self.tape.value(tensor), self.variables
+        assert copy.node is not None
+        if not is_list:
+            self.follower.types.pin(copy)
+        origin = f"{copy.node.inputs[0].name or 'input'}.{'tolist' if is_list else 'item'}()"
+        value = tensor.tolist() if is_list else tensor.item()
+        variable = variables.scope.variable(value, origin, is_late=True)
+        self.readings[variable] = copy
+        if not (tensor.is_floating_point() or variables.lessons.values_vary):
+            variables.tracked.reluctant.add(variable)
+        return variable
 
     def tensor_attribute(
         self, tensor: Tensor, name: str, *, store: bool, value: Any = None
-    ) -> None:
+    ) -> After | None:
         self._reads_data = name == "data" and not store and not self.paused
         self.attempt(bypass.before_attribute, self, tensor, name, store, value)
+        if store or not self.variables.is_active or name not in _SHAPED_ATTRIBUTES:
+            return None
+        if name in SIZES:
+            return self.attempt(self.follower.size_of, name, tensor)
+        return self.attempt(self._call_starts, Call(_SHAPED_ATTRIBUTES[name], (tensor,), {}))
 
     def _module_starts(self, frame: FrameType) -> After:
         self.modules.enter(frame.f_locals["self"])

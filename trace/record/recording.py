@@ -17,18 +17,25 @@ from eagertrace.graph.ir.signature import Signature
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.runtime.python import Run
 from eagertrace.ops.private.torch_tensors import version_of
-from eagertrace.tracing.guards.binding import Binding, Layout
+from eagertrace.ops.variables.scope import Scope
+from eagertrace.ops.variables.text import by_origins
+from eagertrace.tracing.guards.assembly import bind
+from eagertrace.tracing.guards.binding import Binding, Unguarded
+from eagertrace.tracing.guards.numbers import ComputedInput
 from eagertrace.tracing.record import naming, optimizers
 from eagertrace.tracing.record.casts import CachedCasts
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.signatures import signature_of
 from eagertrace.tracing.record.tape import Unrecordable
+from eagertrace.tracing.variables.settling import Settling
+from eagertrace.tracing.watch.variables import TensorLayout
 
 
 @dataclass
 class Recording:
     graph: Graph
     binding: Binding
+    scope: Scope
     differentiable: list[int] = field(default_factory=list)  # Outputs that a backward can follow.
     spent: list[int] = field(default_factory=list)  # Outputs that one has been through.
     unversioned: set[str] = field(default_factory=set)
@@ -70,7 +77,7 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
 
     A `standalone` graph may later be run with gradients that this call did not ask for.
     """
-    binding = recorder.watch.finish(result, list(recorder.tape.outside.values()))
+    binding = bind(recorder.watch, result, list(recorder.tape.outside.values()))
     if binding is None:
         return None
     return recorder.attempt(_assemble, recorder, binding, result, standalone)
@@ -79,9 +86,9 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
 def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: bool) -> Recording:
     tape, history, graph = recorder.tape, recorder.history, recorder.tape.graph
     recorder.uninitialised.settle_all()
-    inputs, fixed, outputs = binding.take_examples()
-    recording = Recording(graph, binding)
-    _declare_outside(recorder, binding.names, inputs, fixed)
+    inputs, fixed, outputs, numbers = binding.take_examples()
+    recording = Recording(graph, binding, recorder.variables.scope)
+    _declare_outside(recorder, inputs, fixed)
     recording.differentiable, recording.spent = history.classify(outputs)
     results = [tape.value(tensor) for tensor in outputs]
     for position in recording.spent:
@@ -102,54 +109,81 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     }
     recorder.modules.name_nodes()
     keeps_functions = bool(recording.differentiable) or (standalone and not history.has_backward)
-    recorder.compounds.collapse(functions=keeps_functions)
+    settling = Settling(recorder.follower.types, recorder.readings)
+    for compound in recorder.compounds.functions() if keeps_functions else ():
+        settling.hide(compound.nodes)
+    settling.apply_types()
+    recorder.compounds.collapse(settling.pin, functions=keeps_functions)
     naming.use_declared_ops(graph)
+    count = len(outputs)
+    graph.outputs = [
+        *graph.outputs[:count],
+        *settling.place_conditions(numbers),
+        *graph.outputs[count:],
+    ]
+    binding.computed += _computed_tensors(recorder)
+    binding.computed += map(ComputedInput, settling.take_inputs())
+    try:
+        binding.verify()
+    except LookupError as error:
+        raise Unrecordable(f"it uses a number that a replay could not get: {error}", "") from None
     recorder.modules.name_results()
     graph.drop_unused_constants()
     _refuse_risks_after_foreign_ops(graph)
     verify(graph)
     recording.casts = recorder.casts.found()
     call = *recorder.arguments, result
-    graph.interface.signature = signature = signature_of(
-        graph, binding.layout, call, inputs, outputs
-    )
-    graph.interface.call = functools.partial(_call, binding.layout, signature)
-    graph.interface.feed = functools.partial(_feed, binding.layout, signature)
+    unguarded = binding.unguarded()
+    signature = signature_of(graph, unguarded, call, list(inputs.values()), outputs)
+    graph.interface.signature = signature
+    graph.interface.call = functools.partial(_call, unguarded, signature)
+    graph.interface.feed = functools.partial(_feed, unguarded, signature)
     return recording
 
 
 def _call(
-    layout: Layout,
+    unguarded: Unguarded,
     signature: Signature,
     run: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     """Run a graph on arguments that are nested as the recorded call's were."""
-    return layout.result(run(_feed(layout, signature, args, kwargs)), args, kwargs)
+    signature.check_fixed(args, kwargs)
+    return unguarded.call(lambda *inputs: run(dict(zip(signature.inputs, inputs))), args, kwargs)
 
 
 def _feed(
-    layout: Layout, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+    unguarded: Unguarded, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
     signature.check_fixed(args, kwargs)
-    return dict(zip(signature.inputs, layout.inputs(args, kwargs)))
+    return dict(zip(signature.inputs, unguarded.inputs(args, kwargs)))
 
 
 def _declare_outside(
-    recorder: Recorder, names: list[str], inputs: list[Any], fixed: dict[str, Tensor]
+    recorder: Recorder, inputs: dict[str, Tensor], fixed: dict[str, Tensor]
 ) -> None:
     tape, graph = recorder.tape, recorder.tape.graph
-    for name, example in zip(names, inputs):
-        value = tape.first_value(example) if isinstance(example, Tensor) else tape.number(name)
-        graph.inputs.append(value)
+    for name, example in inputs.items():
+        graph.inputs.append(value := tape.first_value(example))
         graph.claim(value, name)
+    for made, value in recorder.arrays.computed.items():
+        graph.inputs.append(value)
+        graph.claim(value, by_origins(made)[:80])
     for name, tensor in fixed.items():
         value = tape.first_value(tensor)
         value.data = tensor
         graph.constants.append(value)
         graph.claim(value, name_of(tensor) or name)
     optimizers.name_state(recorder)
+
+
+def _computed_tensors(recorder: Recorder) -> list[ComputedInput]:
+    found = []
+    for made, value in recorder.arrays.computed.items():
+        seen = TensorLayout(tuple(made.hint.shape), made.hint.stride())
+        found.append(ComputedInput(made, recorder.variables.layouts.get(id(value), seen)))
+    return found
 
 
 def _settle_flags(recorder: Recorder, recording: Recording) -> None:

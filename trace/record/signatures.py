@@ -9,12 +9,12 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Opaque, Signature, Slot, describe, opaque, parts
-from eagertrace.tracing.guards.binding import Layout
+from eagertrace.tracing.guards.binding import Unguarded
 
 
 def signature_of(
     graph: Graph,
-    layout: Layout,
+    unguarded: Unguarded,
     call: tuple[tuple[Any, ...], dict[str, Any], Any],
     inputs: Sequence[Any],
     outputs: Sequence[Tensor],
@@ -35,9 +35,9 @@ def signature_of(
     numbers = [value.name for value in graph.inputs if value.is_number]
     signature = Signature(
         [value.name for value in graph.inputs],
-        {name: describe(x, in_arguments) for name, x in layout.by_name(args, kwargs).items()},
+        {name: describe(x, in_arguments) for name, x in unguarded.by_name(args, kwargs).items()},
         describe(result, in_result),
-        lambda: dict(zip(numbers, layout.numbers())),
+        lambda: dict(zip(numbers, unguarded.outside_numbers())),
     )
     found = [part for tree in signature.arguments.values() for _, part in parts(tree)]
     reached = {part.position for part in found if isinstance(part, Slot)}

@@ -11,7 +11,7 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.ir.types import NUMBER, TensorType
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import fallback_op, pure_twin
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.private.torch_tensors import storage_id
@@ -37,7 +37,6 @@ class Tape:
         self.modules: list[Any] = []  # For each node.
         self.reshapes_in_place = False  # That is recorded as a view, which counts as no write.
         self._first: dict[int, Value] = {}
-        self._numbers: dict[str, Value] = {}
         self._ambient_grad = torch.is_grad_enabled()
         # Weak, since autograd decides by reference counts whether to copy a gradient.
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
@@ -64,10 +63,6 @@ class Tape:
     def first_value(self, tensor: Tensor) -> Value:
         """What an outside tensor was when the call began."""
         return self._first[id(tensor)] if id(tensor) in self._first else self.value(tensor)
-
-    def number(self, name: str) -> Value:
-        """A Python number that is an input."""
-        return self._numbers.setdefault(name, Value(self.graph, NUMBER))
 
     def values(self, args: Args) -> Args:
         return map_leaves(self._operand, args)

@@ -71,7 +71,7 @@ def finish(
         graph.claim(value, name_of(tensor) or names.get(id(tensor), "constant"))
     graph.outputs = [result for result in results if type(result) is Value]
     follower.modules.name_nodes()
-    follower.compounds.collapse(functions=False)
+    follower.compounds.collapse(print, functions=False)
     for value, function in tape.custom.items():
         if value.node is not None and not value.node.op.whole:
             advice = "Capture under torch.no_grad(), or call it in an op made with ops.define."

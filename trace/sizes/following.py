@@ -30,6 +30,7 @@ from eagertrace.ops.private import (
     torch_tensors,
 )
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
+from eagertrace.ops.variables.scope import Scope
 from eagertrace.tracing import flags
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.compounds import Compounds
@@ -39,6 +40,7 @@ from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.spelling import Spelling, lstm_layer
 from eagertrace.tracing.sizes.terms import Sizes, Term
 from eagertrace.tracing.sources import Line, user_line
+from eagertrace.tracing.watch.tracking import Tracked
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 LONGEST_NAME = 40  # Of a size that is worked out from others.
@@ -167,15 +169,11 @@ class Follower(torch_ops.DispatchMode):
     def __init__(self, name: str, forced: Mapping[Term, bool]) -> None:
         super().__init__()
         self.tape, self.decisions = SymbolicTape(name), Decisions(forced)
-        self.modules, self.compounds = Modules(self.tape), Compounds(self.tape)
+        self.modules, self.compounds = Modules(self.tape), Compounds(self.tape, Tracked(Scope()))
         self.fake_mode = torch_fakes.fake_mode(self.decisions)
         self.examples: dict[Value, Tensor] = {}  # The real tensor behind each input.
         self.roots: dict[int, nn.Module] = {}  # The outermost modules that ran.
         self._twins: dict[Value, Tensor] = {}  # Real tensors must not reach an op that writes.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def input(self, name: str, example: Tensor, shape: list[Any]) -> Tensor:
         with self.fake_mode:

@@ -62,7 +62,7 @@ def read_attribute(notes: Notes, owner: Any, name: str) -> None:
         _read_own(notes, known, name, is_inherited=found is not ABSENT)
     if found is ABSENT and known is not None:
         _check_fallback(notes, known, name)
-    if known is not None and notes.changed_reads == changed_reads:
+    if known is not None and notes.changed_reads == changed_reads and not notes.is_unsettled:
         notes.seen.add((id(owner), name))
 
 
@@ -130,7 +130,7 @@ def read_field(notes: Notes, owner: Any, descriptor: Any) -> None:
     if name == "__class__":
         return
     if kind is TENSOR and descriptor.__objclass__ is torch_catalog.TensorBase:
-        notes.listener.tensor_attribute(owner, name, store=False)
+        notes.after = notes.listener.tensor_attribute(owner, name, store=False)
         if known is not None:
             read_tensor_field(notes, known, descriptor)
     elif kind is CLASS and name == "__dict__":
@@ -224,10 +224,12 @@ def write_field(notes: Notes, owner: Any, descriptor: Any, value: Any) -> None:
 
 def read_item(notes: Notes, owner: Any, key: Any) -> None:
     """`owner[key]`, for anything but a tensor."""
+    notes.tracked.pin(key)
     if type(owner) is types.MappingProxyType:
         owner = contents(owner)[0]
     known = notes.outside.get(id(owner))
     if known is None:
+        notes.look(owner)
         if type(owner) is contextvars.Context:
             read_context_variable(notes, key)
         elif notes.kind(type(owner)) is OPAQUE:
@@ -236,7 +238,13 @@ def read_item(notes: Notes, owner: Any, key: Any) -> None:
         may_add = issubclass(known.cls, collections.defaultdict)
         if notes.by_key(known, key) and may_add and not dict.__contains__(owner, key):
             notes.write(places.item, known, key)
-    elif known.cls is list and type(key) is int and not known.whole:
+    elif type(key) is int and -len(notes.deferred.appended.get(known, ())) <= key < 0:
+        return  # The call has put it there itself.
+    elif (
+        known.cls is list
+        and type(key) is int
+        and not (known.whole or known in notes.deferred.owners)
+    ):
         notes.note(places.element, known, key)
     else:
         notes.look(owner)
@@ -251,15 +259,24 @@ def read_membership(notes: Notes, owner: Any, key: Any) -> None:
         read_item(notes, owner, key)
     elif not issubclass(type(owner), (set, frozenset)):
         notes.hand(owner, key)
-    elif known is not None and known.cls is set and not known.whole and notes.token(key):
+    elif (
+        known is not None
+        and known.cls is set
+        and not known.whole
+        and known not in notes.deferred.owners
+        and notes.token(key)
+    ):
         notes.note(places.member, known, key)
     else:
         notes.look(owner)
         notes.look(key)
+    notes.tracked.pin(key)
+    notes.variables.unclaimed.clear()  # That a number is there does not depend on its value.
 
 
 def write_item(notes: Notes, owner: Any, key: Any) -> None:
     """`owner[key] = ...` as a C class does it, for anything but a tensor."""
+    notes.tracked.pin(key)
     known = notes.outside.get(id(owner))
     if known is not None and known.kind is DICT and notes.token(key) is not None:
         notes.write(places.item, known, key)
@@ -279,7 +296,7 @@ def read_global(notes: Notes, frame: types.FrameType, name: str) -> None:
     notes.by_key(notes.adopt(frame.f_globals, ""), name)
     if name not in frame.f_globals:
         notes.by_key(notes.adopt(frame.f_builtins, ""), name)
-    if notes.changed_reads == changed_reads:
+    if notes.changed_reads == changed_reads and not notes.is_unsettled:
         notes.seen.add((name, id(frame.f_globals)))
 
 

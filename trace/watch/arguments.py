@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -110,21 +110,34 @@ def _too_large(how: str) -> Refused:
     )
 
 
+class Arguments(NamedTuple):
+    roots: tuple[Known, Known]  # The positional arguments, and those by keyword.
+    tensors: dict[str, Tensor]
+    # What the function is given. Numbers that vary are tracked.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 def note_arguments(
     notes: Notes, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Known, Known, dict[str, Tensor]]:
+) -> Arguments:
     """Guard the arguments, and the way to each tensor in them."""
     positional = Known(args, "", None, None, "positional arguments")
     by_keyword = Known(kwargs, "", None, None, "keyword arguments")
-    notes.note(places.length, positional, tuple)
+    positional.path = by_keyword.path = 0
+    notes.note(places.count, positional)
     notes.note(places.keywords, by_keyword)
     given: list[tuple[Known, Any]] = [(positional, key) for key in enumerate(names)]
     given += [(by_keyword, (name, name)) for name in kwargs]
     search, tensors = _Search(), {}
+    passed: dict[Any, Any] = {}
     for owner, key in given:
         search.found = []
         search.walk(places.argument(owner.value, key), ())
-        notes.note(places.argument, owner, key)
+        passed[key[0]] = notes.note(places.argument, owner, key)
+        if notes.variables.unclaimed:
+            variable = notes.variables.places[notes.variables.unclaimed.pop()]
+            passed[key[0]] = notes.tracked.track(passed[key[0]], variable)
         for path, tensor in search.found:
             for step in path:
                 _note_step(notes, *step)
@@ -132,7 +145,8 @@ def note_arguments(
             while name in tensors:
                 name += "_"
             tensors[name] = tensor
-    return positional, by_keyword, tensors
+    by_position = tuple(passed.pop(position) for position in range(len(args)))
+    return Arguments((positional, by_keyword), tensors, by_position, passed)
 
 
 def _note_step(notes: Notes, owner: Any, reader: Reader, key: Any) -> None:
@@ -145,34 +159,36 @@ def _note_step(notes: Notes, owner: Any, reader: Reader, key: Any) -> None:
         notes.note(reader, known, key)
 
 
-def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """A cheap key for the kind of call, which holds no tensor.
+def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Hashable]:
+    """Two cheap keys for a call, which hold no tensor: its kind, and its sizes and numbers.
 
-    Calls that one graph can serve have equal keys. So plain values inside containers are left out:
+    Calls that one graph can serve are of one kind. So plain values inside containers are left out:
     they are guarded only if they are read.
     """
-    key: list[Any] = [torch.is_grad_enabled(), *kwargs]
+    kind: list[Any] = [torch.is_grad_enabled(), *kwargs]
+    numbers: list[Any] = []
     for value in (*args, *kwargs.values()):
         cls = type(value)
-        if cls is np.ndarray or (cls is Tensor and not value.is_nested):
-            key.append((value.shape, value.dtype))
-        elif cls in PLAIN_CLASSES:
-            key.append((cls, value if cls in _HASHED_BY_VALUE else repr(value)))
+        kind.append(cls)
+        if cls in PLAIN_CLASSES:
+            (kind if cls is bool else numbers).append(value if cls in _HASHED else repr(value))
         elif is_model(cls):
-            key.append((cls, id(value)))
+            kind.append(id(value))
         else:
-            key.append(_nested_signature(value))
-    return tuple(key)
+            for array in (value,) if cls is Tensor or cls is np.ndarray else _tensors_in(value):
+                shape = () if getattr(array, "is_nested", False) else array.shape
+                kind += array.dtype, len(shape)
+                numbers.append(shape)
+    return tuple(kind), tuple(numbers)
 
 
-_HASHED_BY_VALUE = frozenset({type(None), bool, int, str, bytes})
+_HASHED = frozenset({type(None), bool, int, str, bytes})
 
 
-def _nested_signature(value: Any) -> tuple[Any, ...]:
+def _tensors_in(value: Any) -> list[Tensor]:
     search = _Search()
     try:
         search.walk(value, ())
     except Refused:
-        return type(value), None
-    shapes = [None if each.is_nested else (each.shape, each.dtype) for _, each in search.found]
-    return type(value), *shapes
+        return []
+    return [tensor for _, tensor in search.found]

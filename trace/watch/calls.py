@@ -23,10 +23,13 @@ import numpy as np
 import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
-from eagertrace.tracing.watch import access, effects, rules
-from eagertrace.tracing.watch.effects import Call
+from eagertrace.ops.variables.expressions import minimum
+from eagertrace.tracing.watch import access, arithmetic, draws, effects, output, readings, rules
+from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.places import Place
 from eagertrace.tracing.watch.rules import Rule, blind, impure, inspect, shallow
+from eagertrace.tracing.watch.tracking import can_vary
 from eagertrace.tracing.watch.values import (
     ABSENT,
     C_FUNCTIONS,
@@ -46,11 +49,69 @@ from eagertrace.tracing.watch.values import (
 )
 
 
-def judge(notes: Notes, call: Call) -> None:
-    """Note what a call is about to read, or refuse it."""
+def is_followed(function: Any) -> bool:
+    """Whether it is Python that is watched as it runs, and so needs no rule."""
+    return type(function) is types.FunctionType and function not in _PYTHON_RULES
+
+
+def judge_call(
+    notes: Notes, frame: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Call | None:
+    """The call, if it has a rule."""
+    call = Call(function, args, kwargs)
+    call.frame = frame
+    return call if judge(notes, call) else None
+
+
+def judge(notes: Notes, call: Call) -> bool:
+    """Note what a call is about to read, or refuse it. False if there is no rule for it."""
     rule = resolve(notes, call)
-    if rule is not None:
+    if rule is None:
+        return False
+    if notes.guards and readings.is_reading(call.function, call.args, call.kwargs):
+        rule = effects.reading_rule(notes, call) or rule
+    if not _follows_numbers(notes, call, rule):
         rule(notes, call)
+    call.loads = rule in _LOADING
+    if rule is rules.size and call.function is len:
+        _track_length(notes, call)
+    elif call.function is hasattr or rule is rules.contains:
+        notes.variables.unclaimed.clear()
+    return True
+
+
+def _follows_numbers(notes: Notes, call: Call, rule: Rule) -> bool:
+    """Track the result of a pure function. Any other use of a number that varies pins it."""
+    tracked, values = notes.tracked, (*call.args, *call.kwargs.values())
+    is_pure = rule is deep or rule is inspect or rule is rules.format_string
+    if values and id(values[0]) in tracked.objects:
+        is_pure |= call.function in (len, bool, getattr)
+    if is_pure and any(tracked.holds(x) or arithmetic.is_live(notes, x) for x in values):
+        return arithmetic.compute(notes, call, call.function, call.args, call.kwargs)
+    if tracked.objects:
+        first_kept = _FIRST_KEPT.get(rule)
+        tracked.pin(values if first_kept is None else call.args[:first_kept])
+    return False
+
+
+def length_of(notes: Notes, place: Place) -> Any:
+    """The length of a container, if that is a variable. The call may have added to it."""
+    length = notes.variables.places[place] + len(notes.deferred.appended.get(place.owner, ()))
+    limit = getattr(place.owner.value, "maxlen", None)
+    return length if limit is None else minimum(length, limit)
+
+
+def _track_length(notes: Notes, call: Call) -> None:
+    """`len` makes a new int of what `__len__` returns."""
+    variables = notes.variables
+    length = length_of(notes, variables.unclaimed.pop()) if variables.unclaimed else None
+    if length is not None or variables.is_active:
+        call.keeps = True
+        call.then(
+            lambda result: notes.tracked.replace_result(
+                result, notes.tracked.find(call.returned) if length is None else length
+            )
+        )
 
 
 def judge_unseen(notes: Notes, call: Call, iterable: Any) -> Call:
@@ -58,7 +119,7 @@ def judge_unseen(notes: Notes, call: Call, iterable: Any) -> Call:
     function = call.function
     rule = resolve(notes, call)
     if rule is None:
-        call.consumes = True
+        call.consumes = call.keeps = True
     elif rule is effects.tensor_function:
         effects.tensor_function_of_numbers(notes, call, iterable)
     else:
@@ -74,7 +135,9 @@ def resolve(notes: Notes, call: Call) -> Rule | None:
         function = call.function
         cls = type(function)
         if cls is types.FunctionType:
-            return None
+            return _PYTHON_RULES.get(function)
+        if id(function) in _DRAWS:
+            return draws.draw
         if cls is types.MethodType:
             call.function, call.args = function.__func__, (function.__self__, *call.args)
         elif cls in C_FUNCTIONS:
@@ -122,7 +185,7 @@ def _function_rule(notes: Notes, call: Call) -> Rule:
     for base in mro_of(type(owner)):
         if type(class_dict(base).get(name)) in C_METHODS:
             call.function, call.args = class_dict(base)[name], (owner, *call.args)
-            return _method_rule(base, name)
+            return draws.draw if id(call.function) in _DRAWS else _method_rule(base, name)
     if not issubclass(type(owner), type):
         return impure
     if torch_catalog.applied_function(function):
@@ -197,7 +260,10 @@ def _check_callback(notes: Notes, function: Any) -> None:
     call = Call(function, (), {})
     rule = resolve(notes, call)
     if rule is effects.tensor_function and effects.only_dispatches(call.function):
+        notes.listener.lose_track()
         notes.activity += 1
+    elif rule is rules.grow:
+        notes.hand(*call.args)
     elif rule in _CALLBACK_RULES or function is type or _is_lookup(rule, call):
         notes.hand(*call.args, *call.kwargs.values())
     elif rule is impure:
@@ -228,10 +294,30 @@ def subscript(notes: Notes, call: Call) -> None:
     owner, key = call.args[:2]
     if issubclass(type(owner), torch.Tensor):
         call.function = lookup(type(owner), "__getitem__")
-        return judge(notes, call)
+        judge(notes, call)
+        return
+    if _is_computed_item(notes, owner, key) and arithmetic.compute(
+        notes, call, operator.getitem, (owner, key), {}
+    ):
+        return
     if issubclass(type(owner), collections.defaultdict):
         check_factory(notes, owner)
     access.read_item(notes, owner, key)
+
+
+def _is_computed_item(notes: Notes, owner: Any, key: Any) -> bool:
+    """Whether a replay should look a number up anew, as in `rates[t]` or `losses[-10:]`."""
+    tracked = notes.tracked
+    if type(owner) in (np.ndarray, str):
+        return tracked.holds(owner) or tracked.holds(key)
+    if type(key) is slice:
+        return type(owner) is list and arithmetic.is_live(notes, owner)
+    if id(key) not in tracked.objects or type(owner) not in (list, tuple, collections.deque, dict):
+        return False
+    try:
+        return can_vary(owner[key])
+    except (LookupError, TypeError):
+        return False
 
 
 def store_subscript(notes: Notes, call: Call) -> None:
@@ -265,7 +351,7 @@ def _rules(rule: Rule, names: str) -> dict[str, Rule]:
 
 _ATTRIBUTE_METHODS = {
     "__getattribute__": rules.get_attribute,
-    "__setattr__": rules.on_first(3, access.write_attribute_directly),
+    "__setattr__": rules.set_attribute_directly,
     "__delattr__": rules.on_first(2, access.write_attribute_directly),
     **_rules(rules.all_attributes, "__reduce_ex__ __reduce__ __getstate__"),
 }
@@ -274,18 +360,19 @@ _CONTAINER_METHODS = {
     "__contains__": rules.contains,
     "__getitem__": subscript,
     **_rules(rules.items, "copy keys values items __iter__ __reversed__"),
-    **_rules(rules.change, "append appendleft insert add pop popleft popitem clear reverse rotate"),
+    **_rules(rules.grow, "append appendleft add extend __iadd__"),
+    **_rules(rules.change, "insert pop popleft popitem clear reverse rotate"),
     **_rules(rules.change, "discard move_to_end __delitem__"),
-    **_rules(rules.extend, "extend extendleft __iadd__ __init__"),
+    **_rules(rules.extend, "extendleft __init__"),
 }
 _DICT_METHODS = _CONTAINER_METHODS | {
     "get": rules.get,
     "pop": rules.pop,
     "setdefault": rules.set_default,
-    "__setitem__": rules.on_first(2, access.write_item),
+    "__setitem__": rules.set_item,
     **_rules(rules.pairs, "update __init__ __or__ __ior__"),
 }
-_LIST_METHODS = _CONTAINER_METHODS | {"__setitem__": rules.extend}
+_LIST_METHODS = _CONTAINER_METHODS | {"__setitem__": rules.set_element}
 _TYPE_METHODS = _rules(blind, "__instancecheck__ __subclasscheck__ __or__ __ror__ mro __repr__")
 _TYPE_METHODS["__call__"] = _construct
 _BINDERS = (types.FunctionType, classmethod, staticmethod, *C_METHODS)
@@ -302,6 +389,7 @@ _METHODS: dict[type, tuple[dict[str, Rule], Rule]] = {
     **dict.fromkeys(FIELDS, (_rules(rules.descriptor, "__get__ __set__"), impure)),
     **dict.fromkeys((property, *TYPE_FORMS), ({}, blind)),
     str: (_rules(rules.format_string, "format format_map"), inspect),
+    **dict.fromkeys(output.STREAMS, (_rules(output.stream_method, "write flush"), impure)),
     types.GeneratorType: ({}, rules.items),
     np.ndarray: (_rules(impure, "tofile dump"), deep),
     np.generic: (_rules(impure, "tofile dump"), deep),
@@ -325,7 +413,8 @@ _CONSTRUCTORS: dict[type, Rule] = {
     **dict.fromkeys((staticmethod, classmethod, types.GenericAlias), blind),
     **dict.fromkeys((operator.itemgetter, operator.attrgetter, types.MappingProxyType), blind),
     **dict.fromkeys((threading.local, contextvars.Context), blind),
-    **dict.fromkeys((list, tuple, set, frozenset, collections.deque), shallow),
+    **dict.fromkeys((list, tuple, collections.deque, torch.Size), shallow),
+    **dict.fromkeys((set, frozenset), rules.hashes),
     **dict.fromkeys((zip, enumerate, reversed), shallow),
     **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), rules.pairs),
     **dict.fromkeys((map, filter), deep),
@@ -337,7 +426,24 @@ _CONSTRUCTORS: dict[type, Rule] = {
 # C code may call functions with these rules, once all that it could pass to them is guarded.
 _CALLBACK_RULES: set[Rule] = {blind, shallow, deep, inspect, _iter, effects.covered, rules.identity}
 _CALLBACK_RULES |= {rules.pairs, rules.items, rules.size, rules.get, rules.contains}
-_CALLBACK_RULES |= {rules.change, rules.extend, rules.item_getter}
+_CALLBACK_RULES |= {rules.change, rules.extend, rules.item_getter, rules.hashes}
+_DRAWS = {id(method): method for method in draws.methods()}
+_PYTHON_RULES: dict[Any, Rule] = {
+    **{method: draws.draw for method in _DRAWS.values() if type(method) is types.FunctionType},
+    cpython_private.LOG_METHOD: output.logged,
+}
+# The rules whose result is what they read.
+_LOADING = (rules.get, rules.get_attribute, rules.set_default, subscript)
+# From which argument on a rule only passes numbers on, or else sees to those that vary itself.
+_FIRST_KEPT: dict[Any, int] = {
+    **dict.fromkeys((blind, shallow, _iter, subscript, store_subscript, rules.type_of), 0),
+    **dict.fromkeys((rules.grow, rules.set_item, rules.set_element, rules.extend), 0),
+    **dict.fromkeys((rules.pairs, rules.items, rules.size, effects.advance, _construct), 0),
+    **dict.fromkeys((effects.tensor_function, effects.autograd_function, draws.draw), 0),
+    **dict.fromkeys((output.printed, output.stream_method, output.logged, _run_in_context), 0),
+    **dict.fromkeys((rules.get, rules.pop, rules.set_default, rules.get_attribute), 2),
+    **dict.fromkeys((rules.set_attribute, rules.set_attribute_directly, rules.descriptor), 2),
+}
 
 
 @functools.cache
@@ -348,7 +454,8 @@ def _function_rules() -> dict[int, Rule]:
         **_rules(inspect, "abs all any ascii bin chr divmod format hex oct ord pow repr round sum"),
         **_rules(deep, "max min sorted"),
         **_rules(rules.get_attribute, "getattr hasattr"),
-        "setattr": rules.on_first(3, access.write_attribute),
+        "setattr": rules.set_attribute,
+        "print": output.printed,
         "delattr": rules.on_first(2, access.write_attribute),
         "len": rules.size,
         "iter": _iter,

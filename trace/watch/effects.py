@@ -1,5 +1,6 @@
 """Rules for the C functions that do more than compute: those of torch, caches and warnings."""
 
+import functools
 import re
 import sys
 import types
@@ -12,8 +13,9 @@ import torch
 
 from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.watch import access, places, readings
-from eagertrace.tracing.watch.listener import RAISED, After
+from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.tracking import MAX_ITEMS
 from eagertrace.tracing.watch.values import ABSENT, Refused, title
 
 _GETTER = re.compile(r"_*(?:[a-z]+_)?(?:get|is|has|are)(?:_|[A-Z])|.*_(?:enabled|available)$")
@@ -23,23 +25,11 @@ _DISPATCHING = {"cat", "stack", "matmul", "mm", "detach", "flatten", "zeros_like
 _DISPATCHING |= {"contiguous", "t", "squeeze", "unsqueeze"}
 
 
-class Call:
-    """A call that is about to be made, and what the watcher is to do while it runs."""
-
-    __slots__ = ("after", "args", "consumes", "frame", "function", "kwargs", "unwatched")
-
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
-        self.frame: Any = None
-        self.after: After | None = None
-        self.consumes = False  # C code goes through what the Python code that it calls returns.
-        self.unwatched = False  # The Python code that it calls does not matter.
-
-
 def tensor_function(notes: Notes, call: Call) -> None:
     notes.activity += 1
     call.consumes = True
-    notes.hand(*call.args[_follows_array(notes, call) :], *call.kwargs.values())
+    # The recorder sees to the numbers that vary.
+    notes.hand(*call.args[_follows_array(notes, call) :], *call.kwargs.values(), pins=False)
     if call.function is torch.nn.functional.scaled_dot_product_attention:
         for getter in torch_catalog.ATTENTION_SWITCHES:  # They decide which ops it comes down to.
             access.ask_again(notes, getter, (), {}, title(getter))
@@ -66,6 +56,7 @@ def _follows_array(notes: Notes, call: Call) -> bool:
 
 def tensor_function_of_numbers(notes: Notes, call: Call, iterable: Any) -> None:
     """`function(*iterable)`, where the recorder cannot be shown what the iterable gives."""
+    notes.listener.lose_track()
     tensor_function(notes, call)
     told, activity = call.after, notes.activity
     notes.hand(iterable)
@@ -80,6 +71,36 @@ def tensor_function_of_numbers(notes: Notes, call: Call, iterable: Any) -> None:
             )
 
     call.after = after
+
+
+def reading_rule(notes: Notes, call: Call) -> Callable[[Notes, Call], None] | None:
+    """For `x.item()` and the like. Without one, each replay checks that the value is the same."""
+    (tensor,), route = call.args, notes.route() if notes.route else None
+    if route is not None and readings.cannot_fail(call.function, tensor):
+        return functools.partial(read_for_result, route)
+    is_numbers = tensor.dtype is not torch.bool and not readings.shares_memory(call.function)
+    return read_number if is_numbers and 0 < tensor.numel() <= MAX_ITEMS else None
+
+
+def read_number(notes: Notes, call: Call) -> None:
+    """The value becomes a variable, which the graph reads."""
+    (tensor,) = call.args
+    notes.hand(tensor)
+    snapshot = notes.listener.snapshot(tensor)
+    notes.listener.paused += 1
+
+    def after(value: Any) -> None:
+        if value is RAISED:
+            raise Refused("it carries on after reading a tensor has raised", "Let it raise.")
+        number = notes.listener.read_number(snapshot, is_list=type(value) is list)
+        if number is None:
+            return
+        if call.function in (float, int) and type(number.hint) is not call.function:
+            number = notes.tracked.typed(notes.variables.scope.calculate(call.function, number))
+        notes.tracked.replace_result(value, number)
+
+    call.then(lambda _: setattr(notes.listener, "paused", notes.listener.paused - 1))
+    call.then(after)
 
 
 def read_for_result(route: readings.Route, notes: Notes, call: Call) -> None:
@@ -188,13 +209,16 @@ def advance(notes: Notes, call: Call) -> None:
 def cached_function(notes: Notes, call: Call) -> None:
     """A function under `lru_cache` is asked again, and what it hands out is from outside."""
     function, activity = call.function, notes.activity
-    if type(function).cache_info(function).maxsize == 0:
-        return
+    values = (*call.args, *call.kwargs.values())
+    is_new = any(type(each) is torch.Tensor and notes.listener.made(each) for each in values)
+    if is_new or type(function).cache_info(function).maxsize == 0:
+        return  # No later call will find it in the cache either.
 
     def after(result: Any) -> None:
         notes.filling -= 1
         if result is RAISED:
             return
+        notes.tracked.pin(result)
         if notes.activity != activity:
             raise Refused(
                 f"it fills the cache of {title(function)}",
@@ -234,7 +258,7 @@ def warn(notes: Notes, call: Call) -> None:
 
     def after(result: Any) -> None:
         if result is not RAISED:
-            notes.warnings.append(issued)
+            notes.deferred.add(functools.partial(warn_again, *issued))
 
     call.after = after
 

@@ -7,8 +7,9 @@ from eagertrace.tracing.guards import plan
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.notes import Notes
-from eagertrace.tracing.watch.places import Known, Place
+from eagertrace.tracing.watch.places import Place
 from eagertrace.tracing.watch.values import same
+from eagertrace.tracing.watch.watch import Watch
 
 
 class Read(NamedTuple):
@@ -35,7 +36,10 @@ class Footprint(NamedTuple):
             notes.note(place.reader, known, place.key, token)
 
 
-def footprint_of(notes: Notes, arguments: tuple[Known, Known]) -> Footprint:
+def footprint_of(watch: Watch) -> Footprint:
+    """Of a call that has returned, before it is bound."""
+    notes, arguments = watch.notes, watch.arguments.roots
+
     def is_outside(place: Place) -> bool:
         return places.root_of(place.owner) not in arguments
 

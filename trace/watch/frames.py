@@ -3,6 +3,7 @@
 A frame is watched if the frame that called it is.
 """
 
+import functools
 import sys
 import threading
 from dataclasses import replace
@@ -10,7 +11,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.ops.private.cpython_private import (
@@ -22,8 +22,9 @@ from eagertrace.ops.private.cpython_private import (
 )
 from eagertrace.ops.settings import COLLECTOR, recover
 from eagertrace.tracing.watch import access, events, readings, steps
-from eagertrace.tracing.watch.listener import RAISED, After, Obstacle
+from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.notes import Notes, watched_line
+from eagertrace.tracing.watch.tracking import UNKNOWN
 from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused
 
 MAX_IDLE_STEPS = 1_000_000  # Steps in a row without a tensor operation.
@@ -37,14 +38,11 @@ _OBSTACLES = {
     id(torch.random.manual_seed.__code__): Obstacle(
         "it seeds torch's random generator", "A replay would not. Seed it outside the function."
     ),
-    **dict.fromkeys(
-        (id(each.step.__code__) for each in (LRScheduler, ReduceLROnPlateau)),
-        Obstacle(
-            "it steps a learning-rate scheduler",
-            "That counts in Python. Call scheduler.step() after the traced function: "
-            "its replays follow the rate.",
-        ),
-    ),
+}
+# C code takes the values of what these return.
+_CONVERSIONS = {
+    f"__{name}__"
+    for name in ["len", "bool", "index", "int", "float", "hash", "contains", "str", "repr"]
 }
 _INTERRUPTED = Obstacle("it was interrupted", "Other calls may not be.", may_settle=True)
 _DISPLACED = Obstacle(
@@ -60,7 +58,7 @@ class Activation:
     after: After | None = None  # Waits for the end of the present instruction.
     has_result = True
     unwatched = False  # What the present instruction calls is not watched.
-    consuming = False  # The present instruction goes through what Python code returns to it.
+    call: Call | None = None  # What the present instruction does, if it has a rule.
     on_return: After | None = None
     calls_python = False  # The present instruction gets just what the frame that it starts returns.
     holds_reading = False  # A value that was read from a tensor is on its way out through here.
@@ -84,28 +82,60 @@ class Activation:
             )
             top = self.word + LOCALS_OFFSET + count
             if self.after is not None:
-                self._finish(OBJECTS[top - 1] if self.has_result else None)
-            step, self.consuming, self.calls_python = self.steps[offset], False, False
+                replacement = self._finish(OBJECTS[top - 1] if self.has_result else None)
+                if replacement is not UNKNOWN:
+                    cpython_private.replace_operand(top - 1, replacement)
+            step, self.call, self.calls_python = self.steps[offset], None, False
             if step is None or watcher.paused or watcher.obstacle is not None:
                 return
             watcher.steps_left -= 1
             if not watcher.steps_left:
                 watcher.check_progress()
-            call = step[0](watcher.notes, self.frame, top, step[1])
+            notes = watcher.notes
+            if notes.variables.unclaimed:
+                notes.variables.pin_unclaimed()
+            call = self.call = step[0](notes, self.frame, top, step[1])
             if call is None:
                 self.calls_python = steps.is_call(step[0])
-            else:
-                self.consuming = call.consumes
-                if call.after is not None or call.unwatched:
-                    self.after, self.unwatched = call.after or _ignore, call.unwatched
-                    self.has_result = step[0] is not steps.store_subscript
+            elif call.after is not None or call.unwatched:
+                self.after, self.unwatched = call.after or _ignore, call.unwatched
+                self.has_result = step[0] is not steps.store_subscript
+            if notes.after is not None or notes.variables.unclaimed:
+                self._await_result(step[0] in steps.LOADS or bool(call and call.loads))
         except Exception as error:
             watcher.fail(error)
 
-    def _finish(self, result: Any) -> None:
+    def _await_result(self, is_load: bool) -> None:
+        """The instruction has read a variable, or an attribute of a tensor whose sizes vary."""
+        notes, waiting = self.watcher.notes, Call(None, (), {})
+        waiting.after, read = self.after, notes.variables.unclaimed.copy()
+        if notes.after is not None:
+            waiting.then(notes.after)
+        if is_load and read:
+            notes.variables.unclaimed.clear()
+            waiting.then(functools.partial(notes.variables.claim, read))
+        notes.variables.pin_unclaimed()
+        self.has_result = self.has_result or self.after is None
+        self.after, notes.after = waiting.after, None
+
+    def _finish(self, result: Any) -> Any:
+        """Gives what the instruction's result is to be replaced by, or UNKNOWN."""
         after, self.after, self.unwatched = self.after, None, False
+        tracked = self.watcher.notes.tracked
         assert after is not None
+        tracked.replacement = UNKNOWN
         after(result)
+        return tracked.replacement
+
+    def _hand_over(self, result: Any, call: Call | None) -> None:
+        """C code may be waiting for the frame's result."""
+        notes = self.watcher.notes
+        if call is not None and call.keeps:
+            call.returned = result if call.after is not None else None
+        elif self.frame.f_code.co_name in _CONVERSIONS:
+            notes.tracked.pin(result)
+        if call is not None and call.consumes:
+            notes.hand(result, pins=not call.keeps)
 
     def raised(self, error: BaseException) -> None:
         self.watcher.notice(error)
@@ -126,8 +156,8 @@ class Activation:
         try:
             if self.on_return is not None:
                 self.on_return(result)
-            if type(result) not in PLAIN_CLASSES and parent.consuming:
-                watcher.notes.hand(result)
+            if type(result) not in PLAIN_CLASSES or watcher.notes.tracked.objects:
+                self._hand_over(result, parent.call)
         except Exception as error:
             watcher.fail(error)
 

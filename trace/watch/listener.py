@@ -21,6 +21,31 @@ class Obstacle:
     may_settle: bool = False  # A write that later calls may not repeat, such as an import.
 
 
+class Call:
+    """A call that is about to be made, and what the watcher is to do while it runs."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.frame: Any = None
+        self.after: After | None = None
+        self.consumes = False  # C code goes through what the Python code that it calls returns.
+        self.unwatched = False  # The Python code that it calls does not matter.
+        self.keeps = False  # What it consumes it only passes on, so no number need be pinned.
+        self.loads = False  # Its result is the object that it reads.
+        self.returned: Any = None  # By the Python code that it called last.
+
+    def then(self, work: After) -> None:
+        """Do this too with the result."""
+        first = self.after
+
+        def both(result: Any) -> None:
+            if first is not None:
+                first(result)
+            work(result)
+
+        self.after = both
+
+
 class Listener(Protocol):
     """The recorder, as the watcher sees it. Nothing that these methods do is watched."""
 
@@ -30,6 +55,9 @@ class Listener(Protocol):
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """A copy of the tensor as it is now, as if an op of the call had made it."""
+
+    def read_number(self, tensor: Tensor, *, is_list: bool) -> Any:
+        """The variable for the number in a tensor, or for the nested lists of its numbers."""
 
     def converts_array(self, tensor: Tensor) -> None:
         """Torch is about to read the array that this outside tensor shares its memory with."""
@@ -51,5 +79,8 @@ class Listener(Protocol):
 
     def tensor_attribute(
         self, tensor: Tensor, name: str, *, store: bool, value: Any = None
-    ) -> None:
+    ) -> After | None:
         """One of the attributes that torch defines in C, such as `data`, is about to be used."""
+
+    def lose_track(self) -> None:
+        """C code may be about to call tensor functions, with arguments that are not seen."""

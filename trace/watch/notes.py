@@ -14,12 +14,16 @@ from collections.abc import Callable, Hashable
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 
 from eagertrace.ops.private import cpython_private, torch_tensors
+from eagertrace.ops.variables.scope import Scope
 from eagertrace.tracing import sources
 from eagertrace.tracing.watch import places
-from eagertrace.tracing.watch.listener import Listener, Obstacle
+from eagertrace.tracing.watch.deferred import Deferred
+from eagertrace.tracing.watch.lessons import Lessons
+from eagertrace.tracing.watch.listener import After, Listener, Obstacle
 from eagertrace.tracing.watch.places import Known, Place, Reader
 from eagertrace.tracing.watch.readings import Reading, Route
 from eagertrace.tracing.watch.values import (
@@ -41,6 +45,7 @@ from eagertrace.tracing.watch.values import (
     same,
     title,
 )
+from eagertrace.tracing.watch.variables import Variables
 
 MAX_CONTAINER_SIZE = 100_000
 _INERT = (types.FunctionType, types.GeneratorType, types.FrameType, types.TracebackType)
@@ -52,7 +57,12 @@ def watched_line(start: types.FrameType | None = None) -> sources.Line | None:
 
 
 class Notes:
-    def __init__(self, listener: Listener, *, guards: bool) -> None:
+    def __init__(self, listener: Listener, lessons: Lessons, *, guards: bool) -> None:
+        self.variables = Variables(Scope(watched_line), lessons)
+        self.tracked = self.variables.tracked
+        self.deferred = Deferred()
+        self.handed_arrays: set[int] = set()  # C code has had them, and may have made views.
+        self.after: After | None = None  # What the listener wants done with a tensor's attribute.
         self.listener = listener
         self.guards = guards  # Without them, Python state is no obstacle.
         self.overlooked: Obstacle | None = None  # The first that it would have been.
@@ -71,13 +81,17 @@ class Notes:
         self.readings: list[Reading] = []
         self.route: Callable[[], Route | None] | None = None  # The tracer's, while it runs.
         self.getters: dict[Any, Any] = {}
-        self.warnings: list[tuple[Any, ...]] = []
         self.lines: dict[Hashable, tuple[str, int] | None] = {}  # Where things were written.
         self.exception = sys.exception()
         self.is_inference = torch.is_inference_mode_enabled()
         self.filters = list(warnings.filters)
         self.filling = 0  # How many functions are running that may fill a cache.
         self.activity = 0  # Counts tensor operations and effects.
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether this instruction's result has to be looked at, and so will the next one's."""
+        return self.after is not None or bool(self.variables.unclaimed)
 
     def kind(self, cls: type) -> str:
         """The kind of a class's instances. The class is guarded from now on."""
@@ -114,6 +128,7 @@ class Notes:
                 advice = "A replay would not. Call the module once before."
                 raise Refused("it initialises a lazy module", advice, may_settle=True)
             known.metadata = torch_tensors.tensor_metadata(value)
+            self.variables.find_sizes(known)
         elif kind is FROZEN:
             self.whole(known)
         elif known.cls is types.FunctionType:
@@ -145,8 +160,10 @@ class Notes:
             ):
                 self.changed_reads += 1
             return place.value
-        place.guarded = True
         value = place.value
+        if self.variables.is_variable(place):
+            return value
+        place.guarded = True
         if type(value) in PLAIN_CLASSES or reader is places.type_of:
             return value
         if reader is contents:
@@ -193,6 +210,8 @@ class Notes:
         self.effect(owner, key)
         if reader is places.item:
             self.before_change(owner)
+            if owner in self.deferred.owners:
+                self.whole(owner)
             if owner.whole:
                 return
         address = (reader, owner, key)
@@ -209,13 +228,32 @@ class Notes:
             self.lines.setdefault(owner, self.lines[owner, key])
 
     def before_change(self, owner: Known) -> None:
-        """Keep what a dict holds, in case the call goes through all of it later."""
+        """Keep what a container holds, in case the call goes through all of it later."""
         if (contents, owner, None) not in self.places:
             self.places[contents, owner, None] = Place(contents, owner, None, contents(owner.value))
+
+    def before_growing(self, owner: Known) -> None:
+        """Keep its length, in case the call asks for that later."""
+        key = native_base(owner.cls)
+        if (places.length, owner, key) not in self.places:
+            self.places[places.length, owner, key] = Place(
+                places.length, owner, key, len(owner.value)
+            )
+
+    def has_read(self, owner: Known) -> bool:
+        return any(place.owner is owner for place in self.places.values())
+
+    def forget_objects(self) -> None:
+        """Let go of the call's objects now. The notes are in cycles, which could wait long."""
+        for held in (self.outside, self.places, self.written, self.readings, self.tracked.objects):
+            held.clear()
+        self.deferred.effects.clear()
 
     def whole(self, known: Known) -> None:
         """Guard all that a container holds. Whatever then changes it is found after the call."""
         self.changed_reads += known in self.lines
+        if known in self.deferred.owners:
+            self.tracked.pin(tuple(self.deferred.cancel(known)))
         if not known.whole:
             known.whole = True
             self.note(contents, known)
@@ -225,6 +263,7 @@ class Notes:
     def token(self, key: Any) -> tuple[Any, ...] | int | None:
         """A stand-in for a key that finds the same entry on every call, if there is one."""
         cls = type(key)
+        self.tracked.pin(key)
         if cls in PLAIN_CLASSES:
             return (cls, repr(key)) if cls is not str else (cls, key)
         if cls is tuple:
@@ -233,15 +272,16 @@ class Notes:
         known = (
             self.adopt(key, key.__name__) if issubclass(cls, type) else self.outside.get(id(key))
         )
-        is_constant = known is not None and known.kind is not FROZEN and known.kind is not OPAQUE
-        if known is None or not is_constant:
+        if known is None or known.kind is FROZEN or known.kind is OPAQUE:
             return None
         self.pinned.add(known)
         return id(key)
 
     def by_key(self, known: Known, key: Any) -> bool:
         """Guard one entry of a dict. If the key does not allow that, guard them all."""
-        if known.whole or (type(key) is not str and self.token(key) is None):
+        self.tracked.pin(key)
+        is_keyed = type(key) is str or self.token(key) is not None
+        if known.whole or known in self.deferred.owners or not is_keyed:
             self.whole(known)
             return False
         self.note(places.item, known, key)
@@ -254,7 +294,7 @@ class Notes:
             has_size = known is None or known.kind is not OPAQUE
             if has_size or hasattr(known.cls, "__len__") or hasattr(known.cls, "__bool__"):  # type: ignore[union-attr]
                 self.look(value)
-        elif (contents, known, None) in self.places:
+        elif (contents, known, None) in self.places and known not in self.deferred.appended:
             self.whole(known)
         else:
             self.note(places.length, known, native_base(known.cls))
@@ -265,7 +305,8 @@ class Notes:
         if type(value) in VIEWS:
             self.look(contents(value)[0])
         elif known is None:
-            return
+            if id(value) in self.tracked.objects:
+                self.tracked.pin(value)
         elif known.kind is DICT or known.kind is COLLECTION:
             self.whole(known)
         elif known.kind is TENSOR:
@@ -275,12 +316,17 @@ class Notes:
         elif known.kind is OPAQUE:
             self.overlooked = self.overlooked or hidden_state(known).obstacle
 
-    def hand(self, *values: Any) -> None:
+    def hand(self, *values: Any, pins: bool = True) -> None:
         """C code may go through these values, and through all that they contain."""
         pending, visited = list(values), {}
+        pins = pins and bool(self.tracked.objects)
         while pending:
             value = pending.pop()
             kind = self.kinds.get(type(value)) or self.kind(type(value))
+            if pins and (kind is PLAIN or type(value) is np.ndarray):
+                self.tracked.pin(value)
+            if type(value) is np.ndarray:
+                self.handed_arrays.add(id(value))
             if kind is PLAIN or id(value) in visited:
                 continue
             visited[id(value)] = value
@@ -291,7 +337,7 @@ class Notes:
             elif kind is DICT or kind is COLLECTION or kind is FROZEN:
                 if type(value) not in C_FUNCTIONS:
                     items = contents(value)
-                    if not PLAIN_CLASSES.issuperset(map(type, items)):
+                    if pins or not PLAIN_CLASSES.issuperset(map(type, items)):
                         pending += items
             elif kind is OPAQUE and type(value) not in _INERT:
                 # An iterator made by the call leads to what it goes through.
@@ -300,6 +346,11 @@ class Notes:
                 pending.append(self.field(value, places.lookup(BaseException, "args")))
             elif issubclass(type(value), types.SimpleNamespace):
                 pending.append(self.namespace(value))  # It compares and prints its attributes.
+
+    def decide(self, *values: Any) -> None:
+        """A branch is about to depend on these."""
+        for value in values:
+            self.tracked.decisive(value)
 
     def field(self, instance: Any, descriptor: Any) -> Any:
         known = self.outside.get(id(instance))

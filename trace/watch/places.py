@@ -47,6 +47,7 @@ class Known:
         "kind",
         "metadata",
         "parent",
+        "path",
         "reader",
         "value",
         "whole",
@@ -57,6 +58,7 @@ class Known:
     ) -> None:
         self.value, self.cls, self.kind = value, type(value), kind
         self.parent, self.reader, self.key = parent, reader, key  # A root's key is its name.
+        self.path = id(value) if parent is None else path_to(parent, key)
         self.whole = False  # All that it contains is guarded.
         self.inspected = False  # It is a tensor whose metadata matter.
         self.metadata: tuple[Any, ...] = ()
@@ -72,6 +74,13 @@ class Place:
         self.guarded = False
 
 
+def path_to(owner: Known, key: Any) -> int:
+    """A hash of the way to a place, by which later calls know it again."""
+    if type(key) is tuple and type(key[-1]) is str:
+        key = key[-1]  # A parameter's name.
+    return hash((owner.path, key if type(key) in (str, int) else id(key)))
+
+
 def argument(given: Any, key: tuple[int | str, str]) -> Any:
     """An argument by position or keyword. The key also holds the parameter's name."""
     return given[key[0]]
@@ -81,17 +90,16 @@ def keywords(kwargs: dict[str, Any], _: Any) -> tuple[str, ...]:
     return tuple(kwargs)
 
 
+def count(args: tuple[Any, ...], _: Any) -> int:
+    return len(args)
+
+
 def item(mapping: dict[Any, Any], key: Any) -> Any:
     return dict.get(mapping, key, ABSENT)
 
 
 def element(sequence: Any, index: int) -> Any:
     return sequence[index] if -len(sequence) <= index < len(sequence) else ABSENT
-
-
-def item_of_item(mapping: dict[Any, Any], key: tuple[Any, int]) -> Any:
-    sequence = item(mapping, key[0])
-    return element(sequence, key[1]) if type(sequence) in (tuple, list) else ABSENT
 
 
 def member(collection: set[Any], key: Any) -> bool:
@@ -276,8 +284,6 @@ def _extend(name: str, owner: Known, reader: Reader | None, key: Any) -> str:
         return key[1]
     if reader in (item, element):
         return f"{name}[{describe(key)}]"
-    if reader is item_of_item:
-        return f"{name}[{describe(key[0])}][{key[1]}]"
     if reader is field:
         return f"{name}.{key.__name__}"
     if reader in (lookup, inherited):
@@ -288,6 +294,7 @@ def _extend(name: str, owner: Known, reader: Reader | None, key: Any) -> str:
         return f"{describe(key)} in {name}"
     forms: dict[Any, str] = {
         length: "len({})",
+        count: "len({})",
         keywords: "keyword arguments",
         type_of: "type({})",
         grad: "{}.grad",

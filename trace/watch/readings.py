@@ -37,12 +37,14 @@ class Reading:
 
 
 def is_reading(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a call takes values out of a tensor, in a way that no value could make fail."""
+    """Whether a call takes values out of a tensor."""
     if len(args) != 1 or kwargs or not any(function is reader for reader in _READERS):
         return False
-    if not issubclass(type(args[0]), Tensor) or args[0].is_complex():
-        return False
-    return function is not int or not args[0].is_floating_point()
+    return issubclass(type(args[0]), Tensor) and not args[0].is_complex()
+
+
+def cannot_fail(reader: Any, tensor: Tensor) -> bool:
+    return reader is not int or not tensor.is_floating_point()
 
 
 def shares_memory(reader: Any) -> bool:

@@ -11,8 +11,7 @@ import torch
 from eagertrace.ops.private import cpython_private
 from eagertrace.tracing.sources import is_library
 from eagertrace.tracing.watch import access, places
-from eagertrace.tracing.watch.effects import Call
-from eagertrace.tracing.watch.listener import RAISED
+from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes, defines_class
 from eagertrace.tracing.watch.values import C_METHODS, Refused, title
 
@@ -22,25 +21,16 @@ Rule = Callable[[Notes, Call], None]
 def impure(notes: Notes, call: Call) -> None:
     name = title(call.function)
     owner = type(call.args[0]) if type(call.function) in C_METHODS and call.args else None
-    if owner is not None and owner.__module__ in ("random", "_random"):
+    if (owner is not None and "random" in owner.__module__) or "numpy.random" in name:
         raise Refused(
-            "it draws from Python's random module",
-            "A replay would repeat the first draw. "
-            "Use torch.rand(()), or draw outside the traced function.",
-        )
-    if "RandomState" in name or "numpy.random" in name:
-        raise Refused(
-            "it draws from NumPy's random generator",
-            "A replay would repeat the first draw. "
-            "Use torch.rand(()), or draw outside the traced function.",
+            f"it calls {name}, which is no draw that a replay can repeat",
+            "Seed and copy generators outside the traced function.",
         )
     if call.function is torch.Generator.get_state:
         raise Refused(
             "it saves the state of a random generator, as activation checkpointing does",
             "A replay could not go back to that state. Do it outside the traced function.",
         )
-    if call.function is print:
-        raise Refused("it prints", "A replay would not. Print outside the traced function.")
     raise Refused(
         f"it calls {name}, which may have effects or depend on hidden state",
         "A replay would skip that call. Make it outside the traced function.",
@@ -60,9 +50,17 @@ def blind(notes: Notes, call: Call) -> None:
 
 def shallow(notes: Notes, call: Call) -> None:
     """The function goes through its arguments' items, but not into them."""
-    call.consumes = True
+    call.consumes = call.keeps = True
     for value in (*call.args, *call.kwargs.values()):
         notes.look(value)
+
+
+def hashes(notes: Notes, call: Call) -> None:
+    """As `shallow`, for a function that makes a set."""
+    shallow(notes, call)
+    call.keeps = False
+    for value in call.args if notes.tracked.objects else ():
+        notes.hand(value)
 
 
 def inspect(notes: Notes, call: Call) -> None:
@@ -88,11 +86,62 @@ contains = on_first(2, access.read_membership)
 all_attributes = on_first(1, access.read_all_attributes)
 get = on_first(2, access.read_item)
 get_attribute = on_first(2, access.read_attribute)
+set_attribute = on_first(3, access.write_attribute)
+set_attribute_directly = on_first(3, access.write_attribute_directly)
 
 
 def extend(notes: Notes, call: Call) -> None:
     change(notes, call)
     shallow(notes, call)
+
+
+def grow(notes: Notes, call: Call) -> None:
+    """`append` and its kin. While the call does not look into the container, they are put off."""
+    if len(call.args) < 2:
+        return
+    owner, *args = call.args
+    known, name = notes.outside.get(id(owner)), call.function.__name__
+    is_many = name in ("extend", "__iadd__")
+    if is_many:
+        shallow(notes, Call(None, tuple(args), {}))
+        call.consumes = call.keeps = True
+    is_listed = not is_many or type(args[0]) in (list, tuple)
+    if (
+        known is None
+        or known.whole
+        or not notes.guards
+        or not is_listed
+        or known.cls not in _GROWING
+    ):
+        notes.tracked.pin(args[0] if isinstance(owner, set | dict) else None)
+        return access.delete_item(notes, owner)
+    notes.effect(known)
+    notes.before_change(known)
+    notes.before_growing(known)
+    added = tuple(args[0]) if is_many else tuple(args) if name == "append" else None
+    notes.deferred.change(known, call.function, (added,) if is_many else tuple(args), added)
+
+
+_GROWING = (list, collections.deque, set, dict)
+
+
+def set_item(notes: Notes, call: Call) -> None:
+    """A store in a dict. Under a key that varies, as in a history by step, it is put off."""
+    if len(call.args) == 3:
+        known = notes.outside.get(id(call.args[0]))
+        is_untouched = known is not None and (
+            known in notes.deferred.owners or not notes.has_read(known)
+        )
+        if notes.tracked.holds(call.args[1]) and is_untouched and type(call.args[0]) is dict:
+            return grow(notes, call)
+        access.write_item(notes, *call.args[:2])
+
+
+def set_element(notes: Notes, call: Call) -> None:
+    if len(call.args) == 3:
+        notes.tracked.pin(call.args[1])
+        extend(notes, Call(None, call.args[: 2 + (type(call.args[1]) is slice)], {}))
+        call.consumes = call.keeps = True
 
 
 def pairs(notes: Notes, call: Call) -> None:

@@ -6,6 +6,7 @@ last operand, and what was decoded for it. It may return a call for the tracer t
 
 import functools
 import inspect
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -15,25 +16,22 @@ import torch
 
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.private.cpython_private import NULL, OBJECTS, VERSION, WORDS
-from eagertrace.tracing.watch import access, calls, effects, places, readings
-from eagertrace.tracing.watch.effects import Call
+from eagertrace.tracing.watch import access, arithmetic, calls, operators, places
+from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes, defines_class
+from eagertrace.tracing.watch.operators import CONSUMES
 from eagertrace.tracing.watch.values import (
     ABSENT,
-    COLLECTION,
-    DICT,
-    FROZEN,
-    PLAIN,
-    PLAIN_CLASSES,
+    C_METHODS,
     Refused,
+    lookup,
 )
 
 Frame = types.FrameType
 Step = Callable[[Notes, Frame, int, Any], Call | None]
 
-# The answer of a step whose instruction goes through what Python code returns to it.
-CONSUMES = Call(None, (), {})
-CONSUMES.consumes = True
+_PASSES_ON = Call(None, (), {})
+_PASSES_ON.consumes = _PASSES_ON.keeps = True
 
 
 def _load_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
@@ -59,10 +57,13 @@ def _cell_step(note: Callable[..., Any]) -> Step:
     return step
 
 
-def _load_attribute(notes: Notes, frame: Frame, top: int, name: str) -> None:
+def _load_attribute(notes: Notes, frame: Frame, top: int, name: str) -> Call | None:
     owner = OBJECTS[top - 1]
+    if id(owner) in notes.tracked.objects and type(lookup(type(owner), name)) not in C_METHODS:
+        return calls.judge_call(notes, frame, getattr, (owner, name), {})
     if (id(owner), name) not in notes.seen:
         access.read_attribute(notes, owner, name)
+    return None
 
 
 def _load_inherited(notes: Notes, frame: Frame, top: int, name: str) -> None:
@@ -83,7 +84,8 @@ def _import(notes: Notes, frame: Frame, top: int, name: str) -> None:
 
 def _subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | None:
     owner = OBJECTS[top - 2 - is_slice]
-    if type(owner) in _SIMPLE_CONTAINERS and id(owner) not in notes.outside:
+    is_simple = type(owner) in _SIMPLE_CONTAINERS and id(owner) not in notes.outside
+    if is_simple and not notes.tracked.objects:
         return None
     key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
     call = Call(None, (owner, key), {})
@@ -94,6 +96,7 @@ def _subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | N
 def store_subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | None:
     owner = OBJECTS[top - 2 - is_slice]
     if type(owner) is dict and id(owner) not in notes.outside:
+        notes.tracked.pin(OBJECTS[top - 1])
         return None
     key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
     call = Call(None, (owner, key, OBJECTS[top - 3 - is_slice]), {})
@@ -102,67 +105,37 @@ def store_subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Cal
 
 
 def _delete_subscript(notes: Notes, frame: Frame, top: int, _: Any) -> None:
+    notes.tracked.pin((OBJECTS[top - 2], OBJECTS[top - 1]))
     access.delete_item(notes, OBJECTS[top - 2])
 
 
 def _contains(notes: Notes, frame: Frame, top: int, _: Any) -> Call:
-    access.read_membership(notes, OBJECTS[top - 1], OBJECTS[top - 2])
+    owner, key = OBJECTS[top - 1], OBJECTS[top - 2]
+    is_tracked = notes.tracked.holds(owner) or notes.tracked.holds(key)
+    if not (is_tracked and arithmetic.compare(notes, operator.contains, owner, key)):
+        access.read_membership(notes, owner, key)
     return CONSUMES
 
 
-def _compare(notes: Notes, frame: Frame, top: int, _: Any) -> None:
-    left, right = OBJECTS[top - 2], OBJECTS[top - 1]
-    if type(left) not in PLAIN_CLASSES or type(right) not in PLAIN_CLASSES:
-        notes.hand(left, right)
-
-
-def _operator(notes: Notes, frame: Frame, top: int, is_in_place: bool) -> Call | None:
-    left, right = OBJECTS[top - 2], OBJECTS[top - 1]
-    if type(left) in PLAIN_CLASSES and type(right) in PLAIN_CLASSES:
-        return None
-    first, second = notes.kind(type(left)), notes.kind(type(right))
-    if first in _HOLDERS and (second in _HOLDERS or second is PLAIN):
-        if is_in_place and id(left) in notes.outside and first is not FROZEN:
-            notes.effect(notes.outside[id(left)])
-        notes.look(left)  # Joining or repeating containers does not go into their items.
-        if first is DICT and second is not DICT:
-            notes.hand(right)
-        notes.look(right)
-    else:
-        notes.hand(left, right)
-    return CONSUMES if first in _HOLDERS else None
-
-
-def _truth(notes: Notes, frame: Frame, top: int, _: Any) -> None:
-    value = OBJECTS[top - 1]
-    if type(value) not in PLAIN_CLASSES:
-        notes.size(value)
+def _hash_items(notes: Notes, frame: Frame, top: int, _: Any) -> Call:
+    (notes.hand if notes.tracked.objects else notes.look)(OBJECTS[top - 1])
+    return CONSUMES
 
 
 def _iterate(notes: Notes, frame: Frame, top: int, depth: int) -> Call:
     notes.look(OBJECTS[top - depth])
-    return CONSUMES
+    return _PASSES_ON
 
 
 def _next(notes: Notes, frame: Frame, top: int, depth: int) -> Call | None:
     return None if type(OBJECTS[top - depth]) is types.GeneratorType else CONSUMES
 
 
-def _inspect(notes: Notes, frame: Frame, top: int, depth: int) -> None:
-    value = OBJECTS[top - depth]
-    if type(value) not in PLAIN_CLASSES:
-        notes.hand(value)
-
-
-def _format(notes: Notes, frame: Frame, top: int, flags: int) -> None:
-    _inspect(notes, frame, top, 2 if flags & 4 else 1)
-
-
 def _enter(notes: Notes, frame: Frame, top: int, _: Any) -> Call | None:
     manager = OBJECTS[top - 1]
     method = access.class_attribute(notes, type(manager), "__enter__")
     access.class_attribute(notes, type(manager), "__exit__")
-    return None if method is ABSENT else _judge(notes, frame, method, (manager,), {})
+    return None if method is ABSENT else calls.judge_call(notes, frame, method, (manager,), {})
 
 
 def _match_class(notes: Notes, frame: Frame, top: int, count: int) -> None:
@@ -187,14 +160,16 @@ def _call(notes: Notes, frame: Frame, top: int, shape: tuple[int, Any]) -> Call 
     if WORDS[first] == NULL:
         first += 1
     function = OBJECTS[first]
-    if type(function) is types.FunctionType or function is isinstance:
+    if function is isinstance or calls.is_followed(function):
         return None
     start = first + 2 if WORDS[first + 1] == NULL and first + 1 < top else first + 1
     values = [OBJECTS[word] for word in range(start, top)]
     if not names:
-        return _judge(notes, frame, function, tuple(values), {})
+        return calls.judge_call(notes, frame, function, tuple(values), {})
     split = len(values) - len(names)
-    return _judge(notes, frame, function, tuple(values[:split]), dict(zip(names, values[split:])))
+    return calls.judge_call(
+        notes, frame, function, tuple(values[:split]), dict(zip(names, values[split:]))
+    )
 
 
 def _call_unpacked(notes: Notes, frame: Frame, top: int, has_keywords: int) -> Call | None:
@@ -206,24 +181,8 @@ def _call_unpacked(notes: Notes, frame: Frame, top: int, has_keywords: int) -> C
     function = OBJECTS[top - 3] if WORDS[top - 2] == NULL else OBJECTS[top - 2]
     notes.look(args)
     if type(args) in (tuple, list, range, torch.Size):
-        return _judge(notes, frame, function, tuple(args), kwargs)
+        return calls.judge_call(notes, frame, function, tuple(args), kwargs)
     return calls.judge_unseen(notes, Call(function, (), kwargs), args)
-
-
-def _judge(
-    notes: Notes, frame: Frame, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Call | None:
-    call = Call(function, args, kwargs)
-    rule = calls.resolve(notes, call)
-    if rule is None:
-        return None
-    call.frame = frame
-    if notes.guards and readings.is_reading(call.function, call.args, call.kwargs):
-        route = notes.route() if notes.route else None
-        if route is not None:
-            rule = functools.partial(effects.read_for_result, route)
-    rule(notes, call)
-    return call
 
 
 def is_call(step: Step) -> bool:
@@ -240,7 +199,10 @@ def _unsupported(notes: Notes, frame: Frame, top: int, name: str) -> None:
 
 
 _SIMPLE_CONTAINERS = frozenset({tuple, list, dict, str, torch.Size})
-_HOLDERS = (DICT, COLLECTION, FROZEN)
+_load_cell = _cell_step(Notes.note)
+LOADS = frozenset(
+    {_load_global, _load_cell, _load_attribute, _subscript}
+)  # They give what they read.
 _NAMED: dict[str, Step] = {
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME"), _load_global),
     "STORE_GLOBAL": _store_global,
@@ -252,10 +214,13 @@ _NAMED: dict[str, Step] = {
     "IMPORT_NAME": _import,
 }
 _WITH_ARGUMENT: dict[str, Step] = {
-    **dict.fromkeys(("LOAD_DEREF", "DELETE_DEREF"), _cell_step(Notes.note)),
+    **dict.fromkeys(("LOAD_DEREF", "DELETE_DEREF"), _load_cell),
     "STORE_DEREF": _cell_step(Notes.write),
     "CALL_FUNCTION_EX": _call_unpacked,
-    "FORMAT_VALUE": _format,
+    "FORMAT_VALUE": operators.format_by_flags,
+    "CONVERT_VALUE": operators.convert_value,
+    "BUILD_STRING": operators.build_string,
+    "BINARY_OP": operators.binary,
     "MATCH_CLASS": _match_class,
 }
 
@@ -271,29 +236,35 @@ _FIXED: dict[str, tuple[Step, Any] | None] = {
     **_each("STORE_SLICE", store_subscript, True),
     **_each("DELETE_SUBSCR", _delete_subscript),
     **_each("CONTAINS_OP", _contains),
-    **_each("COMPARE_OP", _compare),
+    **_each("IS_OP", operators.identity),
+    **_each("SET_ADD", operators.hash_keys, range(1, 2)),
+    **_each("MAP_ADD", operators.hash_keys, range(2, 3)),
+    **_each("SET_UPDATE", _hash_items),
     **_each("FOR_ITER", _next, 1),
     **_each("SEND", _next, 2),
     **_each("BEFORE_WITH", _enter),
     **_each("MAKE_FUNCTION", _make_function),
-    **_each("TO_BOOL UNARY_NOT GET_LEN JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP", _truth),
-    **_each("POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE", _truth),
-    **_each("POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE", _truth),
-    **_each("POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE", _truth if VERSION < (3, 13) else None),
+    **_each("TO_BOOL UNARY_NOT GET_LEN JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP", operators.truth),
+    **_each("POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE", operators.truth),
+    **_each("POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE", operators.truth),
+    **_each("POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE", operators.truth if VERSION < (3, 13) else None),
     **_each("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX", _iterate, 1),
-    **_each("LIST_EXTEND SET_UPDATE DICT_UPDATE DICT_MERGE", _iterate, 1),
+    **_each("LIST_EXTEND DICT_UPDATE DICT_MERGE", _iterate, 1),
     **_each("MATCH_KEYS", _iterate, 2),
-    **_each("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT FORMAT_SIMPLE CONVERT_VALUE", _inspect, 1),
-    **_each("FORMAT_WITH_SPEC", _inspect, 2),
+    **_each("UNARY_NEGATIVE", operators.unary, "neg"),
+    **_each("UNARY_POSITIVE", operators.unary, "pos"),
+    **_each("UNARY_INVERT", operators.unary, "invert"),
+    **_each("FORMAT_SIMPLE", operators.format_value, False),
+    **_each("FORMAT_WITH_SPEC", operators.format_value, True),
     # These touch nothing but the frame and objects that are being made.
     **_each(
         """
-        NOP NOT_TAKEN RESUME POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES IS_OP MAKE_CELL
+        NOP NOT_TAKEN RESUME POP_TOP POP_ITER PUSH_NULL COPY SWAP PRECALL KW_NAMES MAKE_CELL
         COPY_FREE_VARS LOAD_CLOSURE LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_SPECIAL
         LOAD_ASSERTION_ERROR LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST
         LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW STORE_FAST STORE_FAST_LOAD_FAST
-        STORE_FAST_STORE_FAST DELETE_FAST BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_MAP BUILD_SLICE
-        BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND SET_ADD MAP_ADD LIST_TO_TUPLE
+        STORE_FAST_STORE_FAST DELETE_FAST BUILD_TUPLE BUILD_LIST BUILD_SLICE
+        BUILD_CONST_KEY_MAP LIST_APPEND LIST_TO_TUPLE
         SET_FUNCTION_ATTRIBUTE JUMP_FORWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE
         POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
         POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE JUMP_BACKWARD END_FOR END_SEND
@@ -304,7 +275,6 @@ _FIXED: dict[str, tuple[Step, Any] | None] = {
         None,
     ),
 }
-_FIRST_IN_PLACE_OPERATOR = 13
 _SUBSCRIPT_OPERATOR = 26  # From 3.14 on, `a[b]` is a BINARY_OP.
 
 
@@ -341,8 +311,12 @@ DECODED: dict[int, Decoded] = {}
 def _decode(code: types.CodeType, name: str, argument: int) -> tuple[Step, Any] | None:
     if name == "BINARY_OP" and argument == _SUBSCRIPT_OPERATOR:
         name = "BINARY_SUBSCR"
-    elif name == "BINARY_OP":
-        return _operator, argument >= _FIRST_IN_PLACE_OPERATOR
+    elif name == "COMPARE_OP":
+        return operators.compare, operators.COMPARISONS[cpython_private.comparison_of(argument)]
+    elif name == "BUILD_SET":
+        return operators.hash_keys, range(1, argument + 1)
+    elif name == "BUILD_MAP":
+        return (operators.hash_keys, range(2, 2 * argument + 1, 2)) if argument else None
     elif name == "CALL_INTRINSIC_1" and argument in (3, 5, 6):
         name = "UNARY_POSITIVE" if argument == 5 else "NOP"  # The others only convert a value.
     if name in _FIXED:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from typing import NamedTuple
 
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, pieces, unravel
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, pieces, unravel
 from eagertrace.graph.codegen.cpu.microkernel import (
     Sums,
     element_type,
@@ -16,7 +17,7 @@ from eagertrace.graph.codegen.cpu.microkernel import (
     tile_height,
     tile_width,
 )
-from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype, unsupported_variables
 from eagertrace.graph.codegen.cpu.packing import Destination, Packer, part
 from eagertrace.graph.codegen.cpu.prefetching import Pacing
 from eagertrace.graph.codegen.cpu.weight_formats import Weights
@@ -26,6 +27,7 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import BOOL, I32, Index, Register
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.ops.attention import hides_nan
+from eagertrace.ops.variables.expressions import is_one, minimum, surely, typical
 
 # The tiles of a block share each piece of the keys and values while it is in the nearest cache.
 _MOST_TILES, _KEYS_IN_A_SLAB = 8, 96
@@ -45,7 +47,7 @@ class _Attention(NamedTuple):
     scale: float
     is_causal: bool
     mask_dtype: torch.dtype | None
-    hides_nan: bool
+    hides_nan_below: int  # Keys.
     packs_values: bool
 
 
@@ -59,6 +61,8 @@ def _declines(node: Node) -> str | None:
         return "it broadcasts its operands"
     if mask is not None and mask.shape[-1:] != key.shape[2:3]:
         return "its mask is the same for all keys"
+    if reason := unsupported_variables(query.shape[3], node.args["scale"]):
+        return reason
     is_added = mask is not None and mask.dtype != torch.bool
     return unsupported_dtype(query, key, value, node.output, mask if is_added else None)
 
@@ -69,9 +73,10 @@ def attention(node: Node, plan: Planner) -> None:
     mask, scale, dtype = node.args["attn_mask"], node.args["scale"], query.dtype
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
     target, element = jit.target(), element_type(dtype.itemsize)
-    key_width = tile_width(target, element, _NARROW_PANEL if keys <= _FEW_KEYS else 1024)
+    key_width = tile_width(target, element, _NARROW_PANEL if typical(keys) <= _FEW_KEYS else 1024)
     value_width = tile_width(target, element, features)
-    height = tile_height(target, element, max(key_width, value_width)) if queries > 2 else queries
+    has_tiles = not is_fixed(queries) or queries > 2
+    height = tile_height(target, element, max(key_width, value_width)) if has_tiles else queries
     spec = _Attention(
         dtype,
         features,
@@ -82,8 +87,8 @@ def attention(node: Node, plan: Planner) -> None:
         features**-0.5 if scale is None else scale,
         node.args["is_causal"],
         None if mask is None else mask.dtype,
-        mask is None and hides_nan(dtype, keys),
-        queries > 2 or value.strides[3] != 1 or features % value_width != 0,
+        _hides_nan_below(dtype, keys) if mask is None else 0,
+        has_tiles or not is_one(value.strides[3]) or features % value_width != 0,
     )
     padded_keys = ceil_div(keys, key_width) * key_width
     # The odd cache line keeps the rows of a tile in different cache sets.
@@ -91,7 +96,7 @@ def attention(node: Node, plan: Planner) -> None:
     sizes = (
         padded_keys * features,
         keys * ceil_div(features, value_width) * value_width * spec.packs_values,
-        score_stride * height * min(ceil_div(queries, height), _MOST_TILES),
+        score_stride * height * minimum(ceil_div(queries, height), _MOST_TILES),
     )
     arguments: list[Operand | int] = [
         *(part for operand in (query, key, value) for part in _with_strides(operand)),
@@ -101,14 +106,21 @@ def attention(node: Node, plan: Planner) -> None:
     ]
     if mask is not None:
         operand = plan.read(mask)
-        if operand.strides[-1] != 1:
+        if not is_one(operand.strides[-1]):
             operand = plan.read_dense(mask)
-        strides = [stride * (size > 1) for size, stride in zip(operand.shape, operand.strides)]
+        strides = [
+            0 if is_one(size) else step for size, step in zip(operand.shape, operand.strides)
+        ]
         arguments += [operand, *[0, 0, 0, *strides[:-1]][-3:]]
     work = (
         batch * heads * (queries + 8) * padded_keys * (2 * features + 30) // target.lanes(element)
     )
     plan.step(Kernel(_emit, (spec,)), arguments, work)
+
+
+def _hides_nan_below(dtype: torch.dtype, keys: int) -> int:
+    limit = bisect.bisect(range(_FEW_KEYS), False, 1, key=lambda n: not hides_nan(dtype, n))
+    return 0 if surely(lambda: keys >= limit) else limit
 
 
 def _with_strides(operand: Operand) -> list[Operand | int]:
@@ -255,7 +267,8 @@ def _exponentiate(
             # Subnormal weights are slow and change no sum. Torch drops them too.
             is_negligible = exponent < math.log(torch.finfo(spec.dtype).tiny)
             weight = elementary.exp(b.select(is_negligible, lowest, exponent))
-            weight = b.select(is_masked, 0, weight) if spec.hides_nan else weight
+            if spec.hides_nan_below:
+                weight = b.select(is_masked & (block.keys < spec.hides_nan_below), 0, weight)
             b.store(scores + column, weight)
             total.value += weight
         factors[i] = b.select(is_masked, 1, 1 / b.reduce("add", total.value))

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from eagertrace.graph.codegen.kernel import KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import Register
+from eagertrace.graph.codegen.specs import Loose
+from eagertrace.ops.variables.expressions import exact_quotient, is_one, same
 
 
 class Axis(NamedTuple):
     """A loop, and how far one step of it moves in both operands and in the result.
 
-    The fields are numbers in a kernel's spec, and may be values while the kernel is emitted.
+    The fields are numbers or expressions, and may be registers while a kernel is emitted.
     """
 
     size: Any
@@ -43,7 +45,11 @@ def is_fixed(size: Any) -> bool:
 
 def is_multiple(size: Any, of: int) -> bool:
     """Whether that is sure, whatever the call."""
-    return is_fixed(size) and size % of == 0
+    return not isinstance(size, Register) and exact_quotient(size, of) is not None
+
+
+def is_exactly(size: Any, *numbers: int) -> bool:
+    return is_fixed(size) and size in numbers
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -56,9 +62,9 @@ def ceil_div(count: Any, size: Any) -> Any:
 
 def quotient(count: Any, size: Any) -> Any:
     """Of numbers that are not negative, which takes less code than a signed division."""
-    if isinstance(count, int) and isinstance(size, int):
+    if not isinstance(count, Register) and not isinstance(size, Register):
         return count // size
-    builder = size.builder if isinstance(count, int) else count.builder
+    builder = count.builder if isinstance(count, Register) else size.builder
     return builder.value(count).divide_unsigned(size)
 
 
@@ -74,9 +80,9 @@ def merged(axes: Iterable[Axis]) -> Axes:
     """The same walk, outermost axis first, in as few axes as possible but at least one."""
     result: list[Axis] = []
     for axis in axes:
-        if result and result[-1][1:] == tuple(stride * axis.size for stride in axis[1:]):
+        if result and same(result[-1][1:], [stride * axis.size for stride in axis[1:]]):
             result[-1] = axis._replace(size=result[-1].size * axis.size)
-        elif axis.size != 1:
+        elif not is_one(axis.size):
             result.append(axis)
     return tuple(result) or (Axis(1),)
 
@@ -86,23 +92,16 @@ def open_ended(axes: Axes) -> Axes:
     return (axes[0]._replace(size=0), *axes[1:])
 
 
-def loosened(axes: Axes, numbers: list[int], kept: int) -> Axes:
-    """Move the numbers of a lone axis out of the spec and into `numbers`, to be arguments.
+def loosened(axes: Axes, kept: int) -> Axes:
+    """Have the numbers of a lone axis be arguments, so that matrices of all sizes share a kernel.
 
-    Matrices of all sizes then share a kernel. Steps of 0, 1 and `kept` make for better code, and
-    several axes mean divisions, which are quick only by constants.
+    Steps of 0, 1 and `kept` make for better code, and several axes mean divisions, which are quick
+    only by constants.
     """
     if len(axes) > 1:
         return axes
-    size, left, right, row, column = axes[0]
-    stays = (size <= 1, left in (0, 1), right in (0, 1, kept), row in (0, 1), column == 0)
-    numbers += [number for number, is_kept in zip(axes[0], stays) if not is_kept]
-    return (Axis(*(number if is_kept else None for number, is_kept in zip(axes[0], stays))),)
-
-
-def filled_in(axes: Axes, call: KernelCall) -> Axes:
-    """Take the arguments that `loosened` made."""
-    return tuple(Axis(*(call.integer() if n is None else n for n in axis)) for axis in axes)
+    stay = Axis((0, 1), (0, 1), (0, 1, kept), (0, 1), (0,))
+    return (Axis(*(n if is_exactly(n, *kept) else Loose(n) for n, kept in zip(axes[0], stay))),)
 
 
 def unravel(index: Any, sizes: Sequence[Any]) -> list[Any]:

@@ -22,6 +22,9 @@ from eagertrace.graph.codegen.llvm.values import I8, I64, Register, pointer
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
 from eagertrace.graph.runtime.driver import Arguments
+from eagertrace.ops.variables.expressions import (
+    varies,
+)
 
 _MOST_STAGES = 8
 _LARGE = 0.5  # Bands pay if each thread's share of a buffer would fill more of its cache.
@@ -36,7 +39,7 @@ def in_bands(steps: Sequence[Step]) -> list[Step]:
     chain: list[Step] = []
     between: list[Step] = []  # Since the end of the chain, such as the packing of the next weight.
     for step in steps:
-        if not step.banding:
+        if not step.banding or varies(step.work):
             between.append(step)
             continue
         if not (chain and _continues(chain, step, uses) and _can_precede(between, chain)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -9,7 +10,12 @@ from typing import NamedTuple
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axes, Axis, Gemm, ceil_div, dense_strides
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
-from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
+from eagertrace.graph.codegen.cpu.nodes import (
+    channels_last,
+    per_dimension,
+    unsupported_dtype,
+    unsupported_variables,
+)
 from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.cpu.padding import read_padded
 from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm, is_light, panel_width
@@ -19,6 +25,7 @@ from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.variables.expressions import hint, is_one, maximum
 
 _MOST_PHASES = 64
 _LIGHT = 64  # Products for each result.
@@ -41,11 +48,13 @@ def unsupported_convolution(node: Node) -> str | None:
         return "its input has no batch dimension"
     if isinstance(node.args["padding"], str):
         return "its padding is given by name"
-    return unsupported_dtype(*node.inputs)
+    options = [node.args[key] for key in ("stride", "padding", "dilation", "groups")]
+    varying = unsupported_variables(node.args["input"].shape[1], node.args["weight"].shape, options)
+    return varying or unsupported_dtype(*node.inputs)
 
 
 def wasteful_groups(node: Node, columns: int, small: Value) -> str | None:
-    products = math.prod(small.shape) * math.prod(node.args["weight"].shape[1:])
+    products = math.prod(hint(small.shape)) * math.prod(node.args["weight"].shape[1:])
     if node.args["groups"] > 1 and columns // node.args["groups"] < 4 and products > _SMALL:
         return "its narrow groups would leave most of each vector empty"
     return None
@@ -67,8 +76,8 @@ def _has_narrow_groups(node: Node) -> bool:
 
 def _is_mostly_copying(node: Node) -> bool:
     input, output = node.args["input"], node.output
-    is_alone = input.node is None and not output.uses and (output.type.strides or ())[-1:] == (1,)
-    is_large = math.prod(output.shape) * output.dtype.itemsize > 2 * jit.target().cache_bytes
+    is_alone = input.node is None and not output.uses and is_one((output.type.strides or ())[-1])
+    is_large = math.prod(hint(output.shape)) * output.dtype.itemsize > 2 * jit.target().cache_bytes
     return bool(is_alone and is_large and math.prod(node.args["weight"].shape[1:]) <= _LIGHT)
 
 
@@ -130,7 +139,7 @@ def read_windows(
 ) -> tuple[Operand, Axes, Axes, int]:
     """The padded images from the first window on, the axes of windows and of taps, and the stride
     of blocks of channels."""
-    after = [span.position(span.outputs - 1, span.kernel - 1) + 1 - span.inputs for span in spans]
+    after = [span.overhang for span in spans]
     images, block_stride = read_padded(plan, input, [s.padding for s in spans], after, block)
     steps = images.strides[2:]
     counts = (input.shape[0], *(span.outputs for span in spans))
@@ -144,7 +153,7 @@ def read_windows(
 
 
 def _nearest_innermost(taps: Axes, channels: Axis) -> Axes:
-    return (*taps, channels) if channels.left == 1 else (channels, *taps)
+    return (*taps, channels) if is_one(channels.left) else (channels, *taps)
 
 
 def _declines_transposed(node: Node) -> str | None:
@@ -193,7 +202,8 @@ def add_transposed(
     """Each phase of the stride is a plain convolution, with some of the taps in reverse."""
     phases = [_phases(span) for span in spans]
     before = [max(p.retreat * (len(p.taps) - 1) - p.source for p in dim) for dim in phases]
-    after = [max(p.source + p.pixels for p in d) - s.outputs for d, s in zip(phases, spans)]
+    ends = [functools.reduce(maximum, (p.source + p.pixels for p in dim)) for dim in phases]
+    after = [end - span.outputs for end, span in zip(ends, spans)]
     (images, _), right = read_padded(plan, small, before, after), plan.read(weight)
     inputs, outputs = weight.shape[0] // groups, weight.shape[1]
     channels = Axis(inputs, images.strides[1], right.strides[0])

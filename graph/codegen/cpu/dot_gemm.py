@@ -12,7 +12,6 @@ from eagertrace.graph.codegen.cpu.axes import (
     Axes,
     Gemm,
     ceil_div,
-    filled_in,
     is_fixed,
     is_multiple,
     locate,
@@ -36,6 +35,7 @@ from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, Result
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.ops.variables.expressions import maximum, minimum, typical
 
 _SLAB_BYTES = 2048  # Of each row, so that a strip and a tile fit the first-level cache together.
 _FEWEST_IN_A_BLOCK, _MOST_IN_A_BLOCK = 48, 192  # Rows. Fewer could not hide reading the weight.
@@ -48,17 +48,17 @@ def add_dot_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, resul
     columns, lanes = gemm.columns.size, target.vector_bytes // dtype.itemsize
     height = target.vector_bytes // RUN_BYTES  # Interleaved rows in a vector.
     vectors = (rows + max(height - 1 - _MOST_SINGLE_ROWS, 0)) // height
-    single_rows = max(rows - vectors * height, 0)
+    single_rows = maximum(rows - vectors * height, 0)
     fitting = target.cache_bytes // 2 // _SLAB_BYTES
     most = min(max(fitting, _FEWEST_IN_A_BLOCK), _MOST_IN_A_BLOCK) // height
-    blocks = max(ceil_div(vectors, most), 1)
+    blocks = maximum(ceil_div(vectors, most), 1)
     # Without interleaved rows, the activations are small enough to need no slabs.
-    slabs = 1 + min(vectors, 1) * ((depth * dtype.itemsize - 1) // _SLAB_BYTES)
+    slabs = 1 + minimum(vectors, 1) * ((depth * dtype.itemsize - 1) // _SLAB_BYTES)
     slab = ceil_div(depth, slabs * 2 * lanes) * 2 * lanes
     # The odd vector spreads the rows over the sets of the cache.
     row_stride = (ceil_div(depth, lanes) + 1) * lanes
 
-    is_large = columns * depth * format.bits > 8 * STREAMED
+    is_large = typical(columns * depth) * format.bits > 8 * STREAMED
     spec = Dots(
         format,
         *_tile_sizes(vectors, single_rows, blocks, is_large),
@@ -66,15 +66,14 @@ def add_dot_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, resul
         has_several_tiles=is_fixed(vectors) and vectors // blocks > MOST_VECTORS,
         has_ragged_depth=not is_multiple(depth, STREAM_BYTES // dtype.itemsize),
     )
-    numbers: list[int] = []
-    axes = [loosened(open_ended(merged(each)), numbers, kept=1) for each in (gemm.batch, gemm.rows)]
-    block_rows = min(vectors, most) * height + single_rows
+    axes = [loosened(open_ended(merged(each)), kept=1) for each in (gemm.batch, gemm.rows)]
+    block_rows = minimum(vectors, most) * height + single_rows
     packed = plan.scratch(dtype, block_rows * row_stride, per_thread=True)
     sums = plan.scratch(dtype, block_rows * PANEL, per_thread=True)
     sizes = (batches, rows, vectors, blocks, columns, gemm.columns.right, depth, slab, row_stride)
     plan.step(
         Kernel(_emit, (spec, *axes, not is_multiple(columns, lanes), result.epilogue)),
-        [left, right, packed, sums, *numbers, *sizes, *result.arguments],
+        [left, right, packed, sums, *sizes, *result.arguments],
         batches * rows * columns * (depth + 4) // lanes,
     )
 
@@ -108,7 +107,6 @@ def _emit(
     dtype = spec.format.dtype
     left, right = call.pointer(dtype), Weights.take(spec.format, call)
     packed, sums = call.pointer(dtype), call.pointer(dtype)
-    batch, row_axes = filled_in(batch, call), filled_in(row_axes, call)
     batches, rows, vectors, blocks, columns = (call.integer() for _ in range(5))
     stride, depth, slab, row_stride = (call.integer() for _ in range(4))
     store, lanes = epilogue.bind(b, call), b.target.lanes(right.element)

@@ -8,6 +8,7 @@ from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm
 from eagertrace.graph.codegen.cpu.prefetching import STREAMED
 from eagertrace.graph.codegen.cpu.row_gemm import MOST_ROWS, SHALLOWEST, add_row_gemm
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result
+from eagertrace.ops.variables.expressions import is_one, minimum, typical, varies
 
 # Summing the lanes of a dot product costs as much as about 50 steps of its depth with one row to a
 # vector, and 4 with many. Few rows repay that at any depth, since packing would cost more.
@@ -26,13 +27,15 @@ def add_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, result: R
         add_row_gemm(plan, left, right, gemm, result)
     else:
         # On each call, one of the two is left with nothing to do.
-        many, (first, *others) = min(rows // (MOST_ROWS + 1), 1), gemm.rows
+        many, (first, *others) = minimum(rows // (MOST_ROWS + 1), 1), gemm.rows
         few_rows = (first._replace(size=first.size * (1 - many)), *others)
         add_row_gemm(plan, left, right, gemm._replace(rows=few_rows), result)
         add_panel_gemm(plan, left, right, gemm._replace(batch=(Axis(many),)), result)
 
 
 def _can_stream_rows(gemm: Gemm, right: Operand) -> bool:
+    if varies(gemm.batch, gemm.depth, gemm.columns[:3]):
+        return False
     is_large = volume(gemm.depth) * gemm.columns.size * right.dtype.itemsize > STREAMED
     is_matrix = volume(gemm.batch) == len(merged(gemm.depth)) == 1
     is_deep = volume(gemm.depth) >= SHALLOWEST
@@ -42,8 +45,8 @@ def _can_stream_rows(gemm: Gemm, right: Operand) -> bool:
 def _suits_dot_products(gemm: Gemm) -> bool:
     """It is right for any number of rows, and never much slower than the gemm on panels."""
     (depth, *others), rows = merged(gemm.depth), volume(gemm.rows)
-    if others or depth.left != 1 or depth.right != 1:
+    if others or not is_one(depth.left) or not is_one(depth.right):
         return False
     if not is_fixed(rows):
-        return depth.size >= _DOT_DEPTH
-    return rows <= _FEW_ROWS or (depth.size >= _DOT_DEPTH and rows < _MANY_ROWS)
+        return typical(depth.size) >= _DOT_DEPTH
+    return rows <= _FEW_ROWS or (typical(depth.size) >= _DOT_DEPTH and rows < _MANY_ROWS)

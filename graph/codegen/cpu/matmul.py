@@ -7,12 +7,13 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides, is_exactly, is_multiple
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.variables.expressions import hint, is_one, same, typical
 
 # Elements in an operand that is small enough for a call of torch to cost more than any waste here.
 _SMALL = 1 << 15
@@ -30,15 +31,15 @@ def _operands(node: Node) -> tuple[Value, Value, Value | None]:
 
 def _declines(node: Node) -> str | None:
     left, right, bias = _operands(node)
-    if node.args.get("alpha", 1) != 1 or node.args.get("beta", 1) != 1:
+    if not same([node.args.get("alpha", 1), node.args.get("beta", 1)], [1, 1]):
         return "it scales its terms"
     if len(right.shape) < 2 or (len(left.shape) < 2 and len(right.shape) > 2):
         return "torch is as quick at products with a vector"
-    columns = node.output.shape[-1]
-    rows = math.prod(node.output.shape) // columns // math.prod(right.shape[:-2])
-    if columns < 4 and math.prod(left.shape) > _SMALL:
+    *outer, columns = map(typical, node.output.shape)
+    rows = math.prod(outer) // typical(math.prod(right.shape[:-2]))
+    if columns < 4 and math.prod(hint(left.shape)) > _SMALL:
         return "its few columns would leave most of each vector empty"
-    is_huge = min(rows, columns, left.shape[-1]) >= _HUGE
+    is_huge = min(rows, columns, typical(left.shape[-1])) >= _HUGE
     if is_huge and right.root.data is None and _has_tuned_blas():
         return "torch is as quick at large products that change on both sides"
     return unsupported_dtype(left, right, bias, node.output)
@@ -62,8 +63,8 @@ def matrix_product(node: Node, plan: Planner) -> None:
     right_strides = _broadcast((*right_value.shape[:-2], 1), right.strides, len(outer))
     axes = list(map(Axis, outer, left_strides, right_strides, dense_strides(outer)))
     gemm = Gemm(
-        batch=tuple(axis for axis in axes if axis.right),
-        rows=tuple(axis for axis in axes if not axis.right),
+        batch=tuple(axis for axis in axes if not is_exactly(axis.right, 0)),
+        rows=tuple(axis for axis in axes if is_exactly(axis.right, 0)),
         depth=(Axis(left.shape[-1], left.strides[-1], along_depth),),
         columns=Axis(columns, right=along_columns),
     )
@@ -74,9 +75,9 @@ def matrix_product(node: Node, plan: Planner) -> None:
 
 def _thrashes(left: Operand, columns: int) -> bool:
     """A transposed left operand, as in a weight's gradient, may keep to a few sets of the cache."""
-    is_transposed = left.strides[0] == 1 and left.shape[0] % _STRIP == 0
-    is_far = left.strides[-1] * left.dtype.itemsize % 2048 == 0
-    return is_transposed and is_far and left.shape[-1] >= 32 and columns >= 128
+    is_transposed = is_one(left.strides[0]) and is_multiple(left.shape[0], _STRIP)
+    is_far = is_multiple(left.strides[-1] * left.dtype.itemsize, 2048)
+    return is_transposed and is_far and typical(left.shape[-1]) >= 32 and typical(columns) >= 128
 
 
 def _in_strips(plan: Planner, left: Operand, gemm: Gemm) -> tuple[Operand, Gemm]:
@@ -88,5 +89,5 @@ def _in_strips(plan: Planner, left: Operand, gemm: Gemm) -> tuple[Operand, Gemm]
 
 
 def _broadcast(shape: tuple[int, ...], strides: tuple[int, ...], rank: int) -> list[int]:
-    own = [stride if size > 1 else 0 for size, stride in zip(shape, strides)]
+    own = [0 if is_one(size) else stride for size, stride in zip(shape, strides)]
     return ([0] * rank + own)[len(own) :]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from eagertrace.graph.ir.nodes import Value
+from eagertrace.ops.variables.expressions import varies
 
 
 def unsupported_dtype(*values: Value | None) -> str | None:
@@ -16,8 +18,13 @@ def unsupported_dtype(*values: Value | None) -> str | None:
     return "its operands are not all float32 or all float64"
 
 
+def unsupported_variables(*numbers: Any) -> str | None:
+    """For the sizes and options that shape a template's code."""
+    return "its channels or its options vary" if varies(numbers) else None
+
+
 def per_dimension(sizes: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
+    sizes = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
     return sizes * rank if len(sizes) == 1 else sizes
 
 

@@ -14,7 +14,8 @@ from eagertrace.graph.codegen.cpu.axes import (
     Gemm,
     ceil_div,
     dense_strides,
-    filled_in,
+    is_exactly,
+    is_fixed,
     is_multiple,
     locate,
     loosened,
@@ -29,6 +30,7 @@ from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
+from eagertrace.ops.variables.expressions import hint, same
 
 _CHUNK = 128  # Steps of the depth that a thread packs in one go.
 # Vector instructions for each vector that is packed.
@@ -63,9 +65,9 @@ class Packer(NamedTuple):
     @staticmethod
     def of(format: WeightFormat, width: int, depth: Axis, columns: Axis, taps: int = 1) -> Packer:
         lanes = jit.target().vector_bytes // format.dtype.itemsize
-        if _is_one(depth.right) and not _is_one(columns.right):
+        if is_exactly(depth.right, 1) and not is_exactly(columns.right, 1):
             return Packer(format, "depth", not is_multiple(depth.size, lanes), taps > 1)
-        contiguous = "columns" if _is_one(columns.right) else "neither"
+        contiguous = "columns" if is_exactly(columns.right, 1) else "neither"
         return Packer(format, contiguous, not is_multiple(columns.size, width), taps > 1)
 
     def pack(
@@ -74,10 +76,6 @@ class Packer(NamedTuple):
         """Pack up to `to.width` columns. Spare ones get harmless values."""
         sizes = [depth.size, depth.right, columns.size, columns.right]
         call_shared(b, _emit_packer, self, [*to, *sizes, *source.arguments()])
-
-
-def _is_one(stride: Index) -> bool:
-    return isinstance(stride, int) and stride == 1
 
 
 def _emit_packer(b: Builder, packer: Packer) -> None:
@@ -133,11 +131,14 @@ def part(b: Builder, total: Index, start: Register, size: int) -> Index:
 
 def with_packed_strides(gemm: Gemm, width: int) -> Gemm:
     """The same product, on a right operand that is in panels."""
-    counts = [axis.size if axis.right else 1 for axis in gemm.batch]
+    counts = [1 if is_exactly(axis.right, 0) else axis.size for axis in gemm.batch]
     panels = ceil_div(gemm.columns.size, width)
     strides = dense_strides([*counts, panels, *(axis.size for axis in gemm.depth), width])
     return gemm._replace(
-        batch=tuple(a._replace(right=s if a.right else 0) for a, s in zip(gemm.batch, strides)),
+        batch=tuple(
+            axis if is_exactly(axis.right, 0) else axis._replace(right=stride)
+            for axis, stride in zip(gemm.batch, strides)
+        ),
         depth=tuple(a._replace(right=s) for a, s in zip(gemm.depth, strides[len(counts) + 1 :])),
         columns=Axis(gemm.columns.size, right=1),
     )
@@ -147,22 +148,23 @@ def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Pa
     """Add a step that packs all of the right operand. Gives the product on the panels, too."""
     packed, stride = with_packed_strides(gemm, width), volume(gemm.depth) * width
     batch = tuple(_moves(gemm.batch, packed.batch))
-    by_source = sorted(_moves(gemm.depth, packed.depth), key=lambda axis: -axis.right)
+    by_source = sorted(_moves(gemm.depth, packed.depth), key=lambda axis: -hint(axis.right))
     *outer, run = merged(by_source)
     taps = Axis(1)
-    if outer and outer[-1].right == run.size * run.right:  # The source goes on where taps end.
+    goes_on = outer and same(outer[-1].right, run.size * run.right)  # Where the taps end.
+    if goes_on and is_fixed(run.size):
         taps, run = run, outer.pop()
         run = Axis(run.size * taps.size, run.left, taps.right)
     packer = Packer.of(plain(right.dtype), width, run, gemm.columns, taps.size)
     count = volume(batch) * ceil_div(gemm.columns.size, width) * stride
-    panels, numbers = plan.scratch(right.dtype, count), list[int]()
-    spec = [loosened(open_ended(merged(axes)), numbers, kept=1) for axes in (batch, outer)]
+    panels = plan.scratch(right.dtype, count)
+    spec = [loosened(open_ended(merged(axes)), kept=1) for axes in (batch, outer)]
     sizes = [volume(batch), volume(outer), *run[:3], taps.size, taps.left]
     sizes += [gemm.columns.size, gemm.columns.right, width]
     cost = _COPYING if packer.contiguous == "columns" else _TRANSPOSING
     plan.step(
         Kernel(_emit_step, (packer, *spec)),
-        [right, panels, *numbers, *sizes],
+        [right, panels, *sizes],
         count * right.dtype.itemsize // jit.target().vector_bytes * cost,
     )
     return Panels(panels, stride), packed
@@ -170,12 +172,13 @@ def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Pa
 
 def _moves(source: Axes, packed: Axes) -> Iterator[Axis]:
     """Axes of the copy: `right` is the stride in the source, and `left` that in the panels."""
-    return (Axis(old.size, new.right, old.right) for old, new in zip(source, packed) if new.right)
+    for old, new in zip(source, packed):
+        if not is_exactly(new.right, 0):
+            yield Axis(old.size, new.right, old.right)
 
 
 def _emit_step(b: Builder, call: KernelCall, packer: Packer, batch: Axes, outer: Axes) -> None:
     source, packed = Weights.take(packer.format, call), call.pointer(packer.format.dtype)
-    batch, outer = filled_in(batch, call), filled_in(outer, call)
     batches, runs, length, stride, along, taps, tap_stride = (call.integer() for _ in range(7))
     columns, across, width = (call.integer() for _ in range(3))
     chunk = _CHUNK * taps

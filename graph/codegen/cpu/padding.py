@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import dense_strides, unravel
+from eagertrace.graph.codegen.cpu.axes import dense_strides, is_exactly, is_multiple, unravel
 from eagertrace.graph.codegen.cpu.nodes import channels_last
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import values
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.ir.nodes import Value
+from eagertrace.ops.variables.expressions import maximum
 
 # Up to this many channels, as in a photograph, images are read plane by plane as they come.
 _FEW_CHANNELS = 4
@@ -29,8 +30,8 @@ def read_padded(
     sizes, channels = images.shape[2:], images.shape[1]
     is_planar = channels <= _FEW_CHANNELS
     source = plan.read_dense(images, None if is_planar else channels_last(images, len(sizes)))
-    before, after = (tuple(max(size, 0) for size in margins) for margins in (before, after))
-    if not any(before + after):
+    before, after = (tuple(maximum(size, 0) for size in margins) for margins in (before, after))
+    if all(is_exactly(margin, 0) for margin in before + after):
         return source, block * source.strides[1]
     padded_sizes = tuple(map(sum, zip(before, sizes, after)))
     pixel, source_pixel = (1, 1) if is_planar else (block or channels, channels)
@@ -71,9 +72,9 @@ def _emit(
                 continue
             _copy(b, to, None, margin)
             start = source + (source_line * (length * blocks) + block * pixel)
-            pieces = sizes[-1] if blocks > 1 else 1
+            pieces, piece = (sizes[-1], pixel) if blocks > 1 else (1, length)
             with b.loop(pieces) as i:
-                _copy(b, to + (margin + i * pixel), start + i * source_pixel, length // pieces)
+                _copy(b, to + (margin + i * pixel), start + i * source_pixel, piece)
             _copy(b, to + margin + length, None, padded_length - margin - length)
 
 
@@ -84,6 +85,6 @@ def _copy(b: Builder, to: values.Register, source: values.Register | None, count
     zeros, whole = b.constant(0, to.type.pointee.vector(lanes)), count - count % lanes
     with b.loop(0, whole, lanes) as i:
         b.store(to + i, zeros if source is None else b.load(source + i, lanes))
-    if count > whole:
+    if not is_multiple(count, lanes):
         mask = b.first_lanes(count - whole, lanes)
         b.store(to + whole, zeros if source is None else b.load(source + whole, lanes, mask), mask)

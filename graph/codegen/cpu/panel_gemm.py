@@ -1,7 +1,7 @@
 """Plan the gemm on panels, which serves any strides: where its panels come from, and its tiles.
 
-The left operand is read in place. The number of rows is an argument of the kernel, which is in
-`panel_kernel.py`. If it is fixed, only the microkernels that it needs are compiled.
+The left operand is read in place. All sizes are arguments of the kernel, which is in
+`panel_kernel.py`. If they are fixed, only the microkernels that they need are compiled.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from eagertrace.graph.codegen.cpu.axes import (
     Gemm,
     ceil_div,
     dense_strides,
+    is_exactly,
     is_fixed,
     loosened,
     merged,
@@ -29,6 +30,7 @@ from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, plain
 from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand, Planner, Reach, Result
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.ops.variables.expressions import is_one, maximum, minimum, typical, varies
 
 # A short slab is soon there when it comes from memory. A long one lets rows be read in long runs.
 _SLAB_BYTES, _LONG_SLAB_BYTES, _LONGEST_SLAB = 32 << 10, 128 << 10, 512
@@ -47,12 +49,12 @@ _CLOSE = 1024  # Bytes. Rows that lie farther apart share few cache sets.
 
 
 def panel_width(dtype: torch.dtype, columns: int) -> int:
-    return tile_width(jit.target(), TYPES[dtype], columns)
+    return tile_width(jit.target(), TYPES[dtype], typical(columns))
 
 
 def is_light(size: int) -> bool:
     """Whether so many bytes of panels stay in cache beside the rows that pass them."""
-    return size <= jit.target().cache_bytes // 4
+    return typical(size) <= jit.target().cache_bytes // 4
 
 
 class _Slabs(NamedTuple):
@@ -81,9 +83,9 @@ def add_panel_gemm(
     tiles, panels = ceil_div(rows, height), ceil_div(columns, width)
     panel_bytes = depth * width * dtype.itemsize
     tile_bytes = height * width * dtype.itemsize
-    has_many_tiles = not is_fixed(tiles) or tiles > _BLOCK
+    has_many_tiles = typical(tiles) > _BLOCK
 
-    if not depth:
+    if is_exactly(depth, 0):
         right, gemm = Panels(left, 0), gemm._replace(depth=(Axis(0),))
     source = Source.PANELS
     if isinstance(right, Operand):
@@ -93,11 +95,13 @@ def add_panel_gemm(
         else:
             right = Panels(right, width * gemm.columns.right)
     slabs = _slabs(gemm, source, dtype, width, tiles)
-    is_shallow = depth <= _SHALLOW and has_many_tiles and volume(slabs.outside) == 1
-    is_shallow = is_shallow and not source.packs
+    is_shallow = is_fixed(depth) and depth <= _SHALLOW and is_one(volume(slabs.outside))
+    is_shallow = is_shallow and has_many_tiles and not source.packs
 
-    numbers: list[int] = []
     loops = (open_ended(merged(gemm.batch)), open_ended(merged(gemm.rows)), *slabs[:2])
+    in_result = merged(Axis(axis.size, row=axis.row) for axis in gemm.rows)
+    is_large = typical(panels * panel_bytes) > 2 * _SLAB_BYTES
+    has_few_tiles = typical(tiles) <= _FEWEST_TILES
     tiling = Tiling(
         plain(dtype),
         source,
@@ -105,17 +109,16 @@ def add_panel_gemm(
         slabs.taps,
         width,
         (height,) if is_shallow else _heights(rows, height),
-        columns % width,
-        width if is_fixed(tiles) and tiles <= _FEWEST_TILES else _last_tile(columns, width, lanes),
-        columns >= width,
-        _requests(source, gemm, dtype, width, tiles)
-        if panels * panel_bytes > 2 * _SLAB_BYTES
-        else 0,
+        columns % width if is_fixed(columns) else None,
+        width if has_few_tiles or not is_fixed(columns) else _last_tile(columns, width, lanes),
+        not is_fixed(columns) or columns >= width,
+        _requests(source, gemm, dtype, width, typical(tiles)) if is_large else 0,
         is_shallow,
-        *(loosened(axes, numbers, kept=width) for axes in loops),
+        *(loosened(axes, kept=width) for axes in loops),
+        open_ended(in_result) if len(loops[1]) > 1 else None,
     )
     block, span, group, sharers = _sharing(source, gemm, tiles, panels, panel_bytes, tile_bytes)
-    sums = plan.scratch(dtype, min(tiles, block) * span * height * width, per_thread=True)
+    sums = plan.scratch(dtype, minimum(tiles, block) * span * height * width, per_thread=True)
     slab_size = slabs.length * volume(slabs.inside[1:]) * width if source.packs else 0
     slab = plan.scratch(dtype, slab_size, per_thread=True)
     sizes = Sizes(
@@ -134,11 +137,11 @@ def add_panel_gemm(
         sharers=sharers,
     )
     # Every band reads all of the right operand again.
-    has_bands = is_fixed(rows) and is_light(panels * panel_bytes) and not source.packs
+    has_bands = not varies(gemm) and is_light(panels * panel_bytes) and not source.packs
     has_bands = has_bands and batches == 1 and sharers == tiles > _BLOCK
     plan.step(
         Kernel(emit_gemm, (tiling, result.epilogue)),
-        [left, right.operand, sums, slab, *numbers, *sizes, *result.arguments],
+        [left, right.operand, sums, slab, *sizes, *result.arguments],
         batches * rows * panels * width // lanes * (depth + 4),
         _banding(gemm, tiles, height) if has_bands else None,
     )
@@ -146,8 +149,8 @@ def add_panel_gemm(
 
 def _source(gemm: Gemm, dtype: torch.dtype, width: int, is_worth_a_step: bool) -> Source:
     depth = merged(gemm.depth)
-    if gemm.columns.right == 1 and gemm.columns.size >= width:
-        if depth[-1].right * dtype.itemsize <= _CLOSE:
+    if is_one(gemm.columns.right) and is_fixed(gemm.columns.size) and gemm.columns.size >= width:
+        if typical(depth[-1].right) * dtype.itemsize <= _CLOSE:
             return Source.IN_PLACE
         return Source.COPIED if len(depth) == 1 else Source.PANELS
     is_one_run = len(merged(Axis(axis.size, right=axis.right) for axis in depth)) == 1
@@ -157,7 +160,7 @@ def _source(gemm: Gemm, dtype: torch.dtype, width: int, is_worth_a_step: bool) -
 
 def _taps(depth: Axes) -> int:
     """How many, if the depth is [block, *taps, channel] and the weight [block, channel, *taps]."""
-    if len(depth) < 3:
+    if len(depth) < 3 or varies([(axis.size, axis.right) for axis in depth]):
         return 1
     blocks, *taps, channels = (Axis(axis.size, right=axis.right) for axis in depth)
     run, *others = merged([blocks, channels, *taps])
@@ -166,22 +169,23 @@ def _taps(depth: Axes) -> int:
 
 def _slabs(gemm: Gemm, source: Source, dtype: torch.dtype, width: int, tiles: int) -> _Slabs:
     depth, lanes = merged(gemm.depth), jit.target().lanes(TYPES[dtype])
-    if source is Source.PANELS and is_fixed(tiles) and tiles == 1:
+    if source is Source.PANELS and is_one(tiles) and is_fixed(volume(depth)):
         depth = _in_streams(gemm, dtype)
     short, long = (
         min(size // (width * dtype.itemsize), _LONGEST_SLAB)
         for size in (_SLAB_BYTES, _LONG_SLAB_BYTES)
     )
-    most = short + min(tiles // (2 * _BLOCK + 1), 1) * (long - short)
+    most = short + minimum(tiles // (2 * _BLOCK + 1), 1) * (long - short)
     if source is Source.COPIED:
-        most = min(max(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), _MOST_COPIED)
+        most = minimum(maximum(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), _MOST_COPIED)
     taps = _taps(depth) if source is Source.PACKED else 1
     fitting = most if is_fixed(most) else short
-    first = next(i for i in range(len(depth)) if taps > 1 or volume(depth[i + 1 :]) <= fitting)
+    inner_sizes = [volume(depth[i + 1 :]) for i in range(len(depth))]
+    first = next(i for i, n in enumerate(inner_sizes) if taps > 1 or (is_fixed(n) and n <= fitting))
     outside, (cut, *inner) = merged(depth[:first]), depth[first:]
     unit = lanes if source is Source.PACKED and not inner else 1  # So that it packs whole vectors.
-    count = max(ceil_div(cut.size, max(most // volume(inner), 1)), 1)
-    length = max(ceil_div(cut.size, count * unit) * unit, 1)
+    count = maximum(ceil_div(cut.size, maximum(most // volume(inner), 1)), 1)
+    length = maximum(ceil_div(cut.size, count * unit) * unit, 1)
     if not source.packs:
         return _Slabs(outside, (cut, *inner), length, cut.right)
 
@@ -191,7 +195,7 @@ def _slabs(gemm: Gemm, source: Source, dtype: torch.dtype, width: int, tiles: in
     if source is Source.COPIED:
         return _Slabs(outside, inside, length, cut.right)
     # What a slab is a whole number of, as the source has it.
-    run = Axis(volume(inner) if inner else cut.size, right=min(axis.right for axis in depth))
+    run = Axis(volume(inner) if inner else cut.size, right=depth[-1].right if taps == 1 else 1)
     packer = Packer.of(plain(dtype), width, run, gemm.columns, taps)
     return _Slabs(outside, inside, length, cut.right, packer, taps)
 
@@ -199,8 +203,8 @@ def _slabs(gemm: Gemm, source: Source, dtype: torch.dtype, width: int, tiles: in
 def _in_streams(gemm: Gemm, dtype: torch.dtype) -> Axes:
     """A lone tile reads a panel at several places at once, to keep more lines on their way."""
     whole, *others = depth = merged(gemm.depth)
-    is_large = whole.size * gemm.columns.size * dtype.itemsize > jit.target().cache_bytes
-    waits_for_sums = volume(gemm.rows) <= 2 and whole.size >= _STREAMS**2
+    is_large = whole.size * typical(gemm.columns.size) * dtype.itemsize > jit.target().cache_bytes
+    waits_for_sums = typical(volume(gemm.rows)) <= 2 and whole.size >= _STREAMS**2
     if others or whole.size % _STREAMS or not (is_large or waits_for_sums):
         return depth
     length = whole.size // _STREAMS
@@ -210,7 +214,8 @@ def _in_streams(gemm: Gemm, dtype: torch.dtype) -> Axes:
 def _heights(rows: int, tallest: int) -> tuple[int, ...]:
     """Tiles share the rows evenly. Among many, the last may as well be part empty."""
     if not is_fixed(rows):
-        return tuple(range(1, tallest + 1))
+        is_many = typical(rows) > _FEWEST_TILES * tallest
+        return (tallest,) if is_many else tuple(range(1, tallest + 1))
     tiles = ceil_div(rows, tallest)
     return (tallest,) if tiles > _BLOCK else tuple(sorted({rows // tiles, ceil_div(rows, tiles)}))
 
@@ -224,11 +229,9 @@ def _last_tile(columns: int, width: int, lanes: int) -> int:
 def _requests(source: Source, gemm: Gemm, dtype: torch.dtype, width: int, tiles: int) -> int:
     """How many lines of the next slab a tile has to prefetch in each step."""
     if source is Source.PANELS:
-        return int(not is_fixed(tiles) or tiles > 1)
-    if source is Source.IN_PLACE or 1 not in (gemm.columns.right, *(a.right for a in gemm.depth)):
+        return int(tiles > 1)
+    if source is Source.IN_PLACE or not any(is_one(a.right) for a in (gemm.columns, *gemm.depth)):
         return 0
-    if not is_fixed(tiles):
-        tiles = 1 if source is Source.COPIED else _FEWEST_TILES
     return ceil_div(width * dtype.itemsize, CACHE_LINE * tiles)
 
 
@@ -238,16 +241,19 @@ def _sharing(
     """The `block`, `span`, `group` and `sharers` of the kernel's `Sizes`."""
     if source.packs:
         # A wide span reads long runs of each row. Its sums may fill a part of the cache.
-        fitting = jit.target().cache_bytes * 3 // 8 // (min(tiles, _PACKING_BLOCK) * tile_bytes)
-        span = min(max(fitting, 1), panels) if source is Source.COPIED else 1
+        height = minimum(maximum(tiles, 1), _PACKING_BLOCK)
+        fitting = jit.target().cache_bytes * 3 // 8 // (height * tile_bytes)
+        span = minimum(maximum(fitting, 1), panels) if source is Source.COPIED else 1
         return _PACKING_BLOCK, span, 1, tiles // (_PACKING_BLOCK // 2)
+    panels = panels if is_fixed(panels) else 1  # A group has to divide them.
+    panel_bytes = typical(panel_bytes)
     fitting = min(jit.target().cache_bytes // 3 // max(panel_bytes, 1), panels // 2)
     group = max(size for size in range(1, max(fitting, 1) + 1) if panels % size == 0)
-    group = 1 + min(tiles // (_BLOCK + 1), 1) * (group - 1)
-    is_tall = min(volume(gemm.rows) // gemm.columns.size, 1)
+    group = 1 + minimum(tiles // (_BLOCK + 1), 1) * (group - 1)
+    is_tall = minimum(volume(gemm.rows) // gemm.columns.size, 1)
     # If all panels fit the first-level cache, a short block lets its rows stay there too.
     block = 4 if panels * panel_bytes <= _SLAB_BYTES else _BLOCK
-    return block, 1, group, max(is_tall * tiles, tiles // _FEWEST_TILES)
+    return block, 1, group, maximum(is_tall * tiles, tiles // _FEWEST_TILES)
 
 
 def _banding(gemm: Gemm, tiles: int, height: int) -> Banding:

@@ -19,9 +19,10 @@ from eagertrace.graph.codegen.cpu.axes import (
     Axis,
     cases,
     ceil_div,
-    filled_in,
+    is_exactly,
+    is_fixed,
+    is_multiple,
     locate,
-    merged,
     quotient,
     unravel,
     volume,
@@ -63,7 +64,7 @@ class Tiling(NamedTuple):
     taps: int  # For each channel in the source, if the packer has to reorder them.
     width: int
     heights: tuple[int, ...]  # Those that a tile may have. If only one, the last may be part empty.
-    last_width: int  # Of a partial panel at the end, or 0.
+    last_width: int | None  # Of a partial panel at the end, or 0. None if that varies.
     last_tile: int  # The width of the tiles in that panel.
     has_whole_panels: bool
     requests: int  # To prefetch, in each step of a tile.
@@ -72,6 +73,7 @@ class Tiling(NamedTuple):
     rows: Axes
     outside: Axes  # The axes of the depth that lie outside a slab,
     inside: Axes  # and the others. The first of those is cut.
+    result_rows: Axes | None  # The rows once more, if the result needs fewer axes for them.
 
 
 class Sizes(NamedTuple):
@@ -124,13 +126,12 @@ class _Loops:
         self.b, self.tiling, dtype = b, tiling, tiling.format.dtype
         self.left, self.right = call.pointer(dtype), Weights.take(tiling.format, call)
         self.sums, self.packed = call.pointer(dtype), call.pointer(dtype)
-        self.batch, self.rows = filled_in(tiling.batch, call), filled_in(tiling.rows, call)
-        self.outside, self.inside = filled_in(tiling.outside, call), filled_in(tiling.inside, call)
+        self.batch, self.rows = tiling.batch, tiling.rows
+        self.outside, self.inside = tiling.outside, tiling.inside
         self.sizes = sizes = Sizes(*(call.integer() for _ in Sizes._fields))
         self.store, self.is_cheap = epilogue.bind(b, call), epilogue.cost <= CHEAP_EPILOGUE
         self.lanes = b.target.lanes(self.right.element)
-        in_result = merged(Axis(axis.size, row=axis.row) for axis in tiling.rows)
-        self.result_rows = self.rows if len(self.rows) == 1 else in_result
+        self.result_rows = tiling.result_rows or tiling.rows
         is_even = len(tiling.heights) > 1
         self.short = quotient(sizes.rows, sizes.tiles) if is_even else tiling.heights[0]
         # A partial panel that is read in place starts early enough to stay within the operand.
@@ -168,9 +169,8 @@ class _Loops:
         # The sums of a lone slab are finished at once, so all tiles use the same few lines.
         sums_stride = b.select(b.value(count) > 1, tiling.heights[-1] * tiling.width, 0)
         with b.loop(count) as number:
-            outer, piece = (
-                unravel(number, [pieces]) if tiling.outside != (Axis(1),) else (0, number)
-            )
+            has_outside = not is_exactly(volume(self.outside), 1)
+            outer, piece = unravel(number, [pieces]) if has_outside else (0, number)
             at, step, is_last = locate(outer, self.outside), piece * most, number == count - 1
             depth = [cut._replace(size=b.minimum(cut.size - step, most)), *inner]
             left = self.left + (block.origin.left + at.left + step * cut.left)
@@ -242,11 +242,12 @@ class _Loops:
             height = self.short + (tile < tall_tiles).to(I64)
         real = height if len(tiling.heights) == 1 else None
         panel = self.packed if tiling.source.packs else slab.right.parts[0] + slab.right.index
-        has_two_widths = bool(tiling.has_whole_panels and tiling.last_width)
+        has_two_widths = tiling.has_whole_panels and tiling.last_width != 0
 
-        def finish(vector: Register, number: Index, offset: Index, filled: int) -> None:
+        def finish(vector: Register, number: Index, offset: Index, filled: Index) -> None:
             place = block.origin.row + locate(row + number, self.result_rows).row
-            mask = b.first_lanes(filled - offset, self.lanes) if filled % self.lanes else None
+            is_ragged = not is_multiple(filled, self.lanes)
+            mask = b.first_lanes(filled - offset, self.lanes) if is_ragged else None
             column = block.origin.column + slab.column + offset
             self.store(vector, self.sizes.first_row + place, column, mask)
 
@@ -270,12 +271,17 @@ class _Loops:
                     multiply(b, rows, panel, width, slab.depth, to, ahead, unpacked)
         with b.when(slab.is_last):
             for is_whole in self._panel_kinds(slab, has_two_widths):
-                filled = tiling.width if is_whole else tiling.last_width
+                filled = tiling.width if is_whole else self._last_width(slab)
                 first = sums if is_whole else sums + self.overlap
                 with b.loop(height) as i:
-                    for turn in b.turns(ceil_div(filled, self.lanes), unrolled=self.is_cheap):
+                    for turn in b.turns(
+                        ceil_div(filled, self.lanes), self.is_cheap and is_fixed(filled)
+                    ):
                         at = turn * self.lanes
                         finish(b.load(first + (i * tiling.width + at), self.lanes), i, at, filled)
+
+    def _last_width(self, slab: _Slab) -> Index:
+        return self.tiling.last_width or self.sizes.columns - slab.column
 
     def _panel_kinds(self, slab: _Slab, differ: bool) -> Iterable[bool]:
         """The whole panels and the partial one may each get code that suits them."""
@@ -290,18 +296,30 @@ def _rows(
     left: Register, axes: Axes, first: Register, count: int, real: Register | None
 ) -> list[Register]:
     """Where each row of a tile starts. Those past the first `real` repeat the first."""
-    select, (*outer, inner) = left.builder.select, axes
-    if not outer:
+    b, inner = left.builder, axes[-1]
+    if len(axes) == 1:
         rows = [left + first * inner.left + i * inner.left for i in range(count)]
-    elif inner.size < count:
-        rows = [left + locate(first + i, axes).left for i in range(count)]
+    elif is_fixed(inner.size):
+        rows = _rows_on_lines(left, axes, first, count, inner.size < count)
     else:
-        line, place = unravel(first, [inner.size])
-        here = left + locate(line, outer).left + place * inner.left
-        wrapped = left + locate(line + 1, outer).left + (place - inner.size) * inner.left
-        rows = [
-            select(place < inner.size - i, here, wrapped) + i * inner.left for i in range(count)
-        ]
+        found = [b.variable(left) for _ in range(count)]
+        for is_short in b.branches(inner.size < count):
+            for local, row in zip(found, _rows_on_lines(left, axes, first, count, is_short)):
+                local.value = row
+        rows = [local.value for local in found]
     if real is None:
         return rows
-    return [rows[0], *(select(real > i, rows[i], rows[0]) for i in range(1, count))]
+    return [rows[0], *(b.select(real > i, rows[i], rows[0]) for i in range(1, count))]
+
+
+def _rows_on_lines(
+    left: Register, axes: Axes, first: Register, count: int, is_short: bool
+) -> list[Register]:
+    """Unless lines are shorter than a tile, it lies on at most two of them."""
+    if is_short:
+        return [left + locate(first + i, axes).left for i in range(count)]
+    select, (*outer, inner) = left.builder.select, axes
+    line, place = unravel(first, [inner.size])
+    here = left + locate(line, outer).left + place * inner.left
+    wrapped = left + locate(line + 1, outer).left + (place - inner.size) * inner.left
+    return [select(place < inner.size - i, here, wrapped) + i * inner.left for i in range(count)]

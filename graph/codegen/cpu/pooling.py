@@ -7,9 +7,14 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import unravel
+from eagertrace.graph.codegen.cpu.axes import is_fixed, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
-from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
+from eagertrace.graph.codegen.cpu.nodes import (
+    channels_last,
+    per_dimension,
+    unsupported_dtype,
+    unsupported_variables,
+)
 from eagertrace.graph.codegen.cpu.window import (
     Fold,
     Span,
@@ -23,6 +28,7 @@ from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planne
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I32, I64, Register
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.variables.expressions import surely
 
 _MAXIMA = {ops.max_pool1d: 1, ops.max_pool2d: 2, ops.max_pool3d: 3, ops.max_pool2d_with_indices: 2}
 _AVERAGES = {ops.avg_pool1d: 1, ops.avg_pool2d: 2, ops.avg_pool3d: 3, ops.adaptive_avg_pool2d: 2}
@@ -43,13 +49,15 @@ def _spans(node: Node) -> tuple[Span, ...]:
 
 def _declines(node: Node) -> str | None:
     spans = _spans(node)
+    channels = node.args["input"].shape[-len(spans) - 1]
+    reason = unsupported_variables(channels, node.args.get("divisor_override"))
+    if reason := reason or unsupported_window(spans):
+        return reason
     if "kernel_size" not in node.args and any(s.kernel * s.outputs != s.inputs for s in spans):
         return "its windows differ in size"
     if any(span.dilation > span.inputs for span in spans):
         return "a window may miss the image"
-    if math.prod(span.inputs for span in spans) >= 2**31:
-        return "its images are too large for 32-bit indices"
-    return unsupported_dtype(node.args["input"]) or unsupported_window(spans)
+    return unsupported_dtype(node.args["input"])
 
 
 @template(*_MAXIMA, *_AVERAGES, declines=_declines)
@@ -64,10 +72,22 @@ def pool(node: Node, plan: Planner) -> None:
     if node.op in _MAXIMA:
         kernel = Kernel(_emit_maximum, (*spec, bool(indices)))
     else:
-        divisor = (args.get("count_include_pad", True), args.get("divisor_override"))
-        kernel = Kernel(_emit_average, (*spec, *divisor))
+        counts_padding = args.get("count_include_pad", True)
+        divisor = args.get("divisor_override") or _common_size(spans, counts_padding)
+        kernel = Kernel(_emit_average, (*spec, counts_padding, divisor))
     banding = None if indices else window_flow(count, channels, spans)
     plan.step(kernel, [images, count, *result.arguments, *indices], 3 * work, banding)
+
+
+def _common_size(spans: tuple[Span, ...], counts_padding: bool) -> int | None:
+    """How many pixels each window counts, if that is the same for all."""
+
+    def is_whole(span: Span) -> bool:
+        end = span.position(span.outputs - 1, span.kernel)
+        return (counts_padding or not span.padding) and end <= span.inputs + span.padding
+
+    is_common = surely(lambda: all(map(is_whole, spans)))
+    return math.prod(span.kernel for span in spans) if is_common else None
 
 
 def _emit_maximum(
@@ -85,14 +105,16 @@ def _emit_maximum(
     start = [b.constant(-math.inf, element.vector(lanes))]
     if with_indices:
         indices = call.pointer(torch.int64)
-        start.append(b.constant(-1, I32.vector(lanes)))
+        pixels = math.prod(span.inputs for span in spans)
+        index = I32 if is_fixed(pixels) and pixels < 2**31 else I64
+        start.append(b.constant(-1, index.vector(lanes)))
 
     def step(state: list[Register], tap: Tap) -> list[Register]:
         # As in torch, the first of equal values wins, and the last NaN.
         wins = (tap.vector > state[0]) | (tap.vector != tap.vector)
         best = [b.select(wins, tap.vector, state[0])]
         if with_indices:
-            best.append(b.select(wins | (state[1] < 0), b.value(tap.pixel).to(I32), state[1]))
+            best.append(b.select(wins | (state[1] < 0), b.value(tap.pixel).to(index), state[1]))
         return best
 
     def finish(

@@ -142,7 +142,7 @@ def quantized_convolution(node: Node, plan: Planner) -> None:
         _add_depthwise(node, plan, spans, order)
         return
     before = tuple(span.padding for span in spans)
-    ends = [max(s.inputs, s.position(s.outputs - 1, s.kernel - 1) + 1) for s in spans]
+    ends = [span.inputs + max(span.overhang, 0) for span in spans]
     padded_sizes = tuple(margin + end for margin, end in zip(before, ends))
     frame = Frame(groups, weight.shape[1], input.shape[2:], before, padded_sizes)
     _add_product(node, plan, input.shape[0], frame, spans, order)

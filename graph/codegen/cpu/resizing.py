@@ -8,7 +8,7 @@ import torch
 
 from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
 from eagertrace.graph.codegen.cpu.microkernel import element_type
-from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype, unsupported_variables
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planner, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
@@ -29,26 +29,29 @@ class _Scale(NamedTuple):
     def neighbours(self, output: Register, element: Type) -> list[tuple[Register, Register]]:
         """The two inputs that make an output, with their weights, rounded as torch rounds them."""
         b = output.builder
-        if self.inputs == self.outputs:
-            return [(output, b.constant(weight, element)) for weight in (1, 0)]
+        inputs, outputs = b.value(self.inputs), b.value(self.outputs)
         if self.aligns_corners:
-            step = (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0
+            step = (inputs - 1).to(element) / b.maximum(outputs - 1, 1).to(element)
             position = output.to(element) * step
         else:
-            step = 1 / self.given if self.given else self.inputs / self.outputs
-            position = b.maximum(b.fma(output.to(element) + 0.5, step, -0.5), 0)
-        near = b.minimum(position.to(I64), self.inputs - 1)
-        weight = b.minimum(position - near.to(element), 1)
-        return [(near, 1 - weight), (b.minimum(near + 1, self.inputs - 1), weight)]
+            scale = 1 / self.given if self.given else inputs.to(element) / outputs.to(element)
+            position = b.maximum(b.fma(output.to(element) + 0.5, scale, -0.5), 0)
+        is_kept = inputs == outputs
+        near = b.select(is_kept, output, b.minimum(position.to(I64), inputs - 1))
+        far = b.select(is_kept, output, b.minimum(near + 1, inputs - 1))
+        weight = b.select(is_kept, 0, b.minimum(position - near.to(element), 1))
+        return [(near, 1 - weight), (far, weight)]
 
 
 def _declines(node: Node) -> str | None:
     if node.written or "scales_h" not in node.args:
         return "it is not the usual overload"
+    if reason := unsupported_variables(
+        node.output.shape[1], node.args["scales_h"], node.args["scales_w"]
+    ):
+        return reason
     if node.output.shape[1] < _FEWEST_CHANNELS:
         return "its few channels would leave most of each vector empty"
-    if node.inputs[0].shape[2:] == node.output.shape[2:]:
-        return "it keeps the size"
     return unsupported_dtype(node.inputs[0], node.output)
 
 
@@ -75,6 +78,7 @@ def _emit(
     source, images, store = call.pointer(dtype), call.integer(), epilogue.bind(b, call)
     element, (down, across) = element_type(dtype.itemsize), scales
     lanes = b.target.lanes(element)
+    is_copy = (b.value(down.inputs) == down.outputs) & (b.value(across.inputs) == across.outputs)
     with b.loop(*call.share(images * down.outputs)) as line:
         image, y = unravel(line, [down.outputs])
         rows = down.neighbours(y, element)
@@ -88,6 +92,7 @@ def _emit(
             with b.loop(0, channels, lanes) as channel:
                 mask = b.first_lanes(channels - channel, lanes) if channels % lanes else None
                 total = b.constant(-0.0, element)
-                for corner, weight in corners:
-                    total = b.fma(b.load(source + corner + channel, lanes, mask), weight, total)
-                store(total, line * across.outputs + x, channel, mask)
+                pixels = [b.load(source + corner + channel, lanes, mask) for corner, _ in corners]
+                for pixel, (_, weight) in zip(pixels, corners):
+                    total = b.fma(pixel, weight, total)
+                store(b.select(is_copy, pixels[0], total), line * across.outputs + x, channel, mask)

@@ -12,7 +12,6 @@ from eagertrace.graph.codegen.cpu.axes import (
     Gemm,
     cases,
     ceil_div,
-    filled_in,
     is_multiple,
     locate,
     loosened,
@@ -43,13 +42,13 @@ def add_row_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, resul
     chunks = ceil_div(depth.size, _CHUNKS * _LONGEST_CHUNK) * _CHUNKS
     stride = ceil_div(columns, lanes) * lanes
     run = ceil_div(stride, ceil_div(stride * left.dtype.itemsize, _RUN_BYTES) * lanes) * lanes
-    partial, numbers = plan.scratch(left.dtype, chunks * rows * stride), list[int]()
+    partial = plan.scratch(left.dtype, chunks * rows * stride)
     spec = (
         format,
         not is_multiple(columns, lanes),
-        loosened(open_ended(merged(gemm.rows)), numbers, kept=1),
+        loosened(open_ended(merged(gemm.rows)), kept=1),
     )
-    shared: list[Operand | int] = [partial, *numbers, rows, columns, stride, chunks]
+    shared: list[Operand | int] = [partial, rows, columns, stride, chunks]
     work = rows * stride // lanes
     plan.step(
         Kernel(_emit_chunks, spec), [*shared, left, right, *depth[:3], run], work * depth.size
@@ -61,7 +60,7 @@ def add_row_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, resul
 def _emit_chunks(
     b: Builder, call: KernelCall, format: WeightFormat, is_ragged: bool, row_axes: Axes
 ) -> None:
-    partial, row_axes = call.pointer(format.dtype), filled_in(row_axes, call)
+    partial = call.pointer(format.dtype)
     rows, columns, stride, chunks = (call.integer() for _ in range(4))
     left, right = call.pointer(format.dtype), Weights.take(format, call)
     depth, along_left, along_right, run = (call.integer() for _ in range(4))
@@ -96,7 +95,7 @@ def _emit_totals(
     row_axes: Axes,
     epilogue: Epilogue,
 ) -> None:
-    partial, row_axes = call.pointer(format.dtype), filled_in(row_axes, call)
+    partial = call.pointer(format.dtype)
     rows, columns, stride, chunks = (call.integer() for _ in range(4))
     store, lanes = epilogue.bind(b, call), b.target.vector_bytes // format.dtype.itemsize
     across = ceil_div(columns, lanes)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
+from eagertrace.graph.codegen.cpu.axes import ceil_div, is_fixed, is_multiple, unravel
 from eagertrace.graph.codegen.cpu.int8_dot import as_operands, code_offset, per_word
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import BOOL, U8, Register, pointer
+from eagertrace.ops.variables.expressions import same
 
 
 class Frame(NamedTuple):
@@ -36,8 +37,9 @@ def read_words(plan: Planner, codes: Operand, count: int, frame: Frame, zero_poi
     are_words = per_word(target) == 4 and not code_offset(target)
     if (
         are_words
-        and frame.sizes == frame.padded_sizes
-        and frame.members % 4 == 0 == codes.offset % 4
+        and same(frame.sizes, frame.padded_sizes)
+        and frame.members % 4 == 0
+        and is_multiple(codes.offset, 4)
     ):
         return Operand(codes.memory, torch.int32, (), (), codes.offset // 4)
     total = count * math.prod(frame.padded_sizes) * frame.groups * frame.words
@@ -80,12 +82,18 @@ def _emit(b: Builder, call: KernelCall, frame: Frame) -> None:
 
 def _copy(b: Builder, to: Register, source: Register, count: int) -> None:
     """From a pointer to codes, or else fill with one operand. Pieces overlap, and need no masks."""
-    if not count:
-        return
     assert to.type.pointee is not None
-    lanes = min(b.target.lanes(to.type.pointee), 1 << count.bit_length() - 1)
+    most = b.target.lanes(to.type.pointee)
+    if not is_fixed(count):
+        for is_long in b.branches(b.value(count) >= most):
+            _copy_pieces(b, to, source, count, most if is_long else 1)
+    elif count:
+        _copy_pieces(b, to, source, count, min(most, 1 << count.bit_length() - 1))
+
+
+def _copy_pieces(b: Builder, to: Register, source: Register, count: int, lanes: int) -> None:
     with b.loop(0, count, lanes) as i:
-        at = b.minimum(i, count - lanes) if count % lanes else i
+        at = i if is_multiple(count, lanes) else b.minimum(i, count - lanes)
         is_copy = source.type.pointee is not None
         piece = as_operands(b, b.load(source + at, lanes)) if is_copy else b.splat(source, lanes)
         b.store(to + at, piece)

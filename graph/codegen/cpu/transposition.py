@@ -13,6 +13,11 @@ from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.loops.statements import Access, Step
+from eagertrace.ops.variables.expressions import (
+    is_one,
+    surely,
+    typical,
+)
 
 _FEWEST_ELEMENTS = 1 << 13  # Fewer do not repay a kernel of their own.
 _SQUARES_IN_A_RUN = 8
@@ -26,14 +31,16 @@ def transposition(source: Access, target: Access, cuts: Sequence[int]) -> Step |
         Axis(end // cut, *(a.stride_at(cut) for a in (source, target)))
         for cut, end in pairwise(cuts)
     ]
-    read = next((axis for axis in axes if axis.left == 1 and axis.size >= lanes), None)
-    written = next((axis for axis in axes if axis.right == 1 and axis.size >= lanes), None)
+    read = next((axis for axis in axes if is_one(axis.left) and _holds_a_vector(axis, lanes)), None)
+    written = next(
+        (axis for axis in axes if is_one(axis.right) and _holds_a_vector(axis, lanes)), None
+    )
     if read is None or written is None or read is written or source.buffer is target.buffer:
         return None
     if (
         not source.buffer.is_memory
         or not dtype.is_floating_point
-        or volume(axes) < _FEWEST_ELEMENTS
+        or typical(volume(axes)) < _FEWEST_ELEMENTS
     ):
         return None
     outer = [axis for axis in reversed(axes) if axis is not read and axis is not written]
@@ -43,6 +50,10 @@ def transposition(source: Access, target: Access, cuts: Sequence[int]) -> Step |
     ]
     kernel = Kernel(_emit, (dtype, len(outer)))
     return Step(kernel, arguments, 8 * volume(axes) // lanes, writes=[target.buffer])
+
+
+def _holds_a_vector(axis: Axis, lanes: int) -> bool:
+    return surely(lambda: axis.size >= lanes)
 
 
 def _emit(b: Builder, call: KernelCall, dtype: torch.dtype, rank: int) -> None:

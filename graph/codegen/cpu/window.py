@@ -6,16 +6,19 @@ taps of a window.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, unravel
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, quotient, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
+from eagertrace.graph.codegen.cpu.nodes import unsupported_variables
 from eagertrace.graph.codegen.cpu.packing import Destination, Packer
 from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
 from eagertrace.graph.codegen.kernel import (
@@ -30,10 +33,12 @@ from eagertrace.graph.codegen.kernel import (
 )
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, Index, Register
+from eagertrace.graph.codegen.llvm.values import BOOL, Index, Local, Register
+from eagertrace.ops.variables.expressions import varies
 
 _MOST_PIXELS = 8
 _WIDEST = 64
+_Taps = list[list[tuple[int, int]]]  # For each output of a tile: (position in the tile, tap).
 
 
 class Span(NamedTuple):
@@ -48,6 +53,13 @@ class Span(NamedTuple):
 
     def position(self, output: Any, tap: Any) -> Any:
         return output * self.stride + (tap * self.dilation - self.padding)
+
+    @property
+    def overhang(self) -> int:
+        """How far a convolution's last window may reach past the image."""
+        if not is_fixed(self.inputs):
+            return self.padding
+        return self.position(self.outputs - 1, self.kernel - 1) + 1 - self.inputs
 
 
 class Tap(NamedTuple):
@@ -72,6 +84,8 @@ class Fold(NamedTuple):
 
 def unsupported_window(spans: Sequence[Span]) -> str | None:
     last = spans[-1]
+    if reason := unsupported_variables(*(span[2:] for span in spans)):
+        return reason
     if last.kernel > _WIDEST or last.padding > _WIDEST // 2 * last.stride:
         return "its window is too wide to unroll"
     return None
@@ -90,7 +104,7 @@ def window_flow(images: int, channels: int, spans: Sequence[Span]) -> Banding | 
     """A part is one line of the result."""
     first, *others = spans
     extent = first.dilation * (first.kernel - 1) + 1
-    if not others or first.padding >= extent:
+    if not others or first.padding >= extent or varies(images, spans):
         return None
     line = channels * math.prod(span.inputs for span in others)
     reach = Reach(line, first.inputs, first.outputs, first.stride, first.padding, extent)
@@ -111,40 +125,77 @@ def slide(
     lanes = fold.start[0].lanes
     room = max((b.target.registers - last.kernel - 2) // len(fold.start), 4)
     tiles = ceil_div(last.outputs, min(room, _MOST_PIXELS))
-    length = ceil_div(last.outputs, tiles)
+    length = ceil_div(last.outputs, tiles) if is_fixed(tiles) else min(room, _MOST_PIXELS)
     lines = [span.outputs for span in outer]
     with b.loop(*call.share(images * (math.prod(lines) * tiles))) as unit:
         image, *line, tile = unravel(unit, [*lines, tiles])
-        row = unit // tiles * last.outputs + tile * length
+        row = quotient(unit, tiles) * last.outputs + tile * length
         pixels = source + image * (math.prod(span.inputs for span in spans) * channels)
-        stop = 0
-        # Tiles at the edges get code of their own, which leaves out the taps on padding.
-        for taps, alike in itertools.groupby(_taps_inside(last, i, length) for i in range(tiles)):
-            start, stop = stop, stop + len(list(alike))
-            with b.when((tile >= start) & (tile < stop)), b.loop(0, channels, lanes) as channel:
+        start = tile * (length * last.stride)
+        for taps, is_checked in _kinds_of_tile(b, last, tile, tiles, length):
+            with b.loop(0, channels, lanes) as channel:
                 mask = b.first_lanes(channels - channel, lanes) if channels % lanes else None
                 states = [[b.variable(vector) for vector in fold.start] for _ in taps]
                 with b.loop(math.prod(span.kernel for span in outer)) as run:
                     is_inside, pixel = _line_under(b, outer, line, run)
-                    pixel = pixel * last.inputs + tile * (length * last.stride)
+                    pixel = pixel * last.inputs + start
                     address = pixels + pixel * channels + channel
                     with b.when(is_inside):
-                        visits = itertools.product(fold.steps, sorted(itertools.chain(*taps)))
-                        for step, (x, output, tap) in visits:
-                            vector = b.load(address + x * channels, lanes, mask)
-                            seen = Tap(vector, channel, run * last.kernel + tap, pixel + x)
-                            state = step([part.value for part in states[output]], seen)
-                            for part, value in zip(states[output], state):
-                                part.value = value
-                _finish(b, fold, [[v.value for v in state] for state in states], row, channel, mask)
+                        for step, (x, visits) in itertools.product(fold.steps, _by_position(taps)):
+                            with _on_image(b, last, start + x) if is_checked else nullcontext():
+                                vector = b.load(address + x * channels, lanes, mask)
+                                for output, tap in visits:
+                                    seen = Tap(vector, channel, run * last.kernel + tap, pixel + x)
+                                    _advance(states[output], step, seen)
+                count = b.minimum(last.outputs - tile * length, length) if is_checked else None
+                values = [[part.value for part in state] for state in states]
+                _finish(b, fold, values, count, row, channel, mask)
 
 
-def _taps_inside(span: Span, tile: int, length: int) -> list[list[tuple[int, int, int]]]:
-    """For each output of a tile, its taps on the image: (position in the tile, output, tap)."""
+def _advance(state: list[Local], step: Callable[..., list[Register]], tap: Tap) -> None:
+    for part, value in zip(state, step([part.value for part in state], tap)):
+        part.value = value
+
+
+def _on_image(b: Builder, span: Span, position: Register) -> AbstractContextManager[None]:
+    return b.when((position >= 0) & (position < span.inputs))
+
+
+def _kinds_of_tile(
+    b: Builder, span: Span, tile: Register, tiles: Index, length: int
+) -> Iterator[tuple[_Taps, bool]]:
+    """Emit a branch for each kind. Gives its taps, and whether they have to be checked as it runs.
+
+    Tiles at the edges get code of their own, which leaves out the taps on padding.
+    """
+    if isinstance(tiles, int) and is_fixed(span.inputs):
+        stop = 0
+        for taps, alike in itertools.groupby(_taps_inside(span, i, length) for i in range(tiles)):
+            start, stop = stop, stop + len(list(alike))
+            with b.when((tile >= start) & (tile < stop)):
+                yield taps, False
+        return
+    first, last = tile * length, tile * length + (length - 1)
+    fits = (span.position(first, 0) >= 0) & (span.position(last, span.kernel - 1) < span.inputs)
+    every = [[(span.position(i, tap), tap) for tap in range(span.kernel)] for i in range(length)]
+    for is_inside in b.branches(fits & (last < span.outputs)):
+        yield every, not is_inside
+
+
+def _by_position(taps: _Taps) -> list[tuple[int, list[tuple[int, int]]]]:
+    """For each position in a tile, the outputs that take it, each with the number of its tap."""
+    visits = collections.defaultdict(list)
+    for output, own in enumerate(taps):
+        for position, tap in own:
+            visits[position].append((output, tap))
+    return sorted(visits.items())
+
+
+def _taps_inside(span: Span, tile: int, length: int) -> _Taps:
     first = tile * length
     return [
         [
-            (span.position(output, tap), output, tap)
+            (span.position(output, tap), tap)
             for tap in range(span.kernel)
             if 0 <= span.position(first + output, tap) < span.inputs
         ]
@@ -168,11 +219,13 @@ def _finish(
     b: Builder,
     fold: Fold,
     states: list[list[Register]],
+    count: Register | None,
     row: Register,
     channel: Register,
     mask: Register | None,
 ) -> None:
-    if fold.finish_cost <= CHEAP_EPILOGUE:
+    """With a `count`, only so many of the states are those of real pixels."""
+    if fold.finish_cost <= CHEAP_EPILOGUE and count is None:
         for i, state in enumerate(states):
             fold.finish(state, row + i, channel, mask)
         return
@@ -181,7 +234,7 @@ def _finish(
         for part, vector in zip(parts, state):
             b.store(part + i * vector.lanes, vector)
     lanes = fold.start[0].lanes
-    with b.loop(len(states)) as index:
+    with b.loop(len(states) if count is None else count) as index:
         state = [b.load(part + index * lanes, lanes) for part in parts]
         fold.finish(state, row + index, channel, mask)
 

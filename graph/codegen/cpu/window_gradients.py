@@ -12,7 +12,12 @@ from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axes, ceil_div, unravel, walk
 from eagertrace.graph.codegen.cpu.convolution import read_windows
 from eagertrace.graph.codegen.cpu.microkernel import element_type
-from eagertrace.graph.codegen.cpu.nodes import channels_last, per_dimension, unsupported_dtype
+from eagertrace.graph.codegen.cpu.nodes import (
+    channels_last,
+    per_dimension,
+    unsupported_dtype,
+    unsupported_variables,
+)
 from eagertrace.graph.codegen.cpu.packing import part
 from eagertrace.graph.codegen.cpu.window import Span
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, template
@@ -112,7 +117,9 @@ def _pool_spans(node: nodes.Node) -> tuple[Span, ...]:
 
 
 def _declines_pool(node: nodes.Node) -> str | None:
-    spans = _pool_spans(node)
+    spans, divisor = _pool_spans(node), node.args.get("divisor_override")
+    if reason := unsupported_variables(node.output.shape[-3], divisor, *(s[2:] for s in spans)):
+        return reason
     if "kernel_size" not in node.args and any(s.kernel * s.outputs != s.inputs for s in spans):
         return "its windows differ in size"
     if not overlaps_little(spans):

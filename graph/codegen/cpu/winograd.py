@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, unravel
+from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, is_multiple, unravel
 from eagertrace.graph.codegen.cpu.microkernel import (
     CHEAP_EPILOGUE,
     Sums,
@@ -37,6 +37,7 @@ from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import Index, Register
 from eagertrace.graph.ir import nodes
+from eagertrace.ops.variables.expressions import typical
 
 # With fewer, the transforms of the images, or of the weights, cost as much as is saved.
 _FEWEST_CHANNELS, _FEWEST_PATCHES = 32, 16
@@ -61,13 +62,12 @@ def _patches(input: nodes.Value, spans: tuple[Span, ...]) -> int:
 
 
 def winograd_pays(input: nodes.Value, weight: nodes.Value, spans: tuple[Span, ...]) -> bool:
-    patches = _patches(input, spans)
     return (
         [(span.kernel, span.stride, span.dilation) for span in spans] == [(3, 1, 1)] * 2
         and input.shape[1] == weight.shape[1]
         and min(weight.shape[:2]) >= _FEWEST_CHANNELS
-        and min(span.outputs for span in spans) >= 4
-        and (not is_fixed(patches) or patches >= _FEWEST_PATCHES)
+        and min(typical(span.outputs) for span in spans) >= 4
+        and typical(_patches(input, spans)) >= _FEWEST_PATCHES
     )
 
 
@@ -139,7 +139,7 @@ class _Patch:
     ) -> None:
         rows, columns = self.layer.spans
         y, x = self.y + corner // 2, self.x + corner % 2
-        is_even = rows.outputs % 2 == columns.outputs % 2 == 0
+        is_even = is_multiple(rows.outputs, 2) and is_multiple(columns.outputs, 2)
         with vector.builder.when(is_even or (y < rows.outputs) & (x < columns.outputs)):
             store(vector, (self.image * rows.outputs + y) * columns.outputs + x, column, mask)
 

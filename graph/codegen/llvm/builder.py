@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eagertrace.graph.codegen.llvm.values import (
     BOOL,
@@ -335,7 +335,7 @@ class Builder:
             counter.value = following = self.emit(I64, f"add nsw {index}, {self.value(step).name}")
             self.leave(loop, following >= stop)
 
-    def turns(self, count: int, unrolled: bool) -> Iterator[Index]:
+    def turns(self, count: Any, unrolled: bool) -> Iterator[Index]:
         """`for i in b.turns(...)` emits its body for each number, or once in a loop."""
         if unrolled:
             yield from range(count)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from eagertrace.graph.codegen.kernel import Operand
 from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported, dense_strides
-
-if TYPE_CHECKING:
-    from eagertrace.graph.codegen.loops.writer import StatementWriter
+from eagertrace.ops.variables.expressions import (
+    Undecided,
+    hint,
+    is_one,
+    same,
+)
 
 Dims = int | Sequence[int] | None
 
@@ -31,7 +34,7 @@ class Array:
 
     def __init__(
         self,
-        writer: StatementWriter,
+        writer: Any,  # The `StatementWriter` that its operators add to.
         memory: Buffer,
         shape: Sequence[int],
         strides: Sequence[int],
@@ -60,31 +63,34 @@ class Array:
     def is_spread(self) -> bool:
         """Whether it is broadcast, or else has no memory, and so has no layout to speak of."""
         return not self.memory.is_memory or any(
-            size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides)
+            not is_one(size) and same(stride, 0) for size, stride in zip(self.shape, self.strides)
         )
 
     @property
     def order(self) -> list[int]:
         """Dimensions from the outermost in memory to the innermost. Those of size 1 stay put."""
         order = list(range(self.ndim))
-        placed = [dim for dim in order if self.shape[dim] > 1 and self.strides[dim]]
-        for slot, dim in zip(placed, sorted(placed, key=lambda dim: -self.strides[dim])):
+        shape, strides = hint(self.shape), hint(self.strides)
+        placed = [dim for dim in order if shape[dim] > 1 and strides[dim]]
+        for slot, dim in zip(placed, sorted(placed, key=lambda dim: -strides[dim])):
             order[slot] = dim
         return order
 
     def has_strides(self, strides: Sequence[int]) -> bool:
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, strides))
+        return all(is_one(n) or same(a, b) for n, a, b in zip(self.shape, self.strides, strides))
 
     def window(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
         return Array(self.writer, self.memory, shape, strides, self.offset + offset)
 
     def expand(self, shape: Sequence[int]) -> Array:
-        if self.shape == shape:
+        if same(self.shape, shape):
             return self
         added = len(shape) - self.ndim
-        if added < 0 or any(size not in (1, to) for size, to in zip(self.shape, shape[added:])):
+        if added < 0 or any(
+            not is_one(size) and size != to for size, to in zip(self.shape, shape[added:])
+        ):
             raise ValueError(f"{self.shape} does not broadcast to {tuple(shape)}")
-        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
+        kept = [0 if is_one(size) else stride for size, stride in zip(self.shape, self.strides)]
         return self.window(shape, [0] * added + kept)
 
     def permute(self, dims: Sequence[int]) -> Array:
@@ -105,7 +111,7 @@ class Array:
         return self.window(shape, self.strides, start * self.strides[dim])
 
     def reshape(self, shape: Sequence[int]) -> Array:
-        shape = [self.count // -math.prod(shape) if size == -1 else size for size in shape]
+        shape = [self.count // -math.prod(shape) if same(size, -1) else size for size in shape]
         if math.prod(shape) != self.count:
             raise ValueError(f"{self.shape} cannot be reshaped to {shape}")
         strides = dense_strides(shape, range(len(shape)))
@@ -123,18 +129,26 @@ class Array:
         """
         if self.has_strides(layout):
             return self.window(shape, strides, offset)
+        try:
+            return self._translated(layout, shape, strides, offset)
+        except Undecided:
+            return None
+
+    def _translated(
+        self, layout: Sequence[int], shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> Array | None:
         blocks: list[list[int]] = []  # Runs of dimensions that are adjacent in both layouts.
-        for assumed, real, size in sorted(zip(layout, self.strides, self.shape)):
-            if size > 1 and blocks and blocks[-1][1] * blocks[-1][2] == real:
+        for assumed, real, size in sorted(zip(layout, self.strides, self.shape), key=hint):
+            if not is_one(size) and blocks and same(blocks[-1][1] * blocks[-1][2], real):
                 blocks[-1][2] *= size
-            elif size > 1:
+            elif not is_one(size):
                 blocks.append([assumed, real, size])
         reached = [offset // assumed % size for assumed, _, size in blocks]
         start = sum(index * real for index, (_, real, _) in zip(reached, blocks))
         found = []
         for length, stride in zip(shape, strides):
             found.append(0)
-            for i, (assumed, real, size) in enumerate(blocks if length > 1 else ()):
+            for i, (assumed, real, size) in enumerate(() if is_one(length) else blocks):
                 step = stride // assumed % size
                 found[-1] += step * real
                 reached[i] += step * (length - 1)
@@ -154,7 +168,7 @@ class Array:
 
     def sum(self, dims: Dims = None, dtype: torch.dtype | None = None) -> Array:
         """A wider `dtype` is taken on as the terms are added, with no copy."""
-        if self.size(dims) == 1:
+        if is_one(self.size(dims)):
             return self.to(dtype or self.dtype) + 0  # A sum starts from zero, so is never -0.0.
         return self.writer.reduce("sum", self, self._dims(dims), dtype)
 

@@ -22,6 +22,13 @@ from eagertrace.graph.codegen.loops.statements import (
     Statement,
     Storage,
 )
+from eagertrace.ops.variables.expressions import (
+    exact_quotient,
+    hint,
+    is_one,
+    same,
+    typical,
+)
 
 LOOK_BACK = 6  # How many groups a statement may overtake, which keeps scheduling linear.
 MOST_INSTRUCTIONS = 96  # Compile time and register pressure grow faster than the gain.
@@ -57,7 +64,7 @@ class Loop:
 
     @property
     def is_reduction(self) -> bool:
-        return self.depth != 1
+        return not is_one(self.depth)
 
     @property
     def size(self) -> int:
@@ -78,7 +85,7 @@ class Loop:
         return any(source.buffer in self.writes for source in statement.sources)
 
     def shares_source(self, statement: Statement) -> bool:
-        return any(s.buffer in self.reads and s.buffer.count > 1 for s in statement.sources)
+        return any(s.buffer in self.reads and hint(s.buffer.count) > 1 for s in statement.sources)
 
     def take(self, statement: Statement) -> bool:
         """Add the statement if it can run in step with those already here."""
@@ -86,26 +93,31 @@ class Loop:
         if aligned is None or self.size >= MOST_INSTRUCTIONS:
             return False
         own = _cuts(aligned)
-        cuts = sorted({*self.cuts, *own})
-        is_nested = len(cuts) <= MOST_AXES and not any(b % a for a, b in pairwise(cuts))
+        cuts = sorted({*self.cuts, *own}, key=hint)
+        is_nested = len(cuts) <= MOST_AXES and all(
+            exact_quotient(b, a) is not None for a, b in pairwise(cuts)
+        )
         if not is_nested or self.clashes(aligned):
             return False
-        if self.total > SMALL and cuts[1] < min(WIDE_ENOUGH, max(self.cuts[1], own[1])):
-            return False
+        if typical(self.total) > SMALL:
+            widest = max(typical(self.cuts[1]), typical(own[1]))
+            if typical(cuts[1]) < min(WIDE_ENOUGH, widest):
+                return False
         self.add(aligned, cuts)
         return True
 
     def _aligned(self, statement: Statement) -> Statement | None:
         """The statement as one that visits this loop's positions."""
-        if statement.total == self.total:
-            same_reduction = (statement.depth, statement.inner) == (self.depth, self.inner)
-            return statement if same_reduction or 1 in (statement.depth, self.depth) else None
-        if statement.depth > 1 or statement.total * self.depth != self.total:
+        if same(statement.total, self.total):
+            same_reduction = same((statement.depth, statement.inner), (self.depth, self.inner))
+            are_reductions = statement.is_reduction and self.is_reduction
+            return statement if same_reduction or not are_reductions else None
+        if statement.is_reduction or not same(statement.total * self.depth, self.total):
             return None
         # It has one position for each result of the reduction, and runs outside the inner loops.
         accesses = [statement.target, *statement.sources]
         repeated: list[Any] = [each and each.repeated(self.inner, self.depth) for each in accesses]
-        if repeated.count(None) > accesses.count(None):
+        if any(new is None and old is not None for old, new in zip(accesses, repeated)):
             return None
         target, *sources = repeated
         return statement._replace(target=target, sources=tuple(sources), total=self.total)
@@ -124,7 +136,7 @@ class Loop:
     def add(self, statement: Statement, cuts: list[int]) -> None:
         self.cuts = cuts
         self.statements.append(statement)
-        if statement.depth > 1:
+        if statement.is_reduction:
             self.depth, self.inner = statement.depth, statement.inner
         for read, buffer in _reads(statement):
             self.reads.setdefault(buffer, set()).add(read)
@@ -167,11 +179,13 @@ class KernelGroup:
     def __init__(self, tile: KernelSteps) -> None:
         self.tile, self.reads = tile, tile.reads
         self.loops = [self._start(result.access, result.columns) for result in tile.results]
-        self.total = self.loops[0].total if self.loops else max(b.count for b in tile.writes)
+        self.total = (
+            self.loops[0].total if self.loops else max((b.count for b in tile.writes), key=hint)
+        )
 
     def _start(self, result: Access, columns: int) -> Loop:
         loop = Loop(result.buffer.count)
-        loop.cuts = sorted({1, columns, loop.total})
+        loop.cuts = sorted({1, columns, loop.total}, key=hint)
         loop.store(result, loop.append(Instruction("accumulator", result.buffer.dtype, ())))
         return loop
 
@@ -200,18 +214,22 @@ class KernelGroup:
         return False
 
     def take(self, statement: Statement) -> bool:
-        if not self.loops or statement.depth > 1 or statement.primitive == "take":
+        if not self.loops or statement.is_reduction or statement.primitive == "take":
             return False
         loop, target = self.loops[0], statement.target
-        if target is None or statement.total != loop.total:
+        if target is None or not same(statement.total, loop.total):
             return False
         if target.buffer in self.reads or target.buffer in self.tile.writes:
             return False
-        has_columns = self.tile.results[0].columns > 1
-        if not {*_cuts(statement)} <= {*loop.cuts} or (has_columns and target.stride_at(1) != 1):
+        has_columns = not is_one(self.tile.results[0].columns)
+        if not {*_cuts(statement)} <= {*loop.cuts} or (
+            has_columns and not is_one(target.stride_at(1))
+        ):
             return False
         for source in statement.sources:
-            if source.buffer.place is Storage.INDEX or (has_columns and source.stride_at(1) > 1):
+            if source.buffer.place is Storage.INDEX or (
+                has_columns and typical(source.stride_at(1)) > 1
+            ):
                 return False
             if source.buffer in self.tile.writes and source not in loop.known:
                 return False
@@ -310,13 +328,13 @@ def _place(statement: Statement, groups: list[Group]) -> None:
     candidates, overtaken = _candidates([statement], groups)
     for group in (groups[position] for position in candidates):
         # What a reduction's loop does not need itself, it could only store. It may be merged later.
-        is_detour = isinstance(group, Loop) and group.depth > statement.depth
+        is_detour = isinstance(group, Loop) and hint(group.depth) > hint(statement.depth)
         if (not is_detour or group.must_precede(statement)) and group.take(statement):
             return
     loop = Loop(statement.total)
     loop.add(statement, _cuts(statement))
     # Small work, such as a scale for each channel, goes first so that its users can still fuse.
-    goes_first = overtaken > 0 and statement.total < groups[-1].total
+    goes_first = overtaken > 0 and typical(statement.total) < typical(groups[-1].total)
     groups.insert(len(groups) - goes_first, loop)
 
 
@@ -331,7 +349,7 @@ def _merged(groups: list[Group]) -> list[Group]:
 def _joins(loop: Loop, groups: list[Group]) -> bool:
     """Put the loop into an earlier group, if one takes it whole."""
     for position in _candidates(loop.statements, groups)[0]:
-        if groups[position].total == loop.total:
+        if same(groups[position].total, loop.total):
             trial = groups[position].clone()
             if all(map(trial.take, loop.statements)):
                 groups[position] = trial
@@ -360,7 +378,7 @@ def _cuts(statement: Statement) -> list[int]:
     cuts = {statement.inner, statement.inner * statement.depth, statement.total}
     for each in (statement.target, *statement.sources):
         cuts.update(each.cuts() if each else ())
-    return sorted(cuts)
+    return sorted(cuts, key=hint)
 
 
 def _reads(statement: Statement) -> list[tuple[Access | None, Buffer]]:

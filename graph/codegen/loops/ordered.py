@@ -12,6 +12,11 @@ from eagertrace.graph.codegen.llvm.values import F64
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.loops.statements import KernelSteps, Step, Unsupported
+from eagertrace.ops.variables.expressions import (
+    is_one,
+    same,
+    typical,
+)
 
 _MOST_SINGLES = 1 << 14  # Elements placed one at a time. On more, torch's threads may win.
 
@@ -25,21 +30,22 @@ def scatter(table: Array, offsets: Array, values: Array, add: bool) -> KernelSte
     # The last dimensions form rows, if they are adjacent in the table and share their offset.
     rank, width = len(shape), 1
     while rank and (
-        shape[rank - 1] == 1 or (table.strides[rank - 1], offsets.strides[rank - 1]) == (width, 0)
+        is_one(shape[rank - 1])
+        or same((table.strides[rank - 1], offsets.strides[rank - 1]), (width, 0))
     ):
         rank -= 1
         width *= shape[rank]
-    if width == 1 and values.count > _MOST_SINGLES:
+    if is_one(width) and typical(values.count) > _MOST_SINGLES:
         raise Unsupported("torch is as quick to place so many single elements")
     rows = shape[:rank]
     starts = offsets.window(rows, offsets.strides[:rank])
     for dim in range(rank):
-        if table.strides[dim] and rows[dim] > 1:
+        if not same(table.strides[dim], 0) and not is_one(rows[dim]):
             starts = starts + writer.positions(rows, dim) * table.strides[dim]
     operands = table, writer.dense(starts, order[:rank]), writer.dense(values, order)
     arguments = [*(x.operand for x in operands), math.prod(rows), width]
-    kernel = Kernel(_emit_scatter, (values.dtype, width > 1, add))
-    work = values.count // 4 if width >= 64 else 0
+    kernel = Kernel(_emit_scatter, (values.dtype, not is_one(width), add))
+    work = values.count // 4 if typical(width) >= 64 else 0
     return KernelSteps([Step(kernel, arguments, work)], {table.memory}, node=writer.node)
 
 
@@ -63,7 +69,11 @@ def scan(x: Array, result: Array, dim: int) -> KernelSteps:
     length = x.shape[dim]
     width = result.strides[dim]
     arguments = [x.operand, result.operand, x.count // (length * width), length, width]
-    step = Step(Kernel(_emit_scan, (x.dtype, width > 1)), arguments, 4 * x.count // min(width, 8))
+    step = Step(
+        Kernel(_emit_scan, (x.dtype, not is_one(width))),
+        arguments,
+        4 * x.count // min(typical(width), 8),
+    )
     return KernelSteps([step], {result.memory}, node=x.writer.node)
 
 

@@ -15,10 +15,26 @@ from typing import Any, NamedTuple
 import torch
 
 from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand
+from eagertrace.ops.checks import CheckFailed
+from eagertrace.ops.variables.expressions import (
+    exact_quotient,
+    hint,
+    is_one,
+    same,
+    surely,
+)
 
 
 class Unsupported(Exception):
     """Why a node stays with torch."""
+
+
+# What each bit of the failure word stands for.
+ERRORS = {
+    CheckFailed: "a value that Python read when recording is now different",
+    IndexError: "an index is out of range",
+    ValueError: "an operand is outside the range that its op allows",
+}
 
 
 class Storage(enum.Enum):
@@ -35,7 +51,7 @@ class Buffer:
     place: Storage
     dtype: torch.dtype
     count: int = 0
-    number: float | None = None
+    number: Any = None  # A plain one, or an expression.
     formula: tuple[str, tuple[Buffer, ...]] | None = None  # For a number made from others.
     terms: int = 1  # The size of that formula.
     age: int = -1  # The position of the statement that first fills it.
@@ -61,9 +77,9 @@ class Access(NamedTuple):
     def stride_at(self, cut: int) -> int:
         """How far the address moves when the position moves by `cut`."""
         for size, stride in self.axes:
-            if cut < size:
+            if (further := exact_quotient(cut, size)) is None:
                 return stride * cut
-            cut //= size
+            cut = further
         return 0
 
     def cuts(self) -> list[int]:
@@ -79,14 +95,17 @@ class Access(NamedTuple):
 
     def may_cross(self, other: Access) -> bool:
         """Whether the two might touch one element of their buffer at different positions."""
+        return not same(self, other) and not surely(lambda: not self._may_meet(other))
+
+    def _may_meet(self, other: Access) -> bool:
         distance = other.offset - self.offset
-        if self == other or distance > self.reach or -distance > other.reach:
+        if surely(lambda: distance > self.reach) or surely(lambda: -distance > other.reach):
             return False
-        if self.axes != other.axes:
+        if not same(self.axes, other.axes):
             return True
         # Interleaved twins, such as the chunks of a row, meet only if their axes span the distance.
         left, reach = {distance}, self.reach
-        for size, stride in sorted(self.axes, key=lambda axis: -axis[1]):
+        for size, stride in sorted(self.axes, key=lambda axis: -hint(axis[1])):
             reach -= (size - 1) * stride
             if stride <= reach or not stride:
                 return True
@@ -99,14 +118,13 @@ class Access(NamedTuple):
         """The access that goes over each stretch of `inner` positions several times."""
         axes = list(self.axes)
         position = 0
-        while inner > 1:
+        while not is_one(inner):
             size, stride = axes[position]
-            if size % inner == 0:
-                axes[position : position + 1] = (inner, stride), (size // inner, stride * inner)
+            if (outer := exact_quotient(size, inner)) is not None:
+                axes[position : position + 1] = (inner, stride), (outer, stride * inner)
                 size = inner
-            elif inner % size:
+            if (inner := exact_quotient(inner, size)) is None:
                 return None
-            inner //= size
             position += 1
         axes.insert(position, (times, 0))
         return Access(self.buffer, self.offset, merged(axes))
@@ -115,9 +133,9 @@ class Access(NamedTuple):
 def merged(axes: Sequence[tuple[int, int]]) -> Axes:
     result: list[tuple[int, int]] = []
     for size, stride in axes:
-        if size == 1:
+        if is_one(size):
             continue
-        if result and result[-1][0] * result[-1][1] == stride:
+        if result and same(result[-1][0] * result[-1][1], stride):
             result[-1] = (result[-1][0] * size, result[-1][1])
         else:
             result.append((size, stride))
@@ -140,6 +158,10 @@ class Statement(NamedTuple):
     depth: int = 1
     inner: int = 1
     node: Any = None  # The node that it is a part of.
+
+    @property
+    def is_reduction(self) -> bool:
+        return not is_one(self.depth)
 
 
 class Step(NamedTuple):
@@ -176,4 +198,4 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 
 def memory_order(strides: Sequence[int]) -> list[int]:
     """Dimensions from the outermost in memory to the innermost."""
-    return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return sorted(range(len(strides)), key=hint(tuple(strides)).__getitem__, reverse=True)

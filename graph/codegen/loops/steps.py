@@ -26,6 +26,16 @@ from eagertrace.graph.codegen.loops.nests import (
     emit_loop,
 )
 from eagertrace.graph.codegen.loops.statements import Access, Buffer, Step, Storage
+from eagertrace.graph.codegen.specs import with_loose_numbers
+from eagertrace.ops.variables.expressions import (
+    Expr,
+    exact_quotient,
+    hint,
+    is_one,
+    same,
+    surely,
+    typical,
+)
 
 # Other numbers are arguments, so that kernels which differ only in them are compiled once.
 _LITERALS = (0, 1, -1, math.inf, -math.inf)
@@ -55,7 +65,7 @@ def steps_of(groups: Sequence[Group]) -> list[Step]:
 
 
 def _transposition(loop: Loop, code: list[Instruction]) -> Step | None:
-    if [each.primitive for each in code] != ["load", "store"] or loop.depth > 1:
+    if [each.primitive for each in code] != ["load", "store"] or loop.is_reduction:
         return None
     step = transposition(code[0].detail, code[1].detail, loop.cuts)
     return step and step._replace(nodes=loop.nodes)
@@ -89,7 +99,7 @@ def _abstracted(
             arguments.append(_start(FAILURE))
         elif detail is not None and detail.buffer.place is Storage.NUMBER:
             number = detail.buffer.number
-            if number in _LITERALS:
+            if not isinstance(number, Expr) and number in _LITERALS:
                 primitive, detail = "literal", repr(number)
             else:
                 arguments.append(_start(detail.buffer) if number is None else number)
@@ -105,7 +115,9 @@ def _abstracted(
             )
             strides = [detail.stride_at(cut) for cut in cuts]
             detail = tuple(
-                stride if stride <= (0 if axis else LONGEST_SHUFFLED) else STRIDED
+                STRIDED
+                if isinstance(stride, Expr) or stride > (0 if axis else LONGEST_SHUFFLED)
+                else stride
                 for axis, stride in enumerate(strides)
             )
             arguments += [stride for stride, move in zip(strides, detail) if move == STRIDED]
@@ -120,9 +132,9 @@ def _start(buffer: Buffer, offset: int = 0) -> Operand:
 def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     sizes = {cut: following // cut for cut, following in pairwise(loop.cuts)} or {1: 1}
     vector, inside = _inner_axes(loop, sizes, instructions)
-    cuts = [vector, *inside, *(cut for cut in sizes if cut != vector and cut not in inside)]
+    cuts = [vector, *inside, *(cut for cut in sizes if cut not in {vector, *inside})]
     code, arguments = _abstracted(loop, instructions, cuts)
-    reduces_lanes = loop.depth > 1 and vector == loop.inner
+    reduces_lanes = loop.is_reduction and same(vector, loop.inner)
     nest = LoopNest(1, len(inside), len(cuts) - len(inside) - 1, reduces_lanes, False, False, False)
 
     target = jit.target()
@@ -132,28 +144,28 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     floats = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point]
     itemsize = min(floats) if floats else max((dtype.itemsize for dtype in dtypes), default=8)
     lanes = target.vector_bytes // itemsize
-    work = loop.total // sizes[vector] * -(-sizes[vector] // lanes) * code_cost(varying)
+    work = loop.total // sizes[vector] * ((sizes[vector] + lanes - 1) // lanes) * code_cost(varying)
     is_cheap, is_short = code_cost(varying) <= _CHEAP, _CHEAP < code_cost(varying) <= _SHORT
-    if loop.depth > 1 and is_cheap and itemsize > 1 and sizes[vector] >= 16 * lanes:
+    if loop.is_reduction and is_cheap and itemsize > 1 and typical(sizes[vector]) >= 16 * lanes:
         lanes *= 4  # Independent accumulators hide the latency of each.
-    elif is_short and floats and target.registers >= 32 and sizes[vector] >= 32 * lanes:
+    elif is_short and floats and target.registers >= 32 and typical(sizes[vector]) >= 32 * lanes:
         lanes *= 2  # Two chains side by side keep the processor busy while each waits.
     turns = math.prod(sizes[cut] for cut in inside)
-    turns *= -(-sizes[vector] // lanes) if reduces_lanes else 1
-    is_ragged = sizes[vector] % lanes != 0
+    turns *= (sizes[vector] + lanes - 1) // lanes if reduces_lanes else 1
+    is_ragged = exact_quotient(sizes[vector], lanes) is None
     gathers = any(each.primitive in ADDRESSED and each.detail[0] == STRIDED for each in code)
-    wants_plain_vectors = is_cheap or gathers or turns > 64
+    wants_plain_vectors = is_cheap or gathers or typical(turns) > 64
     nest = nest._replace(
         lanes=lanes,
         is_ragged=is_ragged,
         always_masks=is_ragged and target.isa == "avx512" and not wants_plain_vectors,
-        sums_in_blocks=loop.depth > 1 and turns > SUM_BLOCK,
+        sums_in_blocks=loop.is_reduction and not surely(lambda: turns <= SUM_BLOCK),
     )
     for i in carried(code, nest.depth):
         arguments.append(_start(Buffer(Storage.PRIVATE, code[i].dtype, turns * lanes)))
     arguments = [sizes[cut] for cut in cuts] + arguments
     writes = [*loop.writes, *[FAILURE] * any(each.primitive == "require" for each in code)]
-    work = work if loop.total > loop.depth else 0
+    work = 0 if same(loop.total, loop.depth) else work
     return Step(Kernel(emit_loop, (nest, code)), arguments, work, loop.nodes, writes)
 
 
@@ -161,15 +173,20 @@ def _inner_axes(
     loop: Loop, sizes: dict[int, int], code: Sequence[Instruction]
 ) -> tuple[int, list[int]]:
     """The vector axis, and the axes to loop over for each vector, by their cuts."""
-    if loop.depth > 1:
-        return 1, [cut for cut in sizes if cut > 1 and loop.inner <= cut < loop.inner * loop.depth]
+    if loop.is_reduction:
+        first, end = hint(loop.inner), hint(loop.inner * loop.depth)
+        return 1, [cut for cut in sizes if max(first, 2) <= hint(cut) < end]
     # Rather than leave vectors nearly empty, lay them across a short innermost axis.
-    if sizes[1] <= LONGEST_SHUFFLED and sizes.get(sizes[1], 0) >= 16:
+    if typical(sizes[1]) <= LONGEST_SHUFFLED and typical(sizes.get(sizes[1], 0)) >= 16:
         return sizes[1], [1]
     # In a transposition, finish with the cache lines that one vector has fetched.
     for each in code:
-        if each.primitive == "load" and each.detail.stride_at(1) >= 16 and sizes[1] >= 128:
-            return 1, [cut for cut in sizes if each.detail.stride_at(cut) == 1][:1]
+        if (
+            each.primitive == "load"
+            and typical(each.detail.stride_at(1)) >= 16
+            and typical(sizes[1]) >= 128
+        ):
+            return 1, [cut for cut in sizes if is_one(each.detail.stride_at(cut))][:1]
     return 1, []
 
 
@@ -180,20 +197,20 @@ def _tile_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
         _lend_destination(awaited.access, loop, code)
         stores += [each.detail for each in code if each.primitive == "store"]
         # A single column has no stride of its own, and no cut beyond the total has one either.
-        cuts = (1 if awaited.columns > 1 else loop.total, awaited.columns)
+        cuts = (loop.total if is_one(awaited.columns) else 1, awaited.columns)
         awaited.chain.code, filled[id(awaited)] = _abstracted(loop, code, cuts)
 
     def completed(step: Step) -> Step:
         arguments = [w for a in step.arguments for w in filled.get(id(a), (a,))]
+        kernel, arguments = with_loose_numbers(step.kernel, arguments)
+        step = step._replace(kernel=kernel, arguments=arguments)
         if not step.banding:
-            return step._replace(arguments=arguments, writes=group.writes)
-        is_dense = [store[1:] for store in stores] == [(0, ((group.total, 1),))]
+            return step._replace(writes=group.writes)
+        is_dense = same([store[1:] for store in stores], [(0, ((group.total, 1),))])
         banding = (
             step.banding if is_dense and len(group.loops) == 1 else step.banding._replace(part=None)
         )
-        return step._replace(
-            arguments=arguments, writes=[s.buffer for s in stores], banding=banding
-        )
+        return step._replace(writes=[store.buffer for store in stores], banding=banding)
 
     return [completed(step) for step in group.tile.steps]
 
@@ -201,14 +218,14 @@ def _tile_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
 def _lend_destination(result: Access, loop: Loop, code: list[Instruction]) -> None:
     """If a tile's own result is never stored, let its partial sums use the memory of what is."""
     stored = [each.detail for each in code if each.primitive == "store"]
-    if result in stored:
+    if any(same(result, target) for target in stored):
         return
     read = loop.loaded()
     for target in stored:
         buffer = target.buffer
         if (
-            target[1:] == result[1:]
-            and (buffer.dtype, buffer.count) == (result.buffer.dtype, result.buffer.count)
+            same(target[1:], result[1:])
+            and same((buffer.dtype, buffer.count), (result.buffer.dtype, result.buffer.count))
             and buffer not in read
         ):
             result.buffer.alias = buffer

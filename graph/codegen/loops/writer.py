@@ -17,6 +17,7 @@ from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.ordered import scan, scatter
 from eagertrace.graph.codegen.loops.primitives import BY_LANE, PRIMITIVES, TYPES, cost
 from eagertrace.graph.codegen.loops.statements import (
+    ERRORS,
     Buffer,
     KernelSteps,
     Statement,
@@ -25,7 +26,14 @@ from eagertrace.graph.codegen.loops.statements import (
     access,
     dense_strides,
 )
-from eagertrace.graph.runtime.driver import ERRORS
+from eagertrace.ops.variables.expressions import (
+    Expr,
+    hint,
+    is_one,
+    same,
+    typical,
+    varies,
+)
 
 _MOST_BY_LANE = 256  # Elements. On more, torch's vectorised functions beat the C library's.
 _MOST_TERMS = 24  # In an expression of numbers that every kernel which needs it recomputes.
@@ -38,6 +46,7 @@ def kind(item: Any) -> int:
     """0 for bools, 1 for integers and 2 for floats; of a dtype or of a Python number."""
     if isinstance(item, torch.dtype):
         return 2 if item.is_floating_point else int(item is not torch.bool)
+    item = hint(item)
     if not isinstance(item, int | float):
         raise Unsupported(f"an operand is a {type(item).__name__}")
     return 2 if isinstance(item, float) else int(not isinstance(item, bool))
@@ -86,7 +95,7 @@ class StatementWriter:
         result = self.compute(
             primitive, torch.bool if primitive in _COMPARISONS else dtype, *arrays
         )
-        if cost(primitive, dtype) >= BY_LANE and result.count > _MOST_BY_LANE:
+        if cost(primitive, dtype) >= BY_LANE and typical(result.count) > _MOST_BY_LANE:
             raise Unsupported(f"torch's {primitive} is faster at this size")
         return result
 
@@ -145,6 +154,11 @@ class StatementWriter:
         dtype = dtype or self.dtype
         if isinstance(number, Array):
             return number.to(dtype).expand(shape)
+        if isinstance(number, Expr):
+            number = number.scope.calculate((bool, int, float)[kind(dtype)], number)
+            return Array(
+                self, Buffer(Storage.NUMBER, dtype, number=number), shape, (0,) * len(shape)
+            )
         if kind(number) < 2 and kind(dtype) == 1:
             limits = torch.iinfo(dtype)
             if not limits.min <= number <= limits.max:
@@ -165,18 +179,22 @@ class StatementWriter:
         x = self.full(target.shape, x, target.dtype)
         order = target.order
         # Gathering is kinder to the cache than scattering, unless it leaves the vectors empty.
-        innermost = next((size for dim in order[::-1] if (size := target.shape[dim]) > 1), 1)
+        innermost = next(
+            (size for dim in order[::-1] if (size := typical(target.shape[dim])) > 1), 1
+        )
         self._add("copy", target, [x], x.order if innermost < 8 and not x.is_spread else order)
 
     def cat(self, pieces: Sequence[Array], dim: int) -> Array:
-        pieces = [piece for piece in pieces if piece is not None and piece.count]
+        pieces = [piece for piece in pieces if piece is not None and hint(piece.count)]
         dim %= pieces[0].ndim
         shape = list(pieces[0].shape)
         shape[dim] = sum(piece.shape[dim] for piece in pieces)
-        widest = max(pieces, key=lambda piece: (not piece.is_spread, piece.shape[dim]))
+        widest = max(pieces, key=lambda piece: (not piece.is_spread, typical(piece.shape[dim])))
         order = widest.order
         stretch = widest.shape[dim] * dense_strides(shape, order)[dim]
-        if stretch < 4 and widest.count >= 16:  # Thin pieces would interleave lane by lane.
+        if (
+            typical(stretch) < 4 and typical(widest.count) >= 16
+        ):  # Thin pieces would interleave lane by lane.
             order = [dim, *(other for other in order if other != dim)]
         result, start = self.allocate(self.dtype, shape, order), 0
         for piece in pieces:
@@ -224,7 +242,7 @@ class StatementWriter:
     def reduce(
         self, primitive: str, x: Array, dims: set[int], dtype: torch.dtype | None = None
     ) -> Array:
-        order = [dim for dim in x.order if x.shape[dim] > 1]
+        order = [dim for dim in x.order if not is_one(x.shape[dim])]
         reduced = [dim for dim in order if dim in dims]
         if not reduced:
             return x.to(dtype or x.dtype)
@@ -256,9 +274,12 @@ def _split(x: Array, reduced: list[int], depth: int, inner: int) -> tuple[int, i
 
     The answer does not depend on the number of threads, so neither does the rounding.
     """
-    is_narrow = x.count // depth < (8 if inner == 1 else 1024)
+    if varies([x.shape[dim] for dim in reduced]):
+        return None
+    count, inner = typical(x.count), typical(inner)
+    is_narrow = count // depth < (8 if inner == 1 else 1024)
     longest = 4096 if inner == 1 else 64
-    if x.count <= _SMALL_REDUCTION or depth <= longest * (4 if is_narrow or inner > 1 else 16):
+    if count <= _SMALL_REDUCTION or depth <= longest * (4 if is_narrow or inner > 1 else 16):
         return None
     within = 1
     for dim in reversed(reduced):
@@ -273,6 +294,7 @@ def _split(x: Array, reduced: list[int], depth: int, inner: int) -> tuple[int, i
 def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     result = max(shapes, key=len)
     for shape in shapes:
-        if shape and shape != result:
-            result = tuple(map(max, (1,) * (len(result) - len(shape)) + shape, result))
+        if shape and not same(shape, result):
+            padded = (1,) * (len(result) - len(shape)) + shape
+            result = tuple(new if is_one(old) else old for old, new in zip(result, padded))
     return result

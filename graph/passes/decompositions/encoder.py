@@ -13,6 +13,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.decompositions.decomposer import Decomposer
 from eagertrace.ops.private import torch_ops
+from eagertrace.ops.variables.expressions import hint, same
 
 _PADDING = 1  # The `mask_type` of a mask that is [batch, keys].
 
@@ -31,7 +32,7 @@ def decompose_encoders(graph: Graph) -> None:
 
 
 def _is_plain(node: Node, x: Value, heads: int) -> bool:
-    if not all(value.type.is_static and 0 not in value.shape for value in node.inputs):
+    if node.is_opaque or not all(v.type.is_static and 0 not in hint(v.shape) for v in node.inputs):
         return False
     (batch, length, _), mask = x.shape, node.args["mask"]
     shapes = {0: (length, length), _PADDING: (batch, length), 2: (batch, heads, length, length)}
@@ -39,7 +40,7 @@ def _is_plain(node: Node, x: Value, heads: int) -> bool:
         x.dtype in (torch.float32, torch.float64)
         and x.device.type == "cpu"
         and node.outputs[0].type.looks_like(TensorType.contiguous(x.dtype, x.shape, x.device))
-        and (mask is None or mask.shape == shapes.get(node.args["mask_type"]))
+        and (mask is None or same(mask.shape, shapes.get(node.args["mask_type"])))
     )
 
 

@@ -9,6 +9,7 @@ from eagertrace.graph.codegen.region import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.passes.decompositions.decomposer import Decomposer
+from eagertrace.ops.variables.expressions import hint, varies
 
 LONGEST = 256  # Time steps. Beyond this, lowering takes longer than it is likely to save.
 _LSTM = 2  # The `mode` that ATen gives it.
@@ -25,7 +26,9 @@ def _can_unroll(node: Node) -> bool:
     return (
         node.args["mode"] == _LSTM
         and not node.args["batch_sizes"]
-        and all(value.type.is_static and 0 not in value.shape for value in node.inputs)
+        and not node.is_opaque
+        and not varies(x.shape[0])
+        and all(value.type.is_static and 0 not in hint(value.shape) for value in node.inputs)
         and x.dtype is torch.float32
         and x.shape[0] <= LONGEST
         and not any(map(is_needed, node.outputs[3:]))  # The workspace of a backward pass.

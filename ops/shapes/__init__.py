@@ -1,0 +1,1 @@
+"""Shape rules: the sizes of an ATen op's results, for operands whose sizes vary."""

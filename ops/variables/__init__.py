@@ -1,0 +1,1 @@
+"""Numbers that vary from call to call: sizes, arguments, counters and values read from tensors."""

@@ -1,0 +1,124 @@
+"""One graph of a traced function, with the guards that say which calls it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.printer import location, printable
+from eagertrace.graph.passes.pipeline import Passes, built_in, edit
+from eagertrace.graph.runtime.plans import Options
+from eagertrace.graph.runtime.replay import Replay
+from eagertrace.ops.checks import CheckFailed, check, check_shape
+from eagertrace.ops.variables.text import by_origins
+from eagertrace.tracing.explain import Story
+from eagertrace.tracing.record.joint import differentiate
+from eagertrace.tracing.record.recording import Recording
+from eagertrace.tracing.watch.listener import Obstacle
+
+
+class Entry:
+    def __init__(
+        self, recording: Recording, story: Story, passes: Passes, numbers: Hashable, lessons: int
+    ) -> None:
+        self.binding, self.scope = recording.binding, recording.scope
+        self.numbers = numbers  # The sizes and numbers of the recorded call.
+        self.lessons = lessons  # How many there were by then.
+        self.hits = self.failures = 0
+        self.has_earned = False  # Its compile time.
+        self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
+        self.story = story
+        self.plan = Replay(
+            edit(recording.graph, passes),
+            Options(built_in(passes), self._failed, recording.unversioned),
+            faulted=self._faulted,
+            differentiable=recording.differentiable,
+            differentiate=differentiate,
+            adapt=recording.casts.lifted if recording.casts else None,
+        )
+        self.scope.close()
+        self.run = recording.around(self.plan.run)
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it may serve other sizes and numbers than it was recorded with."""
+        return bool(self.scope.variables)
+
+    @property
+    def checks(self) -> list[Node]:
+        return [node for node in self.plan.captured if node.op.guards]
+
+    @property
+    def reads_floats(self) -> bool:
+        """A float is seldom the same again."""
+        return any(type(node.args.get("expected")) is float for node in self.checks)
+
+    @property
+    def may_have_met_other_values(self) -> bool:
+        """Whether its latest replay may have failed over an integer or a size that could vary."""
+        if self.failure is None or not issubclass(self.failure[0], CheckFailed):
+            return False
+        return any(
+            node.op is check_shape or type(node.args.get("expected")) in (int, list)
+            for node in self.checks
+        )
+
+    def why_it_failed(self) -> list[str]:
+        """The error of the latest replay. Native code cannot tell which of its checks failed."""
+        if self.failure is None:
+            return []
+        error, text = self.failure
+        places = list(
+            dict.fromkeys(printable(location(x.source)) for x in self._suspects() if x.source)
+        )
+        if not issubclass(error, CheckFailed) or not places:
+            return [text]
+        return [f"{text} (read at {' or '.join(places[:3])}{' or later' * (len(places) > 3)})"]
+
+    def _suspects(self) -> list[Node]:
+        """The checks that the latest failure may have come from."""
+        text = self.failure[1] if self.failure else ""
+        named = [node for node in self.checks if _is_named(node, text)]
+        return named or self.checks
+
+    def why_none_serves(self, differences: list[str]) -> Obstacle:
+        """Graphs like this one have been recorded again and again, and never replayed."""
+        latest = "; ".join(differences[:3])
+        condition = self.binding.failed_condition
+        first_line = next((node.source for node in self.plan.captured if node.source), None)
+        if self.failure is None and condition is not None and condition.pinned is not None:
+            reason = (
+                f"it needs {by_origins(condition.pinned)} to be a constant, and that keeps changing"
+            )
+            advice = "Only arithmetic, comparisons, indices and tensor ops can take any value."
+            return Obstacle(reason, advice, condition.line)
+        if self.failure is None:
+            line = condition.line if condition is not None else first_line
+            return Obstacle("what it reads keeps changing", f"Most recently: {latest}.", line)
+        if not issubclass(self.failure[0], CheckFailed) or not self.checks:
+            reason = f"its replay raises {self.failure[0].__name__}"
+            return Obstacle(reason, f"{latest}. This is a bug in eagertrace.", first_line)
+        suspect = self._suspects()[0]
+        if suspect.op is check_shape:
+            reason = "it needs a size that depends on values to be a constant"
+            advice = "Keep the shape fixed, with torch.where or by multiplying with the mask."
+        else:
+            reason = "Python depends on a value from a tensor that differs on each call"
+            advice = "Keep it a tensor, or use the number only in arithmetic."
+        return Obstacle(reason, f"Most recently, {latest}. {advice}", suspect.source)
+
+    def _failed(self, error: Exception) -> None:
+        self.failures += 1
+        self.failure = type(error), str(error)
+
+    def _faulted(self, error: Exception) -> None:
+        obstacle = Obstacle(f"compiling it failed with {error!r}", "This is a bug in eagertrace.")
+        self.story.give_up(obstacle, "is replayed as recorded")
+
+
+def _is_named(node: Node, failure: str) -> bool:
+    """Whether a failure's text fits this check."""
+    _, expected = node.args.values()
+    if node.op is check or node.op is check_shape:
+        return f"was {expected!r:.60} when" in failure
+    return isinstance(expected, str) and expected == failure

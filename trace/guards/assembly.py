@@ -1,0 +1,117 @@
+"""From the notes of a watched call that has returned, to its binding."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagertrace.tracing.guards import plan
+from eagertrace.tracing.guards.binding import Binding, Ending, Examples
+from eagertrace.tracing.guards.results import ResultWriter
+from eagertrace.tracing.guards.source import Source
+from eagertrace.tracing.watch import places, readings
+from eagertrace.tracing.watch.modes import current_modes
+from eagertrace.tracing.watch.places import Known
+from eagertrace.tracing.watch.values import Refused, is_model
+from eagertrace.tracing.watch.watch import Watch, unreached
+
+
+def bind(watch: Watch, result: Any, used: Collection[Tensor]) -> Binding | None:
+    """`used` are the outside tensors that ops have taken. None if there is an obstacle."""
+    try:
+        return watch.attempt(_bind, watch, result, used)
+    finally:
+        watch.notes.forget_objects()
+
+
+def _bind(watch: Watch, result: Any, used: Collection[Tensor]) -> Binding:
+    notes, roots = watch.notes, watch.arguments.roots
+    notes.variables.pin_unclaimed()
+    if notes.guards:
+        _check_modes(watch.modes)
+    for tensor in used:
+        if id(tensor) not in notes.outside and notes.guards:
+            raise unreached()
+        notes.reach(tensor, None, None, "constant")
+    consumed = {notes.outside[id(tensor)] for tensor in used}
+    given = [notes.outside[id(tensor)] for tensor in watch.arguments.tensors.values()]
+    changes = plan.find_changes(notes, roots)
+    if not notes.guards:
+        changes = {at: now for at, now in changes.items() if places.root_of(at.owner) in roots}
+    guards = plan.make_plan(notes, roots, changes, given, consumed)
+    stores = plan.choose_stores(notes, changes, guards)
+
+    source = Source(guards)
+    writer = ResultWriter(source, notes)
+    returned = writer.build(functools.reduce(readings.put_in, notes.readings, result))
+    writes = {place: writer.store(place, value) for place, value in stores.items()}
+    effects = [writer.effect(effect) for effect in notes.deferred.effects]
+    ending = Ending(
+        values=[*writer.number_loads(), *writer.lines],
+        stores_in_arguments=[
+            line for at, line in writes.items() if places.root_of(at.owner) in roots
+        ],
+        effects=[*writes.values(), *effects],
+        result=returned,
+    )
+
+    loaded = guards.inputs[len(given) :]
+    names = _unique([*watch.arguments.tensors, *map(places.name_of, loaded)])
+    constants = consumed.difference(guards.inputs)
+    fixed = [each for each in guards.inspected if each in constants]
+    fixed_names = _unique(names + _weight_names(fixed))[len(names) :]
+    examples = Examples(
+        inputs=dict(zip(names, (known.value for known in guards.inputs))),
+        fixed=dict(zip(fixed_names, (known.value for known in fixed))),
+        outputs=writer.outputs,
+        numbers=writer.late_variables,
+    )
+    models = [known.value for known in guards.loose if is_model(known.cls)]
+    for known in guards.loose:
+        known.value = None
+    parameters = watch.names, list(watch.arguments.kwargs)
+    return Binding(source, watch.modes, ending, examples, models, parameters)
+
+
+def _check_modes(before: dict[str, Any]) -> None:
+    for name, now in current_modes().items():
+        if now != before[name]:
+            advice = "A replay would not. Change it in a `with` block, or outside."
+            raise Refused(f"it leaves {name} changed", advice, may_settle=True)
+
+
+def _unique(names: list[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        candidate, count = name, len(taken)
+        if candidate in taken:
+            candidate = f"{name}_{count}"
+        taken[candidate] = None
+    return list(taken)
+
+
+def _is_part(known: Known) -> bool:
+    return places.is_namespace(known) or places.is_registry(known)
+
+
+def _weight_names(fixed: list[Known]) -> list[str]:
+    """Names as in a `state_dict`, with the model's own in front if there are several models."""
+    models: dict[Known, Known] = {}
+    for known in fixed:
+        step = known.parent
+        while step is not None:
+            is_module = issubclass(step.cls, torch.nn.Module)
+            if is_module:
+                models[known] = step
+            elif (not _is_part(step)) or not step.parent:
+                break
+            step = step.parent
+    prefixes = {model: places.name_of(model) + "." for model in set(models.values())}
+    return [
+        places.name_of(known).removeprefix(
+            prefixes[models[known]] if known in models and len(prefixes) == 1 else "self."
+        )
+        for known in fixed
+    ]

@@ -1,0 +1,86 @@
+"""Functions whose C++ cannot take sizes that vary, as they come down to ops that can."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from eagertrace.ops.private import torch_ops
+from eagertrace.ops.private.torch_symbols import number_of, symbol
+from eagertrace.ops.variables.expressions import Expr
+
+aten = torch.ops.aten
+
+
+def with_symbols(function: Any) -> Any:
+    """What to call on stand-ins in the place of a function. Its ops are held to the real call's."""
+    return _REPLACEMENTS.get(getattr(function, "__name__", ""), function)
+
+
+def _scaled(size: Any, scale: float) -> Any:
+    if scale == int(scale) or not isinstance(size, Expr):
+        return size * int(scale) if scale == int(scale) else math.floor(size * scale)
+    return size.scope.calculate(math.floor, size * scale)
+
+
+def _resizing(overload: Any, rank: int) -> Callable[..., Any]:
+    def resize(x: Any, size: Sequence[Any] | None, *options: Any) -> Any:
+        *flags, scales = options
+        if size is None:
+            scales = [float(number_of(scale)) for scale in scales]
+            size = [symbol(_scaled(*each)) for each in zip(x.layout_type.shape[2:], scales)]
+        return overload(x, size, *flags, *(scales or [None] * rank))
+
+    return resize
+
+
+class _Selecting(torch_ops.DispatchMode):
+    """Gives each `select` the next of these indices."""
+
+    def __init__(self, indices: Iterable[Any]) -> None:
+        super().__init__()
+        self._indices = iter(indices)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.select.int:
+            args = (*args[:2], next(self._indices))
+        return op(*args, **kwargs or {})
+
+
+def _is_plain_index(item: Any) -> bool:
+    """Torch makes an integer of some other things too, and selects with that."""
+    if isinstance(item, torch.Tensor):
+        return item.dim() > 0
+    return type(item) in (int, torch.SymInt, slice, type(None), type(...))
+
+
+def _indexing(method: Any) -> Callable[..., Any]:
+    """Torch takes an index as a plain int, so it is given 0, and its ops get the symbol."""
+
+    def index(x: Any, key: Any, *value: Any) -> Any:
+        items = key if type(key) is tuple else (key,)
+        if torch.SymInt not in map(type, items) or not all(map(_is_plain_index, items)):
+            return method(x, key, *value)
+        mode = _Selecting(item for item in items if type(item) in (int, torch.SymInt))
+        torch_ops.push_mode(mode)
+        try:
+            return method(x, tuple(0 if type(i) is torch.SymInt else i for i in items), *value)
+        finally:
+            torch_ops.remove_mode(mode)
+
+    return index
+
+
+_RESIZING = {
+    1: "upsample_nearest1d upsample_linear1d",
+    2: "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d",
+    3: "upsample_nearest3d upsample_trilinear3d",
+}
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    name: _resizing(getattr(aten, name).default, rank)
+    for rank, names in _RESIZING.items()
+    for name in names.split()
+}
+for _name in ("__getitem__", "__setitem__"):
+    _REPLACEMENTS[_name] = _indexing(getattr(torch.Tensor, _name))

@@ -1,0 +1,207 @@
+"""Operators, comparisons and pure functions on tracked numbers: each extends an expression."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from eagertrace.ops.variables.expressions import hint
+from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.listener import RAISED, Call
+from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.tracking import MAX_ITEMS, UNKNOWN, as_list, as_tuple
+from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused, title
+
+# On ints and floats these cannot raise, and the operands' types settle the result's.
+_TOTAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, abs, str, repr)
+_OF_INTEGERS: dict[Any, Any] = {math.prod: math.prod, torch.Size.numel: math.prod, sum: sum}
+_RESULTS = (tuple, list, np.ndarray, torch.Size)
+# NumPy's functions and methods that write to an argument.
+_WRITERS = {"sort", "partition", "fill", "put", "resize", "setfield", "setflags", "byteswap", "at"}
+_WRITERS |= {"copyto", "place", "putmask", "put_along_axis", "fill_diagonal", "__setitem__"}
+
+
+def with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> Any:
+    split = len(values) - len(names)
+    return function(*values[:split], **dict(zip(names, values[split:])))
+
+
+def joined(*texts: str) -> str:
+    return "".join(texts)
+
+
+def formatted(value: Any, convert: Any, specification: str) -> str:
+    return format(value if convert is None else convert(value), specification)
+
+
+def numbers_in(container: Any, appended: tuple[Any, ...]) -> Any:
+    """A list or a deque as it is once the call has added to it. No user's code may hide in it."""
+    grown = container.copy()
+    grown.extend(appended)
+    if not PLAIN_CLASSES.issuperset(map(type, grown)):
+        raise TypeError("it holds more than numbers")
+    return grown
+
+
+def is_live(notes: Notes, value: Any) -> bool:
+    """Whether this is a history from outside, which a replay had better read than compare."""
+    known = notes.outside.get(id(value)) if type(value) in (list, collections.deque) else None
+    if known is None or known.whole or not notes.guards:
+        return False
+    path = places.path_to(known, "length")
+    return known in notes.deferred.appended or notes.variables.lessons.varies(path, len(value))
+
+
+def operand(notes: Notes, value: Any, *, is_indexed: bool = False) -> Any:
+    """A constant or an expression for an argument of a pure function, or else UNKNOWN."""
+    variables, known = notes.variables, notes.outside.get(id(value))
+    if known is None:
+        if type(value) is np.ndarray and value.dtype != object and not notes.tracked.holds(value):
+            return value.copy()
+        return notes.tracked.expression(value)
+    if type(value) not in (list, collections.deque, dict, np.ndarray):
+        notes.look(value)
+        return notes.tracked.expression(value)
+    if known in notes.deferred.appended:
+        added = notes.tracked.expression(tuple(notes.deferred.appended[known]))
+    elif known in notes.lines or not notes.guards:
+        return UNKNOWN  # The call has changed it, and a replay reads it before any change.
+    elif is_indexed or type(value) is np.ndarray:
+        return variables.container(known)
+    else:
+        added = ()
+    if added is UNKNOWN or type(value) is dict or not PLAIN_CLASSES.issuperset(map(type, value)):
+        return UNKNOWN
+    args = variables.container(known), added
+    return variables.scope.applied(numbers_in, args, value.copy())
+
+
+def compute(
+    notes: Notes, call: Call, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    """Have the result of a pure function tracked. False if an argument does not allow that."""
+    values = (*args, *kwargs.values())
+    if _may_write(function, args, kwargs):
+        return False
+    is_indexed = function is operator.getitem
+    operands = [operand(notes, each, is_indexed=is_indexed and each is args[0]) for each in values]
+    if any(each is UNKNOWN for each in operands):
+        return False
+    if kwargs:
+        function, operands = with_keywords, [function, tuple(kwargs), *operands]
+    call.unwatched = True  # Some of NumPy is Python.
+    call.then(functools.partial(_track_result, notes, function, operands, values))
+    return True
+
+
+def _may_write(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if type(function) is np.ufunc and len(args) > function.nin:
+        return True
+    owner, name = getattr(function, "__objclass__", None), getattr(function, "__name__", "")
+    if owner in (list, collections.deque, dict, set) and name not in ("index", "count"):
+        return True
+    is_numpys = owner is not None or type(function) is type(np.sum)
+    return "out" in kwargs or (is_numpys and name in _WRITERS and function not in _COPYING)
+
+
+_COPYING = (np.sort, np.partition, np.resize)
+
+
+def _track_result(
+    notes: Notes, function: Any, operands: list[Any], values: tuple[Any, ...], result: Any
+) -> None:
+    tracked, scope = notes.tracked, notes.variables.scope
+    if result is RAISED or not _is_data(result):
+        return notes.hand(*values)
+    for value, each in zip(values, operands[-len(values) :]):
+        if type(value) is np.ndarray and not np.array_equal(value, hint(each), equal_nan=True):
+            raise Refused(f"{title(function)} writes to an array that varies", "Make a new one.")
+    if type(result) is np.ndarray and any(result is value for value in values):
+        return None if tracked.holds(result) else notes.hand(*values)
+    if type(result) in (bool, np.bool_):  # There is but one True, so it has to be a condition.
+        notes.decide(*values)
+    if function in _OF_INTEGERS and len(values) == 1 and _are_integers(values[0]):
+        number = _OF_INTEGERS[function](map(tracked.find, values[0]))
+    elif all(type(hint(each)) in (int, float, bool) for each in operands):
+        number = scope.calculate(function, *operands)
+    else:
+        number = scope.applied(function, tuple(map(scope.resolve, operands)), kept(result))
+    if not _is_safe(notes, function, operands, result):
+        tracked.typed(number)
+    tracked.replace_result(result, number)
+    return None
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return len(value) <= MAX_ITEMS and all(map(_is_data, value))
+    if type(value) is np.ndarray:
+        return value.dtype != object
+    return type(value) in PLAIN_CLASSES and type(value) is not range
+
+
+def kept(result: Any) -> Any:
+    """The result as it is now, which the call may go on to change."""
+    if type(result) in (tuple, list):
+        return type(result)(map(kept, result))
+    return result.copy() if type(result) is np.ndarray else result
+
+
+def _are_integers(items: Any) -> bool:
+    return type(items) in _RESULTS and all(type(item) is int for item in items)
+
+
+def _is_safe(notes: Notes, function: Any, operands: list[Any], result: Any) -> bool:
+    """Whether a replay may put off computing it, since nothing can go wrong."""
+    types = {type(hint(each)) for each in operands}
+    if function in (joined, as_tuple, as_list, len, *_OF_INTEGERS) and types != {list}:
+        return True
+    if function is formatted:
+        value, _, specification = operands
+        is_number = type(hint(value)) in (int, float, str)
+        return is_number and type(specification) is str and "c" not in specification
+    if not types <= {int, float, bool}:
+        return False
+    if function is operator.truediv or (
+        function in (operator.floordiv, operator.mod) and types == {int}
+    ):
+        return notes.variables.scope.compare(operator.ne, operands[1], 0)
+    return function in _TOTAL or function is float or (function in (min, max) and len(types) == 1)
+
+
+def compare(notes: Notes, function: Any, left: Any, right: Any) -> bool:
+    """Make a comparison of numbers, or of tuples of them, a condition. False for anything else."""
+    if not (_are_numbers(notes, left) and _are_numbers(notes, right)):
+        return False
+    try:
+        function(_decisive(notes, left), _decisive(notes, right))
+    except TypeError:
+        return False
+    return True
+
+
+def _are_numbers(notes: Notes, value: Any) -> bool:
+    if type(value) in (tuple, torch.Size) or (
+        type(value) is list and id(value) not in notes.outside
+    ):
+        notes.look(value)
+        return all(_are_numbers(notes, item) for item in value)
+    if type(value) is float and value != value:
+        return False  # In a container it equals itself, if it is the very same object.
+    return type(value) in (int, float, bool, type(None)) or (
+        type(value) is str and not notes.tracked.holds(value)
+    )
+
+
+def _decisive(notes: Notes, value: Any) -> Any:
+    if type(value) in (tuple, torch.Size, list):
+        items = [_decisive(notes, item) for item in value]
+        return items if type(value) is list else tuple(items)
+    return notes.tracked.decisive(value)
