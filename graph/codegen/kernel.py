@@ -13,13 +13,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from eagertrace.graph.codegen.llvm.builder import Builder
-    from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.ir.nodes import Node, Value
 
 
 class Kernel(NamedTuple):

@@ -14,8 +14,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.graph.codegen.llvm.values import (
     BOOL,
     I8,
@@ -30,9 +31,6 @@ from eagertrace.graph.codegen.llvm.values import (
     pointer,
 )
 
-if TYPE_CHECKING:
-    from eagertrace.graph.codegen.llvm.jit import Code, Target
-
 Combine = Callable[[Register, Register], Register]
 
 
@@ -43,7 +41,7 @@ class Module:
         self.target = target
         self.functions: dict[str, Builder] = {}
         self.globals: dict[str, str] = {}
-        self.linked: list[Code] = []  # Called by address, and so kept for as long as this is.
+        self.linked: list[object] = []  # Code that it calls by address, and so keeps alive.
 
     def function(
         self, name: str, parameters: Sequence[Type], returns: Type | None = None

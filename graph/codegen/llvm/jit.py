@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
 from eagertrace.graph.codegen.llvm.builder import Module
-from eagertrace.graph.codegen.llvm.values import Type
+from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.ops.private import system
 
 _SIGNALS = signal.valid_signals() & set(signal.Signals)
@@ -36,35 +36,6 @@ def _signals_deferred() -> Iterator[None]:
             restoring.callback(system.swap_handler, number, handler)
             system.swap_handler(number, put_off)
         yield
-
-
-class Target(NamedTuple):
-    """An instruction set, and what kernels need to know about it."""
-
-    isa: str  # "avx512", "avx2", "neon" or "generic"
-    vector_bytes: int
-    registers: int
-    triple: str
-    cpu: str
-    features: str
-
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @property
-    def cache_bytes(self) -> int:
-        """The size of a core's second-level cache."""
-        return _cache_bytes()
-
-    def lanes(self, element: Type) -> int:
-        return self.vector_bytes // element.size
-
-
-@cache
-def _cache_bytes() -> int:
-    reported = int(torch.cpu.get_capabilities().get("l2_cache_size") or 1 << 20)
-    return min(reported, 2 << 20)  # A larger one is shared between cores.
 
 
 def target() -> Target:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
-
-if TYPE_CHECKING:
-    from eagertrace.graph.codegen.llvm.builder import Builder
+from typing import Any, NamedTuple, TypeAlias
 
 
 class Type(NamedTuple):
@@ -77,8 +74,9 @@ class Register:
 
     __slots__ = ("builder", "name", "type")
 
-    def __init__(self, builder: Builder, type: Type, name: str) -> None:
-        self.builder, self.type, self.name = builder, type, name
+    def __init__(self, builder: Any, type: Type, name: str) -> None:
+        self.builder = builder  # The `Builder` of its function, which emits for it.
+        self.type, self.name = type, name
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
