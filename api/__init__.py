@@ -20,7 +20,7 @@ _NAMES = {
     "graph.passes.rules": "Skip rule",
     "ops.checks": "CheckFailed",
     "ops.warning": "TraceWarning",
-    "tracing.comparison": "compare",
+    "tracing.compare": "compare",
     "tracing.decorator": "capture trace",
     "tracing.explain": "TraceError",
     "tracing.traced": "explain stats",

@@ -17,7 +17,7 @@ from eagertrace.graph.passes.rules import rule as rule
 from eagertrace.ops.checks import CheckFailed as CheckFailed
 from eagertrace.ops.warning import TraceWarning as TraceWarning
 from eagertrace.tracing.cache import disabled as disabled
-from eagertrace.tracing.comparison import compare as compare
+from eagertrace.tracing.compare import compare as compare
 from eagertrace.tracing.decorator import capture as capture
 from eagertrace.tracing.decorator import trace as trace
 from eagertrace.tracing.explain import TraceError as TraceError

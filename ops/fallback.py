@@ -130,7 +130,7 @@ def out_of_place(in_place: Op, args: Args) -> tuple[Op, Args] | None:
 
 @functools.cache
 def pure_twin(in_place: Op) -> Op | None:
-    """The adopted `add` for the adopted `add_`."""
+    """The fallback op `add` for the fallback op `add_`."""
     if in_place.overload is None or in_place.foreign or not in_place.name.endswith("_"):
         return None
     packet: Any = getattr(torch.ops.aten, in_place.name[:-1], None)

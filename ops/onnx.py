@@ -23,7 +23,7 @@ END = 2**63 - 1  # A slice bound beyond any size.
 Wire = Any
 Form = Callable[..., Any]
 
-ADOPTED_FORMS: dict[str, Form | str] = {}  # By ATen overload, as in `registry.DECLARED_FORMS`.
+FALLBACK_FORMS: dict[str, Form | str] = {}  # By ATen overload, as in `registry.DECLARED_FORMS`.
 
 
 class Onnx(Math, Protocol):
@@ -62,7 +62,7 @@ def aten_exports(overloads: str) -> Callable[[Any], Any]:
     """Give an ONNX form to ATen overloads that have no public op."""
 
     def declare(form: Form | str) -> Any:
-        ADOPTED_FORMS.update(dict.fromkeys(overloads.split(), form))
+        FALLBACK_FORMS.update(dict.fromkeys(overloads.split(), form))
         return form
 
     return declare

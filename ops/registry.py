@@ -28,7 +28,7 @@ REGISTRY: dict[str, Op] = {}
 DECLARED_FORMS: dict[str, list[tuple[Op, Callable[..., Args | None] | None]]] = {}
 # What is known of ATen overloads that no declared op stands for, as arguments of `Op`.
 FALLBACK_FACTS: dict[str, dict[str, Any]] = {}
-SHAPE_RULES: dict[str, Callable[..., Any]] = {}  # By ATen overload: see ops/shapes/rules.py.
+SHAPE_RULES: dict[str, Callable[..., Any]] = {}  # By ATen overload: see ops/shapes/common.py.
 
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _NOTHING = frozenset({type(None)})
@@ -140,7 +140,7 @@ class Op:
         self.obeys_modes = True  # False if neither autograd nor autocast can see its kernel.
         self.needs_autograd = False  # Shapes the autograd graph, and so is never optimised away.
         self.scalars: list[str] = []  # The parameters that torch converts to a tensor's dtype.
-        self.overload: Any = None  # The torch overload that it was adopted from.
+        self.overload: Any = None  # The torch overload that a fallback op stands for.
         self.__call__: Callable[..., Any] = self._shortcut()
 
     def _shortcut(self) -> Callable[..., Any]:

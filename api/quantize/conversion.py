@@ -16,10 +16,10 @@ from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops.onnx import listed
 from eagertrace.ops.quantization import Grid, nudged
 from eagertrace.ops.registry import VIEW, Op
-from eagertrace.quantize.calls import ModelCall
+from eagertrace.quantize.model_calls import ModelCall
+from eagertrace.quantize.model_graph import record
 from eagertrace.quantize.placement import Layer, Placement, Point
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
-from eagertrace.quantize.recording import record
 from eagertrace.quantize.simulation import Norm, along, gains_by_weight
 from eagertrace.tracing.graph import Graph
 
@@ -63,7 +63,7 @@ def _stand_alone(graph: Graph) -> None:
         value.type, value.requires_grad = TensorType.of(value.data), False
     for node in graph:
         for value in node.outputs:
-            if value.type.is_static:
+            if value.type.has_layout:
                 value.type = TensorType(value.dtype, value.shape, device=value.device)
     graph.is_recorded, graph.is_open = False, True
     graph.modules = {

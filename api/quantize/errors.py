@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.progress import counted, working
-from eagertrace.quantize.calls import ModelCall
+from eagertrace.quantize.model_calls import ModelCall
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.simulation import Quantizing, Simulation, Site
 from eagertrace.tracing.record.modules import tensors_in

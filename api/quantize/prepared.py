@@ -15,11 +15,11 @@ from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.symbolic import active_recorder
-from eagertrace.quantize.calls import Example, ModelCall
+from eagertrace.quantize.graph_function import GraphFunction
+from eagertrace.quantize.model_calls import Example, ModelCall
+from eagertrace.quantize.model_graph import aside, copy_of, record, run
 from eagertrace.quantize.placement import Placement, is_among
-from eagertrace.quantize.program import GraphFunction
 from eagertrace.quantize.python_state import state_of
-from eagertrace.quantize.recording import aside, copy_of, record, run
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
 from eagertrace.tracing.cache import SETTLING_CALLS
 from eagertrace.tracing.explain import Story

@@ -52,7 +52,7 @@ def why_not_partition(graph: Graph, differentiable: Sequence[int]) -> str | None
     values = [*graph.inputs, *graph.constants, *made]
     for value in values:
         is_narrow = value.dtype and value.dtype.is_floating_point and value.dtype.itemsize < 4
-        if not value.type.is_static or value.device.type != "cpu" or is_narrow:
+        if not value.type.has_layout or value.device.type != "cpu" or is_narrow:
             return "native code does not cover its tensors"
         if value.base is not None:
             return "its tensors share memory other than through plain views"

@@ -18,16 +18,16 @@ _MOST_WASTE = 4  # How many times as large as a buffer its block may be, or the 
 
 
 @dataclass(eq=False)
-class Block:
+class ArenaBlock:
     size: Any  # In bytes.
     offset: Any = 0
 
 
-def plan(touched: Sequence[Collection[Buffer]], start: int) -> tuple[dict[Buffer, Block], Any]:
+def plan(touched: Sequence[Collection[Buffer]], start: int) -> tuple[dict[Buffer, ArenaBlock], Any]:
     """`touched` has the buffers of each step. Gives their blocks, and where the last block ends."""
     last = {buffer: number for number, buffers in enumerate(touched) for buffer in buffers}
-    homes: dict[Buffer, Block] = {}
-    free: list[Block] = []
+    homes: dict[Buffer, ArenaBlock] = {}
+    free: list[ArenaBlock] = []
     for number, buffers in enumerate(touched):
         for buffer in buffers:
             if buffer not in homes:
@@ -54,17 +54,17 @@ def _bytes(buffer: Buffer) -> Any:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
-def _take(free: list[Block], size: Any) -> Block:
+def _take(free: list[ArenaBlock], size: Any) -> ArenaBlock:
     """The free block that suits best, which grows if it has to, or else a new one."""
     wanted = typical(size)
 
-    def misfit(block: Block) -> float:
+    def misfit(block: ArenaBlock) -> float:
         has = typical(block.size)
         return 0 if same(block.size, size) else max(has / wanted, wanted / has)
 
     best = min(reversed(free[-_RECENT:]), key=misfit, default=None)
     if best is None or misfit(best) > _MOST_WASTE:
-        return Block(size)
+        return ArenaBlock(size)
     del free[free.index(best, max(len(free) - _RECENT, 0))]
     best.size = maximum(best.size, size)
     return best

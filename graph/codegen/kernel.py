@@ -73,7 +73,7 @@ class Store(Protocol):
 
 
 class Epilogue(Protocol):
-    """The pointwise work fused after a tile. It is hashable, and goes in the kernel's spec."""
+    """The pointwise work fused after a template. It is hashable, and goes in the kernel's spec."""
 
     @property
     def cost(self) -> int:

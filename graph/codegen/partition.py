@@ -10,7 +10,7 @@ import torch
 
 from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers them.
 from eagertrace.graph.codegen.loops.statements import Buffer, KernelSteps, Statement, Unsupported
-from eagertrace.graph.codegen.region import RegionBuilder, serves_a_draw
+from eagertrace.graph.codegen.region_builder import RegionBuilder, serves_a_draw
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.progress import counted
@@ -79,7 +79,7 @@ def _detach_draws(graph: Graph) -> None:
         if node.op.kind is not CREATION or not node.inputs or not serves_a_draw(node):
             continue
         like = node.inputs[0]
-        if like.node is not None and like.type.is_static:
+        if like.node is not None and like.type.has_layout:
             type = dataclasses.replace(like.type, offset=0)
             layout = empty.bind(type.shape, type.strides, dtype=type.dtype, device=type.device)
             node.substitute(like, graph.add(empty, layout, [type], before=node).output)
@@ -99,7 +99,7 @@ def _owners(graph: Graph) -> tuple[dict[Value, Value], dict[Value, float]]:
     owners: dict[Value, Value] = {}
     last_uses: dict[Value, float] = {}
     for position, node in enumerate(graph):
-        if node.op.kind is VIEW and all(v.type.is_static for v in (*node.inputs, *node.outputs)):
+        if node.op.kind is VIEW and all(v.type.has_layout for v in (*node.inputs, *node.outputs)):
             source = node.inputs[0]
             owners.update(dict.fromkeys(node.outputs, owners.get(source, source)))
         else:

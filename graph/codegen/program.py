@@ -177,7 +177,7 @@ def _waits(
     steps: Sequence[Step],
     teams: Sequence[Any],
     touched: Sequence[Collection[Buffer]],
-    blocks: dict[Buffer, arena.Block],
+    blocks: dict[Buffer, arena.ArenaBlock],
 ) -> list[bool]:
     """Which steps need a barrier first, since another thread may still be at their memory."""
 

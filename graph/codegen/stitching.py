@@ -8,7 +8,7 @@ from typing import Any
 from eagertrace.graph.codegen.loops.statements import Buffer
 from eagertrace.graph.codegen.partition import Region
 from eagertrace.graph.codegen.program import Program
-from eagertrace.graph.codegen.region import is_needed
+from eagertrace.graph.codegen.region_builder import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount

@@ -34,7 +34,7 @@ from eagertrace.graph.ir.types import SIZE
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.ops import allowlist
 from eagertrace.ops.fallback import pure_twin
-from eagertrace.ops.onnx import ADOPTED_FORMS, OPSET
+from eagertrace.ops.onnx import FALLBACK_FORMS, OPSET
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, leaves, map_leaves
 
 IR_VERSION = 10
@@ -275,13 +275,13 @@ class _Exporter:
 
 
 def _form_of(op: Op) -> Any:
-    spelling = str(op.overload).removeprefix("aten.").removesuffix(".default")
-    form = op.onnx or ADOPTED_FORMS.get(spelling)
+    overload = str(op.overload).removeprefix("aten.").removesuffix(".default")
+    form = op.onnx or FALLBACK_FORMS.get(overload)
     return form or (op.formula if op.kind is POINTWISE else None)
 
 
 def _is_shaped_by_data(node: Node | None) -> bool:
-    """A recording suspects any adopted op on integers. Of one with a form, its tags are trusted."""
+    """A recording suspects any fallback op on integers. If one has a form, its tags count."""
     if node is None or node.op.overload is None or _form_of(node.op) is None:
         return True
     return torch.Tag.dynamic_output_shape in node.op.overload.tags

@@ -163,7 +163,7 @@ def _why_not(node: Node) -> str:
 def _meets_condition(node: Node) -> bool:
     """Find out now, where the types tell, what the loaded graph would refuse to run."""
     condition = allowlist.condition_of(node.op)
-    if condition is None or not all(v.type.is_static or v.is_number for v in node.inputs):
+    if condition is None or not all(v.type.has_layout or v.is_number for v in node.inputs):
         return True
 
     def stand_in(leaf: Any) -> Any:

@@ -144,8 +144,8 @@ def misplaced_operand(node: Node) -> str | None:
 
 def _takes_tensors(op: Op, name: str) -> bool:
     if op.overload is None:
-        spelled = str(op.signature.parameters[name].annotation)
+        annotation = str(op.signature.parameters[name].annotation)
     else:
         arguments = torch_ops.schema_of(op.overload).arguments
-        spelled = str(arguments[list(op.defaults).index(name)].type)
-    return "Tensor" in spelled or "Operand" in spelled
+        annotation = str(arguments[list(op.defaults).index(name)].type)
+    return "Tensor" in annotation or "Operand" in annotation

@@ -12,7 +12,7 @@ from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
-from eagertrace.ops.shapes.rules import broadcast
+from eagertrace.ops.shapes.common import broadcast
 from eagertrace.ops.variables.expressions import hint, varies
 
 
@@ -23,7 +23,7 @@ def infer(op: Op, args: Args) -> tuple[list[TensorType], list[Value | None], boo
         return [], [], False
     if op.on_sizes:
         return [SIZE], [None], False
-    if op.kind is POINTWISE and all(v.type.is_static or v.is_number for v in operands):
+    if op.kind is POINTWISE and all(v.type.has_layout or v.is_number for v in operands):
         return [pointwise_type(op, args)], [None], False
     known = all(v.dtype and v.shape is not None and None not in hint(v.shape) for v in operands)
     result = _on_meta(op, args) if known and not holds(op.data_shaped, args) else None

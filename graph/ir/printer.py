@@ -145,7 +145,7 @@ def call_text(node: Node, names: Names) -> str:
 
 
 def _repeats(value: Any, default: Any) -> bool:
-    """Torch spells out a setting such as `stride=1` for each dimension."""
+    """Torch repeats a setting such as `stride=1` for each dimension."""
     return (
         type(default) is int
         and isinstance(value, list | tuple)

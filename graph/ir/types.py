@@ -57,7 +57,7 @@ class TensorType:
         return [name if size is None else size for size, name in pairs]
 
     @property
-    def is_static(self) -> bool:
+    def has_layout(self) -> bool:
         return self.strides is not None
 
     @property
@@ -98,11 +98,11 @@ class TensorType:
 
     def _key(self) -> tuple[Any, ...]:
         numbers = [(id(each),) if isinstance(each, Expr) else each for each in self.numbers]
-        return self.dtype, self.device, self.names, self.shape is None, self.is_static, *numbers
+        return self.dtype, self.device, self.names, self.shape is None, self.has_layout, *numbers
 
     def looks_like(self, other: TensorType) -> bool:
         """Whether both are fully known and equal, but for the offset."""
-        is_alike = self.is_static and (self.dtype, self.device) == (other.dtype, other.device)
+        is_alike = self.has_layout and (self.dtype, self.device) == (other.dtype, other.device)
         return is_alike and same((self.shape, self.strides), (other.shape, other.strides))
 
     def __str__(self) -> str:

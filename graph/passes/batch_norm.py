@@ -125,7 +125,7 @@ def _refusal(norm: Node) -> Skip | None:
         return Skip("the rank of its input is not known")
     if {value.dtype for value in (x, *given)} - {None} not in ({torch.float32}, {torch.float64}):
         return Skip("in a narrow dtype the scaled values could overflow")
-    if x.type.is_static and not x.type.looks_like(norm.output.type):
+    if x.type.has_layout and not x.type.looks_like(norm.output.type):
         return Skip("it changes the layout of its input")
     try:
         _scale_and_shift(norm, None, given[0].dtype)[0].evaluate()

@@ -33,7 +33,7 @@ def fold_constants(graph: Graph) -> bool:
         if not node.outputs:
             # A recorded check held. It holds for good if no weight has a say in it.
             can_change = len(derived) < len(recipes) or any(found.sources for found in derived)
-            if can_change or not all(value.type.is_static for value in node.inputs):
+            if can_change or not all(value.type.has_layout for value in node.inputs):
                 continue
         for value in node.outputs:
             constant = graph.add_constant(derive_output(value, recipes), value.type, "folded")
@@ -58,7 +58,7 @@ def _may_fold(node: Node, escaping: set[Value]) -> bool:
             return False
         if value.shape is None or None in value.shape:
             return False
-        if value.device is not None and (value.device.type != "cpu" or not value.type.is_static):
+        if value.device is not None and (value.device.type != "cpu" or not value.type.has_layout):
             return False
     return _size(node.outputs) <= max(SMALL, _size(node.inputs))
 

@@ -48,7 +48,7 @@ def _sources(node: Node) -> list[Value]:
         return found if isinstance(found, list) else [found] * isinstance(found, Value)
     if node.op.kind is VIEW and len(node.outputs) == 1:
         source = node.inputs[0]
-        if source.type.is_static and source.type == node.output.type:
+        if source.type.has_layout and source.type == node.output.type:
             return [source]
     return []
 
@@ -61,7 +61,7 @@ def _view_can_go(node: Node, view: Value, source: Value, escaping: set[Value]) -
 
 def _copy_can_go(node: Node, copy: Value, source: Value, escaping: set[Value]) -> bool:
     is_own = source.base is None and not source.is_outside
-    if source.type.is_static:
+    if source.type.has_layout:
         # An infinite complex number times one has a NaN in it.
         if not source.type.looks_like(copy.type) or source.dtype.is_complex:
             return False

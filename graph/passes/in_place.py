@@ -62,7 +62,7 @@ def _newest(root: Value, newest: dict[Value, Value]) -> Value:
 def pure_call(node: Node) -> tuple[Op, Args] | None:
     """The out-of-place call, if its result is laid out as the whole of the memory written."""
     (target,) = node.written
-    if not all(value.type.is_static for value in (target.root, *node.inputs)):
+    if not all(value.type.has_layout for value in (target.root, *node.inputs)):
         return None
     if not same((target.type.offset, math.prod(target.shape)), (0, math.prod(target.root.shape))):
         return None

@@ -47,7 +47,7 @@ def _operands_with_rows(node: Node) -> list[str]:
         return []
     if not _is_contiguous(node.output) or len(node.output.shape) < 2 or 0 in node.output.shape:
         return []
-    if not all(value.is_number or value.type.is_static for value in node.inputs):
+    if not all(value.is_number or value.type.has_layout for value in node.inputs):
         return []
     names = list(node.args) if node.op.kind is POINTWISE else node.op.by_rows(node.args)
     tensors = {name: value for name in names if isinstance(value := node.args[name], Value)}
@@ -57,7 +57,7 @@ def _operands_with_rows(node: Node) -> list[str]:
 
 
 def _is_contiguous(x: Value) -> bool:
-    if not x.type.is_static:
+    if not x.type.has_layout:
         return False
     dense = TensorType.contiguous(x.dtype, x.shape, x.device)
     return _steps(x.type) == _steps(dense)
@@ -80,7 +80,7 @@ def _rows_in(view: Value, whole: Value) -> range | None:
     users = [user for user in view.uses if user.op.kind is not VIEW]
     if any(user.op.foreign or any(out.root is whole for out in user.outputs) for user in users):
         return None
-    if not view.type.is_static or view.dtype != whole.dtype or view.type.offset % whole.shape[-1]:
+    if not view.type.has_layout or view.dtype != whole.dtype or view.type.offset % whole.shape[-1]:
         return None
     width = whole.shape[-1]
     first = view.type.offset // width

@@ -145,9 +145,9 @@ def _in_the_place_of(graph: Graph, old: Value, new: Value, fresh: set[Node]) -> 
     others_look = new.is_outside or new.is_output or len(new.uses) > 1
     escapes = old.root in graph.escaping()
     must_own = is_shared and others_look and (escapes or old.is_written or new.is_written)
-    if not must_own and _has_layout(new.type, old.type, exactly=escapes):
+    if not must_own and _strides_agree(new.type, old.type, exactly=escapes):
         return new
-    if not old.type.is_static:
+    if not old.type.has_layout:
         return graph.add(ops.clone, ops.clone.bind(new), [new.type], before=old.node).output
     type = dataclasses.replace(old.type, offset=0)
     empty = fallback_op(torch.ops.aten.empty_strided.default)
@@ -157,10 +157,10 @@ def _in_the_place_of(graph: Graph, old: Value, new: Value, fresh: set[Node]) -> 
     return room
 
 
-def _has_layout(new: Any, old: Any, *, exactly: bool) -> bool:
+def _strides_agree(new: Any, old: Any, *, exactly: bool) -> bool:
     """Only a caller could tell the stride of a dimension of size 1."""
-    if not (old.is_static and new.is_static):
-        return not old.is_static
+    if not (old.has_layout and new.has_layout):
+        return not old.has_layout
     strides = zip(old.shape, old.strides, new.strides)
     return all(a == b or (size == 1 and not exactly) for size, a, b in strides)
 
@@ -188,7 +188,7 @@ def _rewrite_in_place(graph: Graph, node: Node, rewrite: Rewrite) -> bool | Skip
 
 def _fresh_type(type: Any) -> TensorType:
     """The type of a clone."""
-    if not type.is_static:
+    if not type.has_layout:
         return type
     like = torch.empty_strided(type.shape, type.strides, device="meta")
     return dataclasses.replace(type, strides=torch.empty_like(like).stride(), offset=0)

@@ -43,8 +43,8 @@ _NO_SOURCE = ctypes.create_string_buffer(b";unknown;unknown;0;0;;")
 _SOURCE_PLACE = (ctypes.c_uint64 * 3)(2 << 32, 0, ctypes.addressof(_NO_SOURCE))
 
 
-class Arguments:
-    """The `Call` that kernels see."""
+class StepArguments:
+    """The `KernelCall` that kernels see."""
 
     def __init__(self, builder: Builder) -> None:
         self._words, self.thread, self.threads, self._shares = builder.arguments
@@ -70,7 +70,7 @@ class Arguments:
 def compile_kernel(kernel: Kernel) -> jit.Code:
     def define(module: Module) -> None:
         builder = module.function("kernel", [_WORDS, I64, I64, I64])
-        kernel.emit(builder, Arguments(builder), *filled_in(kernel, builder.arguments[0]))
+        kernel.emit(builder, StepArguments(builder), *filled_in(kernel, builder.arguments[0]))
 
     return jit.compile(kernel, define)
 

@@ -39,7 +39,7 @@ def _take_over_draw(node: Node) -> bool:
     if node.op.overload is not torch.ops.aten.bernoulli_.float:
         return False
     mask = node.args["input"]
-    is_plain = mask.type.is_static and mask.device.type == "cpu" and mask.type.is_dense
+    is_plain = mask.type.has_layout and mask.device.type == "cpu" and mask.type.is_dense
     if not is_plain or mask.is_outside or mask.dtype not in (torch.float32, torch.float64):
         return False
     if (

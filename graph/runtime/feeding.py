@@ -75,7 +75,7 @@ class Runner:
             *((value, value.data) for value in graph.constants),
         ]
         for value, tensor in pairs:
-            if value.type.is_static and not value.type.looks_like(TensorType.of(tensor)):
+            if value.type.has_layout and not value.type.looks_like(TensorType.of(tensor)):
                 return None  # A weight has another dtype or layout than when the passes ran.
         differentiable = []
         if wants_gradients:

@@ -52,7 +52,7 @@ class Specialiser:
         self._loose = [
             position
             for position, value in enumerate(graph.inputs)
-            if not (value.is_number or value.type.is_static or value.is_written)
+            if not (value.is_number or value.type.has_layout or value.is_written)
         ]
 
     def __call__(self, *given: Any) -> Any:

@@ -37,7 +37,7 @@ class _Clocks:
     """Puts a reading of the clock before, between and after the kernels of one program."""
 
     def __init__(self, steps: list[Step]) -> None:
-        # The steps of one tile share their list of nodes, and count as one kernel.
+        # The steps of one template share their list of nodes, and count as one kernel.
         groups = [list(group) for _, group in itertools.groupby(steps, lambda step: id(step.nodes))]
         self.nodes = [
             [n for n in dict.fromkeys(group[0].nodes) if n is not None] for group in groups

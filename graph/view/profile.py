@@ -115,7 +115,7 @@ class Profile(Page):
         """The graph's picture, with each box as hot as its share of the time."""
         seconds = collections.defaultdict[Node, float](float)
         shown = set(self.graph)
-        # The nodes that lowering spells an op out in have that op's place in the user's code.
+        # The nodes that an op is decomposed into have that op's place in the user's code.
         places = {
             (n.module, n.source): n for n in reversed(self.graph.nodes) if n.op.kind is not VIEW
         }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.nodes import Node, Value, exact_key
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.weights.snapshots import Comparison, Snapshot, can_follow, snapshot
+from eagertrace.graph.weights.snapshots import Snapshot, SnapshotCheck, can_follow, snapshot
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import Op, map_leaves
 
@@ -20,12 +20,12 @@ MAX_DEPTH = 40  # Of derivations from derivations; keeps their evaluation's recu
 _shared: weakref.WeakValueDictionary[Hashable, Derived] = weakref.WeakValueDictionary()
 
 
-class _Kept(NamedTuple):
+class _Current(NamedTuple):
     """A result together with what it was made from, so that threads need no lock to swap it."""
 
     result: Tensor
     snapshots: list[Snapshot]
-    comparison: Comparison
+    check: SnapshotCheck
 
 
 class Derived:
@@ -45,19 +45,19 @@ class Derived:
             elif isinstance(arg, Tensor):
                 self.sources[id(arg)] = arg
         self.is_kept = all(map(can_follow, self.sources.values()))
-        self._kept: _Kept | None = None
+        self._kept: _Current | None = None
 
     def current(self) -> Tensor:
         """The result for the sources as they are now."""
         return self.refreshed().result if self.is_kept else self.evaluate()
 
-    def refreshed(self) -> _Kept:
+    def refreshed(self) -> _Current:
         kept = self._kept
-        if kept is None or not kept.comparison.holds():
+        if kept is None or not kept.check.holds():
             with torch.inference_mode(False):
                 snapshots = [snapshot(source) for source in self.sources.values()]
             result = self._from({id(each.source): each.values for each in snapshots})
-            kept = self._kept = _Kept(result, snapshots, Comparison(snapshots))
+            kept = self._kept = _Current(result, snapshots, SnapshotCheck(snapshots))
         return kept
 
     def evaluate(self) -> Tensor:
@@ -143,14 +143,14 @@ class Constants:
         self._data = data
         self._kept = [item for item in data if isinstance(item, Derived) and item.is_kept]
         self._is_all_kept = all(item.is_kept for item in data if isinstance(item, Derived))
-        self._latest: tuple[list[Any], Comparison] | None = None
+        self._latest: tuple[list[Any], SnapshotCheck] | None = None
 
     def current(self) -> list[Tensor]:
         latest = self._latest
         if latest is None or not latest[1].holds():
             kept = {id(item): item.refreshed() for item in self._kept}
             tensors: list[Any] = [kept[id(x)].result if id(x) in kept else x for x in self._data]
-            comparison = Comparison(each for found in kept.values() for each in found.snapshots)
+            comparison = SnapshotCheck(each for found in kept.values() for each in found.snapshots)
             latest = self._latest = tensors, comparison
         if self._is_all_kept:
             return latest[0]

@@ -32,7 +32,7 @@ def own(tensor: Tensor) -> None:
 
 def is_plain(tensor: Tensor) -> bool:
     is_own_class = type(tensor) in (Tensor, torch.nn.Parameter)
-    return is_own_class and tensor.is_cpu and TensorType.of(tensor).is_static
+    return is_own_class and tensor.is_cpu and TensorType.of(tensor).has_layout
 
 
 def can_follow(tensor: Tensor) -> bool:
@@ -73,7 +73,7 @@ def _window(tensor: Tensor, start: int, size: int) -> Any:
     return window
 
 
-class Comparison:
+class SnapshotCheck:
     """Tests many snapshots at once, with no Python loop over them."""
 
     def __init__(self, snapshots: Iterable[Snapshot]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.shapes.rules import (
+from eagertrace.ops.shapes.common import (
     Layout,
     Shape,
     alike,

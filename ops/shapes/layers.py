@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagertrace.ops.shapes.rules import (
+from eagertrace.ops.shapes.common import (
     Layout,
     Shape,
     alike,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from eagertrace.ops.shapes.rules import Layout, View, replaced, require, shape_rule, wrapped
+from eagertrace.ops.shapes.common import Layout, View, replaced, require, shape_rule, wrapped
 from eagertrace.ops.variables.expressions import maximum, minimum
 
 _NO_END = 2**62  # From here on, the end of a slice stands for "all".

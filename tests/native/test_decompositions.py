@@ -1,4 +1,4 @@
-"""Opaque stock layers that are spelled out for native code, and copies that transpose."""
+"""Opaque stock layers that are decomposed for native code, and copies that transpose."""
 
 import math
 

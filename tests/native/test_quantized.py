@@ -13,7 +13,7 @@ from eagertrace import ops
 from eagertrace.graph.codegen.cpu.int8_dot import per_word
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.steps import steps_of
-from eagertrace.graph.codegen.region import RegionBuilder
+from eagertrace.graph.codegen.region_builder import RegionBuilder
 from eagertrace.graph.runtime import driver
 
 WEIGHTS = ["weight", "weight_scale", "bias"]

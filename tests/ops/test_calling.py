@@ -51,12 +51,12 @@ def test_identity_shares_memory_and_snapshot_does_not():
     assert (same.sum(), listed.sum(), copied.sum()) == (2, 2, 0)
 
 
-def test_undeclared_op_is_adopted():
+def test_undeclared_op_gets_a_fallback_op():
     traced = replays_like_eager(lambda x: torch.special.bessel_j0(x).cummax(0), floats(5))
     assert traced.graph.count("cummax") == 1
 
 
-def test_adopted_op_knows_writes_that_its_schema_hides():
+def test_fallback_op_knows_writes_that_its_schema_hides():
     norm = fallback_op(torch.ops.aten.native_batch_norm.default)
     assert norm.writes({"training": True}) == ("running_mean", "running_var")
     assert norm.writes({"training": False}) == ()

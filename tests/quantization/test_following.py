@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace.quantize import calibrate, prepare
-from eagertrace.quantize.calls import ModelCall
+from eagertrace.quantize.model_calls import ModelCall
 
 
 class Tunable(nn.Module):

@@ -12,7 +12,7 @@ from formula_cases import is_float
 from observing import map_tensors, tensors_in
 
 import eagertrace as et
-from eagertrace.graph.codegen.region import RegionBuilder
+from eagertrace.graph.codegen.region_builder import RegionBuilder
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.types import TensorType

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.tracing.guards import plan
+from eagertrace.tracing.guards import guard_plan
 from eagertrace.tracing.guards.binding import Binding, Ending, Examples
 from eagertrace.tracing.guards.results import ResultWriter
-from eagertrace.tracing.guards.source import Source
+from eagertrace.tracing.guards.source import ReplaySource
 from eagertrace.tracing.watch import places, readings
 from eagertrace.tracing.watch.modes import current_modes
+from eagertrace.tracing.watch.objects import Refused, is_model
 from eagertrace.tracing.watch.places import Known
-from eagertrace.tracing.watch.values import Refused, is_model
 from eagertrace.tracing.watch.watch import Watch, unreached
 
 
@@ -37,13 +37,13 @@ def _bind(watch: Watch, result: Any, used: Collection[Tensor]) -> Binding:
         notes.reach(tensor, None, None, "constant")
     consumed = {notes.outside[id(tensor)] for tensor in used}
     given = [notes.outside[id(tensor)] for tensor in watch.arguments.tensors.values()]
-    changes = plan.find_changes(notes, roots)
+    changes = guard_plan.find_changes(notes, roots)
     if not notes.guards:
         changes = {at: now for at, now in changes.items() if places.root_of(at.owner) in roots}
-    guards = plan.make_plan(notes, roots, changes, given, consumed)
-    stores = plan.choose_stores(notes, changes, guards)
+    guards = guard_plan.make_plan(notes, roots, changes, given, consumed)
+    stores = guard_plan.choose_stores(notes, changes, guards)
 
-    source = Source(guards)
+    source = ReplaySource(guards)
     writer = ResultWriter(source, notes)
     returned = writer.build(functools.reduce(readings.put_in, notes.readings, result))
     writes = {place: writer.store(place, value) for place, value in stores.items()}

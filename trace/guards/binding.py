@@ -16,7 +16,7 @@ from eagertrace.ops.variables.expressions import Expr, evaluated
 from eagertrace.ops.variables.scope import Condition
 from eagertrace.tracing.guards import differences, fast_checks
 from eagertrace.tracing.guards.numbers import ComputedInput, NumberWriter
-from eagertrace.tracing.guards.source import Source, unless
+from eagertrace.tracing.guards.source import ReplaySource, unless
 
 MISS: Any = object()  # What a replay returns when it does not apply. Nothing has happened then.
 Replayer = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -43,7 +43,7 @@ class Ending(NamedTuple):
 class Binding:
     def __init__(
         self,
-        source: Source,
+        source: ReplaySource,
         modes: dict[str, Any],
         ending: Ending,
         examples: Examples,
@@ -142,7 +142,7 @@ class Unguarded:
 
     def __init__(
         self,
-        source: Source,
+        source: ReplaySource,
         computed: list[ComputedInput],
         ending: list[str],
         positional: list[str],

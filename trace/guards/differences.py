@@ -7,12 +7,12 @@ from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.variables.expressions import Expr, Variable, evaluated
 from eagertrace.ops.variables.scope import Condition
 from eagertrace.ops.variables.text import by_origins
-from eagertrace.tracing.guards.plan import Alias, Bind, Expected, GuardPlan, Number, Same
+from eagertrace.tracing.guards.guard_plan import Alias, Bind, Expected, GuardPlan, Number, Same
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.modes import current_modes
+from eagertrace.tracing.watch.objects import DICT, contents, is_model, is_plain, same
 from eagertrace.tracing.watch.places import Known, Place, describe
-from eagertrace.tracing.watch.values import DICT, contents, is_model, is_plain, same
 from eagertrace.tracing.watch.variables import TensorLayout
 
 

@@ -18,8 +18,8 @@ from eagertrace.ops.private.cpython_checks import objects_are_known
 from eagertrace.ops.private.cpython_private import WORDS
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.modes import current_modes
+from eagertrace.tracing.watch.objects import ABSENT, DICT, contents, same
 from eagertrace.tracing.watch.places import Known, Place
-from eagertrace.tracing.watch.values import ABSENT, DICT, contents, same
 
 _CLASS_READERS = (places.lookup, places.inherited, places.protocol)
 _FEW = 8

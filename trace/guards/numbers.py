@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.ops.variables.scope import Condition
 from eagertrace.ops.variables.text import ExpressionWriter
-from eagertrace.tracing.guards.source import Source, unless, variable_name
+from eagertrace.tracing.guards.source import ReplaySource, unless, variable_name
 from eagertrace.tracing.watch import draws
 from eagertrace.tracing.watch.variables import TensorLayout
 
@@ -21,7 +21,7 @@ class ComputedInput(NamedTuple):
 class NumberWriter:
     """Each method gives lines that may follow those before. They return MISS if a guard fails."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ReplaySource) -> None:
         self._source, self._variables = source, source.plan.variables
         self._lines: list[str] = []
         self._writer = ExpressionWriter(self._lines.append, source.constant)

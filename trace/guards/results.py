@@ -10,13 +10,11 @@ import torch
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.variables.expressions import Expr
 from eagertrace.ops.variables.text import ExpressionWriter
-from eagertrace.tracing.guards.source import Source, variable_name
+from eagertrace.tracing.guards.source import ReplaySource, variable_name
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.deferred import Effect
 from eagertrace.tracing.watch.notes import Notes, namespace_place
-from eagertrace.tracing.watch.places import Place
-from eagertrace.tracing.watch.readings import Reading
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     C_FUNCTIONS,
     C_METHODS,
@@ -28,6 +26,8 @@ from eagertrace.tracing.watch.values import (
     slots_of,
     title,
 )
+from eagertrace.tracing.watch.places import Place
+from eagertrace.tracing.watch.readings import Reading
 
 MAX_DEPTH = 60
 
@@ -35,7 +35,7 @@ MAX_DEPTH = 60
 class ResultWriter:
     """Writes lines that build anew what the call returned or stored."""
 
-    def __init__(self, source: Source, notes: Notes) -> None:
+    def __init__(self, source: ReplaySource, notes: Notes) -> None:
         self.source, self.notes = source, notes
         self.lines: list[str] = []
         self.outputs: list[torch.Tensor] = []

@@ -4,18 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 from eagertrace.ops.variables.expressions import Expr
-from eagertrace.tracing.guards.plan import Alias, Bind, Check, Expected, GuardPlan, Number, Same
+from eagertrace.tracing.guards.guard_plan import (
+    Alias,
+    Bind,
+    Check,
+    Expected,
+    GuardPlan,
+    Number,
+    Same,
+)
 from eagertrace.tracing.watch import places
-from eagertrace.tracing.watch.places import Known
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     contents,
     is_plain,
     same,
 )
+from eagertrace.tracing.watch.places import Known
 
 
-class Source:
+class ReplaySource:
     """The names that generated code can use."""
 
     def __init__(self, plan: GuardPlan) -> None:

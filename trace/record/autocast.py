@@ -21,7 +21,7 @@ from eagertrace.ops.registry import Op
 from eagertrace.tracing.watch.listener import After
 
 
-class Reach:
+class AutocastReach:
     """Follows whether autocast would reach into the op that is running."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ def has_effect(op: Op, args: Any, kwargs: Any, state: State) -> bool:
     if op.writes:
         args, kwargs = _copied(args), {key: _copied(value) for key, value in kwargs.items()}
     try:
-        _Search(state).enter(op.overload, args, kwargs)
+        _CastSearch(state).enter(op.overload, args, kwargs)
     except (_Stop, RuntimeError):  # If the kernel cannot be searched, autocast does no harm.
         return True
     return False
@@ -125,7 +125,7 @@ class _FirstOp(_Trial):
         raise _Stop(_outline(overload, args, kwargs or {}))
 
 
-class _Search(_Trial):
+class _CastSearch(_Trial):
     """Goes through a kernel with autocast off, and stops at an op that it would have changed."""
 
     def __init__(self, state: State) -> None:

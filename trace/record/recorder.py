@@ -24,13 +24,13 @@ from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.tracing.record import bypass, gradients, optimizers
-from eagertrace.tracing.record.arrays import Arrays
-from eagertrace.tracing.record.autocast import Reach, has_effect
+from eagertrace.tracing.record.autocast import AutocastReach, has_effect
 from eagertrace.tracing.record.casts import CastFinder
 from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.modules import Modules
-from eagertrace.tracing.record.settings import check_settings
+from eagertrace.tracing.record.python_data import Arrays
+from eagertrace.tracing.record.restored_settings import check_settings
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
@@ -76,7 +76,7 @@ class Recorder(torch_ops.DispatchMode):
         self.modules = Modules(self.tape)
         self.uninitialised = UninitialisedTensors(self.tape)
         self.casts = CastFinder(self.tape, self.history)
-        self.reach = Reach()
+        self.reach = AutocastReach()
         self.second_formulas = gradients.SecondFormulas(self)
         self.stands_in = guards  # For later calls. A graph that is only captured does not.
         self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.

@@ -16,7 +16,7 @@ from eagertrace.ops.fallback import shape_rule_of
 from eagertrace.ops.private.torch_symbols import StandIn, number_of, symbol
 from eagertrace.ops.shapes.elements import pointwise
 from eagertrace.ops.variables.expressions import Expr, hint, varies
-from eagertrace.tracing.record.arrays import Arrays
+from eagertrace.tracing.record.python_data import Arrays
 from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.variables import composites
 from eagertrace.tracing.variables.backward import Backward

@@ -144,4 +144,4 @@ class Shadow(torch_ops.DispatchMode):
         return results if len(torch_ops.schema_of(op.overload).returns) == 1 else tuple(results)
 
     def _stand_in(self, value: Value) -> Any:
-        return StandIn.of(self.types.of(value), value) if value.type.is_static else None
+        return StandIn.of(self.types.of(value), value) if value.type.has_layout else None

@@ -17,7 +17,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import shape_rule_of
 from eagertrace.ops.registry import Args, leaves, map_leaves
-from eagertrace.ops.shapes.rules import NoRule, View
+from eagertrace.ops.shapes.common import NoRule, View
 from eagertrace.ops.variables.expressions import Expr, expressions_in, hint, varies
 from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.variables.events import Event, Unfollowed
@@ -93,7 +93,7 @@ class VaryingTypes:
             found = rule(*map_leaves(self._layout, args).values())
             types = self._typed(node, found if isinstance(found, list) else [found])
         except NoRule:
-            tensors = [value for value in node.outputs if value.type.is_static]
+            tensors = [value for value in node.outputs if value.type.has_layout]
             if any(value.base is not None or not value.type.is_dense for value in tensors):
                 return self.pin(*event.values, *numbers)
             has_sizes = any(type(each.hint) is int for each in numbers) or self.may_differ(event)
@@ -133,7 +133,7 @@ class VaryingTypes:
             raise NoRule
         types = {}
         for value, result in zip(node.outputs, found):
-            if value.type.is_static:
+            if value.type.has_layout:
                 is_view = isinstance(result, View)
                 shape = tuple(result.shape if is_view else result)
                 if hint(shape) != value.shape or (value.base is not None and not is_view):

@@ -13,7 +13,7 @@ from eagertrace.ops.variables.expressions import Expr
 from eagertrace.tracing.record.compounds import Compound
 from eagertrace.tracing.variables.follower import TorchCall
 from eagertrace.tracing.variables.typing import VaryingTypes
-from eagertrace.tracing.watch.values import PLAIN_CLASSES
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES
 
 _OPERAND = object()  # Marks the place of a tensor or of a number that varies.
 

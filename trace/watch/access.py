@@ -12,8 +12,7 @@ from typing import Any
 from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, hidden_state
-from eagertrace.tracing.watch.places import Known
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     CLASS,
     COLLECTION,
@@ -29,11 +28,12 @@ from eagertrace.tracing.watch.values import (
     slots_of,
     title,
 )
+from eagertrace.tracing.watch.places import Known
 
 
 def class_attribute(notes: Notes, cls: type, name: str) -> Any:
     """Guard what a class holds under a name, or that it holds nothing."""
-    known = notes.outside.get(id(cls)) or notes.adopt(cls, cls.__name__)
+    known = notes.outside.get(id(cls)) or notes.register(cls, cls.__name__)
     return notes.note(lookup, known, name)
 
 
@@ -46,7 +46,7 @@ def read_attribute(notes: Notes, owner: Any, name: str) -> None:
         return read_inherited(notes, owner.__thisclass__, owner.__self__, name)
     known, changed_reads = notes.outside.get(id(owner)), notes.changed_reads
     if known is None and (kind is CLASS or issubclass(cls, types.ModuleType)):
-        known = notes.adopt(owner, owner.__name__)
+        known = notes.register(owner, owner.__name__)
     found = class_attribute(notes, cls, name)
     if type(found) in FIELDS:
         return read_field(notes, owner, found)
@@ -117,7 +117,7 @@ def _unguardable(cls: type, name: str) -> Refused:
 def read_inherited(notes: Notes, start: type, owner: Any, name: str) -> None:
     is_class = issubclass(type(owner), type) and issubclass(owner, start)
     cls = owner if is_class else type(owner)
-    found = notes.note(places.inherited, notes.adopt(cls, cls.__name__), (start, name))
+    found = notes.note(places.inherited, notes.register(cls, cls.__name__), (start, name))
     if type(found) in FIELDS and not is_class:
         read_field(notes, owner, found)
     elif type(found) is property and not is_class:
@@ -134,7 +134,7 @@ def read_field(notes: Notes, owner: Any, descriptor: Any) -> None:
         if known is not None:
             read_tensor_field(notes, known, descriptor)
     elif kind is CLASS and name == "__dict__":
-        notes.adopt(contents(descriptor.__get__(owner))[0], f"{owner.__name__}.__dict__")
+        notes.register(contents(descriptor.__get__(owner))[0], f"{owner.__name__}.__dict__")
     elif known is not None:
         if kind is not FROZEN or name == "__dict__" or descriptor in slots_of(known.cls):
             notes.note(places.field, known, descriptor)
@@ -191,7 +191,7 @@ def write_attribute_directly(notes: Notes, owner: Any, name: str, value: Any = A
         if known is not None and type(setter) not in (types.FunctionType, type(None)):
             raise hidden_state(known)
     elif kind is CLASS:
-        notes.effect(notes.adopt(owner, owner.__name__), name)
+        notes.effect(notes.register(owner, owner.__name__), name)
         if type(class_attribute(notes, owner, name)) in (property, *FIELDS):
             raise Refused(f"it replaces {title(owner)}.{name}", "Do that outside.", may_settle=True)
     elif known is not None:
@@ -293,9 +293,9 @@ def delete_item(notes: Notes, owner: Any) -> None:
 
 def read_global(notes: Notes, frame: types.FrameType, name: str) -> None:
     changed_reads = notes.changed_reads
-    notes.by_key(notes.adopt(frame.f_globals, ""), name)
+    notes.by_key(notes.register(frame.f_globals, ""), name)
     if name not in frame.f_globals:
-        notes.by_key(notes.adopt(frame.f_builtins, ""), name)
+        notes.by_key(notes.register(frame.f_builtins, ""), name)
     if notes.changed_reads == changed_reads and not notes.is_unsettled:
         notes.seen.add((name, id(frame.f_globals)))
 
@@ -323,23 +323,23 @@ def ask_again(
             "The answer cannot be checked before a replay. Call it outside the traced function.",
         )
     function = notes.getters.setdefault(function, function)  # Binding makes a new method each time.
-    notes.note(places.answer, notes.adopt(function, name), (args, kwargs), token)
+    notes.note(places.answer, notes.register(function, name), (args, kwargs), token)
 
 
 def read_import(notes: Notes, frame: types.FrameType, name: str, level: int) -> None:
     """An import of a module that is already loaded. Loading one is an obstacle of its own."""
     if level:
         name = resolve_name("." * level + name, frame.f_globals.get("__package__"))
-    modules = notes.adopt(sys.modules, "sys.modules")
+    modules = notes.register(sys.modules, "sys.modules")
     notes.by_key(modules, name)
     notes.by_key(modules, name.partition(".")[0])
 
 
 def enter_function(notes: Notes, function: types.FunctionType) -> None:
     """A function that the call did not make starts to run."""
-    known = notes.adopt(function, function.__qualname__)
+    known = notes.register(function, function.__qualname__)
     notes.entered.add(id(function))
     _, _, keyword_defaults = notes.note(places.definition, known)
     notes.look(keyword_defaults)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        notes.adopt(cell, name)
+        notes.register(cell, name)

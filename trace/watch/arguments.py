@@ -12,8 +12,7 @@ from torch import Tensor
 
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, namespace_place
-from eagertrace.tracing.watch.places import Known, Reader
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     PLAIN_CLASSES,
     Refused,
     contents,
@@ -21,6 +20,7 @@ from eagertrace.tracing.watch.values import (
     is_structured,
     slots_of,
 )
+from eagertrace.tracing.watch.places import Known, Reader
 
 MAX_ITEMS = 20_000
 MAX_DEPTH = 40

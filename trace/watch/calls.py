@@ -24,13 +24,19 @@ import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.ops.variables.expressions import minimum
-from eagertrace.tracing.watch import access, arithmetic, draws, effects, output, readings, rules
+from eagertrace.tracing.watch import (
+    access,
+    builtin_rules,
+    draws,
+    effects,
+    number_rules,
+    output,
+    readings,
+)
+from eagertrace.tracing.watch.builtin_rules import Rule, blind, impure, inspect, shallow
 from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes
-from eagertrace.tracing.watch.places import Place
-from eagertrace.tracing.watch.rules import Rule, blind, impure, inspect, shallow
-from eagertrace.tracing.watch.tracking import can_vary
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     C_FUNCTIONS,
     C_METHODS,
@@ -47,6 +53,8 @@ from eagertrace.tracing.watch.values import (
     native_base,
     title,
 )
+from eagertrace.tracing.watch.places import Place
+from eagertrace.tracing.watch.tracking import can_vary
 
 
 def is_followed(function: Any) -> bool:
@@ -73,9 +81,9 @@ def judge(notes: Notes, call: Call) -> bool:
     if not _follows_numbers(notes, call, rule):
         rule(notes, call)
     call.loads = rule in _LOADING
-    if rule is rules.size and call.function is len:
+    if rule is builtin_rules.size and call.function is len:
         _track_length(notes, call)
-    elif call.function is hasattr or rule is rules.contains:
+    elif call.function is hasattr or rule is builtin_rules.contains:
         notes.variables.unclaimed.clear()
     return True
 
@@ -83,11 +91,11 @@ def judge(notes: Notes, call: Call) -> bool:
 def _follows_numbers(notes: Notes, call: Call, rule: Rule) -> bool:
     """Track the result of a pure function. Any other use of a number that varies pins it."""
     tracked, values = notes.tracked, (*call.args, *call.kwargs.values())
-    is_pure = rule is deep or rule is inspect or rule is rules.format_string
+    is_pure = rule is deep or rule is inspect or rule is builtin_rules.format_string
     if values and id(values[0]) in tracked.objects:
         is_pure |= call.function in (len, bool, getattr)
-    if is_pure and any(tracked.holds(x) or arithmetic.is_live(notes, x) for x in values):
-        return arithmetic.compute(notes, call, call.function, call.args, call.kwargs)
+    if is_pure and any(tracked.holds(x) or number_rules.is_live(notes, x) for x in values):
+        return number_rules.compute(notes, call, call.function, call.args, call.kwargs)
     if tracked.objects:
         first_kept = _FIRST_KEPT.get(rule)
         tracked.pin(values if first_kept is None else call.args[:first_kept])
@@ -262,7 +270,7 @@ def _check_callback(notes: Notes, function: Any) -> None:
     if rule is effects.tensor_function and effects.only_dispatches(call.function):
         notes.listener.lose_track()
         notes.activity += 1
-    elif rule is rules.grow:
+    elif rule is builtin_rules.grow:
         notes.hand(*call.args)
     elif rule in _CALLBACK_RULES or function is type or _is_lookup(rule, call):
         notes.hand(*call.args, *call.kwargs.values())
@@ -278,7 +286,7 @@ def _check_callback(notes: Notes, function: Any) -> None:
 def _is_lookup(rule: Rule | None, call: Call) -> bool:
     """Whether this is a method such as `options.pop`, which can reach only its own container."""
     owner = type(call.args[0]) if call.args else None
-    return rule in (subscript, rules.pop) and owner in (dict, list, tuple)
+    return rule in (subscript, builtin_rules.pop) and owner in (dict, list, tuple)
 
 
 def check_factory(notes: Notes, mapping: Any) -> None:
@@ -296,7 +304,7 @@ def subscript(notes: Notes, call: Call) -> None:
         call.function = lookup(type(owner), "__getitem__")
         judge(notes, call)
         return
-    if _is_computed_item(notes, owner, key) and arithmetic.compute(
+    if _is_computed_item(notes, owner, key) and number_rules.compute(
         notes, call, operator.getitem, (owner, key), {}
     ):
         return
@@ -311,7 +319,7 @@ def _is_computed_item(notes: Notes, owner: Any, key: Any) -> bool:
     if type(owner) in (np.ndarray, str):
         return tracked.holds(owner) or tracked.holds(key)
     if type(key) is slice:
-        return type(owner) is list and arithmetic.is_live(notes, owner)
+        return type(owner) is list and number_rules.is_live(notes, owner)
     if id(key) not in tracked.objects or type(owner) not in (list, tuple, collections.deque, dict):
         return False
     try:
@@ -350,29 +358,29 @@ def _rules(rule: Rule, names: str) -> dict[str, Rule]:
 
 
 _ATTRIBUTE_METHODS = {
-    "__getattribute__": rules.get_attribute,
-    "__setattr__": rules.set_attribute_directly,
-    "__delattr__": rules.on_first(2, access.write_attribute_directly),
-    **_rules(rules.all_attributes, "__reduce_ex__ __reduce__ __getstate__"),
+    "__getattribute__": builtin_rules.get_attribute,
+    "__setattr__": builtin_rules.set_attribute_directly,
+    "__delattr__": builtin_rules.on_first(2, access.write_attribute_directly),
+    **_rules(builtin_rules.all_attributes, "__reduce_ex__ __reduce__ __getstate__"),
 }
 _CONTAINER_METHODS = {
-    "__len__": rules.size,
-    "__contains__": rules.contains,
+    "__len__": builtin_rules.size,
+    "__contains__": builtin_rules.contains,
     "__getitem__": subscript,
-    **_rules(rules.items, "copy keys values items __iter__ __reversed__"),
-    **_rules(rules.grow, "append appendleft add extend __iadd__"),
-    **_rules(rules.change, "insert pop popleft popitem clear reverse rotate"),
-    **_rules(rules.change, "discard move_to_end __delitem__"),
-    **_rules(rules.extend, "extendleft __init__"),
+    **_rules(builtin_rules.items, "copy keys values items __iter__ __reversed__"),
+    **_rules(builtin_rules.grow, "append appendleft add extend __iadd__"),
+    **_rules(builtin_rules.change, "insert pop popleft popitem clear reverse rotate"),
+    **_rules(builtin_rules.change, "discard move_to_end __delitem__"),
+    **_rules(builtin_rules.extend, "extendleft __init__"),
 }
 _DICT_METHODS = _CONTAINER_METHODS | {
-    "get": rules.get,
-    "pop": rules.pop,
-    "setdefault": rules.set_default,
-    "__setitem__": rules.set_item,
-    **_rules(rules.pairs, "update __init__ __or__ __ior__"),
+    "get": builtin_rules.get,
+    "pop": builtin_rules.pop,
+    "setdefault": builtin_rules.set_default,
+    "__setitem__": builtin_rules.set_item,
+    **_rules(builtin_rules.pairs, "update __init__ __or__ __ior__"),
 }
-_LIST_METHODS = _CONTAINER_METHODS | {"__setitem__": rules.set_element}
+_LIST_METHODS = _CONTAINER_METHODS | {"__setitem__": builtin_rules.set_element}
 _TYPE_METHODS = _rules(blind, "__instancecheck__ __subclasscheck__ __or__ __ror__ mro __repr__")
 _TYPE_METHODS["__call__"] = _construct
 _BINDERS = (types.FunctionType, classmethod, staticmethod, *C_METHODS)
@@ -386,25 +394,25 @@ _METHODS: dict[type, tuple[dict[str, Rule], Rule]] = {
     **dict.fromkeys((slice, re.Match, types.SimpleNamespace), ({}, inspect)),
     **dict.fromkeys((BaseException, torch_catalog.FunctionBase), ({}, inspect)),
     **dict.fromkeys(_BINDERS, (_rules(blind, "__get__"), impure)),
-    **dict.fromkeys(FIELDS, (_rules(rules.descriptor, "__get__ __set__"), impure)),
+    **dict.fromkeys(FIELDS, (_rules(builtin_rules.descriptor, "__get__ __set__"), impure)),
     **dict.fromkeys((property, *TYPE_FORMS), ({}, blind)),
-    str: (_rules(rules.format_string, "format format_map"), inspect),
+    str: (_rules(builtin_rules.format_string, "format format_map"), inspect),
     **dict.fromkeys(output.STREAMS, (_rules(output.stream_method, "write flush"), impure)),
-    types.GeneratorType: ({}, rules.items),
+    types.GeneratorType: ({}, builtin_rules.items),
     np.ndarray: (_rules(impure, "tofile dump"), deep),
     np.generic: (_rules(impure, "tofile dump"), deep),
-    type(cpython_private.LOGGING_LOCK): ({}, rules.lock),
+    type(cpython_private.LOGGING_LOCK): ({}, builtin_rules.lock),
     contextvars.ContextVar: (
-        {"get": rules.on_first(1, access.read_context_variable)},
-        rules.on_first(1, access.write_context_variable),
+        {"get": builtin_rules.on_first(1, access.read_context_variable)},
+        builtin_rules.on_first(1, access.write_context_variable),
     ),
-    contextvars.Context: ({"run": _run_in_context, "copy": rules.items}, impure),
+    contextvars.Context: ({"run": _run_in_context, "copy": builtin_rules.items}, impure),
 }
 _CALLABLE_OBJECTS: dict[type, Rule] = {
     CACHED_FUNCTION: effects.cached_function,
-    weakref.ref: rules.dereference,
-    operator.itemgetter: rules.item_getter,
-    operator.attrgetter: rules.attribute_getter,
+    weakref.ref: builtin_rules.dereference,
+    operator.itemgetter: builtin_rules.item_getter,
+    operator.attrgetter: builtin_rules.attribute_getter,
     np.ufunc: deep,
     type(np.sum): deep,
 }
@@ -414,35 +422,80 @@ _CONSTRUCTORS: dict[type, Rule] = {
     **dict.fromkeys((operator.itemgetter, operator.attrgetter, types.MappingProxyType), blind),
     **dict.fromkeys((threading.local, contextvars.Context), blind),
     **dict.fromkeys((list, tuple, collections.deque, torch.Size), shallow),
-    **dict.fromkeys((set, frozenset), rules.hashes),
+    **dict.fromkeys((set, frozenset), builtin_rules.hashes),
     **dict.fromkeys((zip, enumerate, reversed), shallow),
-    **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), rules.pairs),
+    **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), builtin_rules.pairs),
     **dict.fromkeys((map, filter), deep),
-    types.SimpleNamespace: rules.pairs,
-    weakref.ref: rules.weak_reference,
+    types.SimpleNamespace: builtin_rules.pairs,
+    weakref.ref: builtin_rules.weak_reference,
     str: inspect,
-    bool: rules.size,
+    bool: builtin_rules.size,
 }
 # C code may call functions with these rules, once all that it could pass to them is guarded.
-_CALLBACK_RULES: set[Rule] = {blind, shallow, deep, inspect, _iter, effects.covered, rules.identity}
-_CALLBACK_RULES |= {rules.pairs, rules.items, rules.size, rules.get, rules.contains}
-_CALLBACK_RULES |= {rules.change, rules.extend, rules.item_getter, rules.hashes}
+_CALLBACK_RULES: set[Rule] = {
+    blind,
+    shallow,
+    deep,
+    inspect,
+    _iter,
+    effects.covered,
+    builtin_rules.identity,
+}
+_CALLBACK_RULES |= {
+    builtin_rules.pairs,
+    builtin_rules.items,
+    builtin_rules.size,
+    builtin_rules.get,
+    builtin_rules.contains,
+}
+_CALLBACK_RULES |= {
+    builtin_rules.change,
+    builtin_rules.extend,
+    builtin_rules.item_getter,
+    builtin_rules.hashes,
+}
 _DRAWS = {id(method): method for method in draws.methods()}
 _PYTHON_RULES: dict[Any, Rule] = {
     **{method: draws.draw for method in _DRAWS.values() if type(method) is types.FunctionType},
     cpython_private.LOG_METHOD: output.logged,
 }
 # The rules whose result is what they read.
-_LOADING = (rules.get, rules.get_attribute, rules.set_default, subscript)
+_LOADING = (builtin_rules.get, builtin_rules.get_attribute, builtin_rules.set_default, subscript)
 # From which argument on a rule only passes numbers on, or else sees to those that vary itself.
 _FIRST_KEPT: dict[Any, int] = {
-    **dict.fromkeys((blind, shallow, _iter, subscript, store_subscript, rules.type_of), 0),
-    **dict.fromkeys((rules.grow, rules.set_item, rules.set_element, rules.extend), 0),
-    **dict.fromkeys((rules.pairs, rules.items, rules.size, effects.advance, _construct), 0),
+    **dict.fromkeys((blind, shallow, _iter, subscript, store_subscript, builtin_rules.type_of), 0),
+    **dict.fromkeys(
+        (
+            builtin_rules.grow,
+            builtin_rules.set_item,
+            builtin_rules.set_element,
+            builtin_rules.extend,
+        ),
+        0,
+    ),
+    **dict.fromkeys(
+        (builtin_rules.pairs, builtin_rules.items, builtin_rules.size, effects.advance, _construct),
+        0,
+    ),
     **dict.fromkeys((effects.tensor_function, effects.autograd_function, draws.draw), 0),
     **dict.fromkeys((output.printed, output.stream_method, output.logged, _run_in_context), 0),
-    **dict.fromkeys((rules.get, rules.pop, rules.set_default, rules.get_attribute), 2),
-    **dict.fromkeys((rules.set_attribute, rules.set_attribute_directly, rules.descriptor), 2),
+    **dict.fromkeys(
+        (
+            builtin_rules.get,
+            builtin_rules.pop,
+            builtin_rules.set_default,
+            builtin_rules.get_attribute,
+        ),
+        2,
+    ),
+    **dict.fromkeys(
+        (
+            builtin_rules.set_attribute,
+            builtin_rules.set_attribute_directly,
+            builtin_rules.descriptor,
+        ),
+        2,
+    ),
 }
 
 
@@ -453,29 +506,31 @@ def _function_rules() -> dict[int, Rule]:
         **_rules(blind, "isinstance issubclass callable globals"),
         **_rules(inspect, "abs all any ascii bin chr divmod format hex oct ord pow repr round sum"),
         **_rules(deep, "max min sorted"),
-        **_rules(rules.get_attribute, "getattr hasattr"),
-        "setattr": rules.set_attribute,
+        **_rules(builtin_rules.get_attribute, "getattr hasattr"),
+        "setattr": builtin_rules.set_attribute,
         "print": output.printed,
-        "delattr": rules.on_first(2, access.write_attribute),
-        "len": rules.size,
+        "delattr": builtin_rules.on_first(2, access.write_attribute),
+        "len": builtin_rules.size,
         "iter": _iter,
         "next": effects.advance,
-        "type": rules.type_of,
-        "__build_class__": rules.define_class,
-        "vars": rules.variables,
-        "locals": rules.variables,
-        **_rules(rules.identity, "id hash"),
+        "type": builtin_rules.type_of,
+        "__build_class__": builtin_rules.define_class,
+        "vars": builtin_rules.variables,
+        "locals": builtin_rules.variables,
+        **_rules(builtin_rules.identity, "id hash"),
     }
     known: dict[Any, Rule] = {
         **{getattr(builtins, name): rule for name, rule in named.items()},
         **dict.fromkeys(cpython_private.HARMLESS_FUNCTIONS, blind),
         **dict.fromkeys((contextvars.copy_context, sys.intern, sys.audit), blind),
-        **dict.fromkeys((sys.exc_info, sys.exception), rules.handled_exception),
-        **dict.fromkeys((abc.get_cache_token, sys.is_finalizing, os.getpid), rules.ask_again),
-        **dict.fromkeys((sys.getrecursionlimit, threading.get_ident), rules.ask_again),
+        **dict.fromkeys((sys.exc_info, sys.exception), builtin_rules.handled_exception),
+        **dict.fromkeys(
+            (abc.get_cache_token, sys.is_finalizing, os.getpid), builtin_rules.ask_again
+        ),
+        **dict.fromkeys((sys.getrecursionlimit, threading.get_ident), builtin_rules.ask_again),
         **dict.fromkeys((sys.getfilesystemencoding, sys.getdefaultencoding), blind),
-        cpython_private.abc_instance_check: rules.abstract_check,
-        cpython_private.abc_subclass_check: rules.abstract_check,
+        cpython_private.abc_instance_check: builtin_rules.abstract_check,
+        cpython_private.abc_subclass_check: builtin_rules.abstract_check,
         operator.getitem: subscript,
         operator.setitem: store_subscript,
         warnings.warn: effects.warn,

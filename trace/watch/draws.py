@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from eagertrace.tracing.watch import arithmetic, places
+from eagertrace.tracing.watch import number_rules, places
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.objects import Refused, lookup, title
 from eagertrace.tracing.watch.tracking import UNKNOWN
-from eagertrace.tracing.watch.values import Refused, lookup, title
 from eagertrace.tracing.watch.variables import Draw
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -50,13 +50,13 @@ def shuffled(generator: Any, array: Any) -> Any:
 
 
 def _by_keywords(generator: Any, method: Any, names: tuple[str, ...], *values: Any) -> Any:
-    return arithmetic.with_keywords(method, names, generator, *values)
+    return number_rules.with_keywords(method, names, generator, *values)
 
 
 def draw(notes: Notes, call: Call) -> None:
     generator, *args = call.args
     known, method = notes.outside.get(id(generator)), call.function
-    operands = [arithmetic.operand(notes, each) for each in (*args, *call.kwargs.values())]
+    operands = [number_rules.operand(notes, each) for each in (*args, *call.kwargs.values())]
     is_late = any(getattr(each, "stage", 0) for each in operands)
     if known is None or type(generator) not in GENERATORS or not notes.guards:
         raise _refusal(f"it draws from a {title(type(generator))} that a replay could not rewind")
@@ -76,7 +76,7 @@ def draw(notes: Notes, call: Call) -> None:
         if result is RAISED:
             raise _refusal(f"it carries on after {origin} has raised")
         value = args[0] if is_shuffle else result
-        variable = notes.variables.scope.variable(arithmetic.kept(value), origin)
+        variable = notes.variables.scope.variable(number_rules.kept(value), origin)
         notes.variables.draws.append(Draw(variable, known, method, tuple(operands)))
         twin = notes.tracked.track(value, notes.tracked.typed(variable))
         notes.tracked.replacement = UNKNOWN if is_shuffle else twin

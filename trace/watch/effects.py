@@ -15,8 +15,8 @@ from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.watch import access, places, readings
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.objects import ABSENT, Refused, title
 from eagertrace.tracing.watch.tracking import MAX_ITEMS
-from eagertrace.tracing.watch.values import ABSENT, Refused, title
 
 _GETTER = re.compile(r"_*(?:[a-z]+_)?(?:get|is|has|are)(?:_|[A-Z])|.*_(?:enabled|available)$")
 _SETTER = re.compile(r"(_*(?:[a-z]+_)?)set(_\w+)")
@@ -175,7 +175,7 @@ def _setter(notes: Notes, call: Call) -> None:
             if getter is not None and not call.kwargs and _takes(getter, call.args[:-1]):
                 access.ask_again(notes, getter, call.args[:-1], {}, title(getter))
                 notes.settings.setdefault((getter, call.args[:-1]), getter(*call.args[:-1]))
-                return notes.effect(notes.adopt(getter, title(getter)))
+                return notes.effect(notes.register(getter, title(getter)))
     raise _changes_torch(call)
 
 
@@ -253,7 +253,7 @@ def warn(notes: Notes, call: Call) -> None:
     frame = call.frame
     while level > 1 and frame.f_back is not None:
         frame, level = frame.f_back, level - 1
-    notes.note(places.raising_filters, notes.adopt(warnings, "warnings"), category)
+    notes.note(places.raising_filters, notes.register(warnings, "warnings"), category)
     issued = (message, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
 
     def after(result: Any) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from eagertrace.tracing.guards import plan
+from eagertrace.tracing.guards import guard_plan
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.objects import same
 from eagertrace.tracing.watch.places import Place
-from eagertrace.tracing.watch.values import same
 from eagertrace.tracing.watch.watch import Watch
 
 
@@ -32,7 +32,7 @@ class Footprint(NamedTuple):
     def add_to(self, notes: Notes) -> None:
         """Guard it all for another call, which used the graph in place of making this one."""
         for place, owner, token in self.reads:
-            known = notes.adopt(owner, places.name_of(place.owner))
+            known = notes.register(owner, places.name_of(place.owner))
             notes.note(place.reader, known, place.key, token)
 
 
@@ -48,5 +48,5 @@ def footprint_of(watch: Watch) -> Footprint:
         for address, place in notes.places.items()
         if place.guarded and is_outside(place)
     ]
-    changes = filter(is_outside, plan.find_changes(notes, arguments))
+    changes = filter(is_outside, guard_plan.find_changes(notes, arguments))
     return Footprint(reads, list(changes), notes.overlooked)

@@ -21,11 +21,11 @@ from eagertrace.ops.private.cpython_private import (
     WORDS,
 )
 from eagertrace.ops.settings import COLLECTOR, recover
-from eagertrace.tracing.watch import access, events, readings, steps
+from eagertrace.tracing.watch import access, instructions, interpreter, readings
 from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.notes import Notes, watched_line
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
 from eagertrace.tracing.watch.tracking import UNKNOWN
-from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused
 
 MAX_IDLE_STEPS = 1_000_000  # Steps in a row without a tensor operation.
 _OBSTACLES = {
@@ -65,7 +65,7 @@ class Activation:
 
     def __init__(self, watcher: "FrameWatcher", frame: FrameType) -> None:
         self.watcher, self.frame, self.parent = watcher, frame, watcher.top
-        decoded = steps.DECODED.get(id(frame.f_code)) or steps.Decoded(frame.f_code)
+        decoded = instructions.DECODED.get(id(frame.f_code)) or instructions.Decoded(frame.f_code)
         self.steps, self.tops = decoded.steps, decoded.tops
         self.word = cpython_private.frame_word(frame)
 
@@ -96,12 +96,12 @@ class Activation:
                 notes.variables.pin_unclaimed()
             call = self.call = step[0](notes, self.frame, top, step[1])
             if call is None:
-                self.calls_python = steps.is_call(step[0])
+                self.calls_python = instructions.is_call(step[0])
             elif call.after is not None or call.unwatched:
                 self.after, self.unwatched = call.after or _ignore, call.unwatched
-                self.has_result = step[0] is not steps.store_subscript
+                self.has_result = step[0] is not instructions.store_subscript
             if notes.after is not None or notes.variables.unclaimed:
-                self._await_result(step[0] in steps.LOADS or bool(call and call.loads))
+                self._await_result(step[0] in instructions.LOADS or bool(call and call.loads))
         except Exception as error:
             watcher.fail(error)
 
@@ -192,17 +192,17 @@ class FrameWatcher:
                 self.stop()
         except BaseException:  # Ctrl-C may have cut the stop short.
             recover(COLLECTOR.lock)
-            recover(events.Monitor.lock)
+            recover(interpreter.Monitor.lock)
             self.stop()
             raise
 
     def _start(self) -> None:
         try:
-            if self.thread in events.WATCHERS:
+            if self.thread in interpreter.WATCHERS:
                 raise Refused("another call is being watched", "", may_settle=True)
-            self.events = events.Events(self)
+            self.events = interpreter.Events(self)
             self.notes.route = self._route
-            events.WATCHERS[self.thread] = self
+            interpreter.WATCHERS[self.thread] = self
             COLLECTOR.hold(self, False)  # Finalizers would be watched too.
             self.events.install()
         except Exception as error:
@@ -238,7 +238,7 @@ class FrameWatcher:
         if self.events is not None and threading.get_ident() == self.thread:
             self.top = self.notes.route = None
             self.events.remove()
-            events.WATCHERS.pop(self.thread, None)
+            interpreter.WATCHERS.pop(self.thread, None)
             COLLECTOR.release(self)
             self.events = None
 

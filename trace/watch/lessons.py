@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES, same
 from eagertrace.tracing.watch.places import Place
-from eagertrace.tracing.watch.values import PLAIN_CLASSES, same
 
 # For each size and then each stride of a tensor: None, or a key that those share which have always
 # been equal.

@@ -24,9 +24,7 @@ from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.deferred import Deferred
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import After, Listener, Obstacle
-from eagertrace.tracing.watch.places import Known, Place, Reader
-from eagertrace.tracing.watch.readings import Reading, Route
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     C_FUNCTIONS,
     CLASS,
@@ -45,6 +43,8 @@ from eagertrace.tracing.watch.values import (
     same,
     title,
 )
+from eagertrace.tracing.watch.places import Known, Place, Reader
+from eagertrace.tracing.watch.readings import Reading, Route
 from eagertrace.tracing.watch.variables import Variables
 
 MAX_CONTAINER_SIZE = 100_000
@@ -79,7 +79,7 @@ class Notes:
         self.fresh_functions: set[int] = set()
         self.fresh_classes: dict[int, type] = {}
         self.readings: list[Reading] = []
-        self.route: Callable[[], Route | None] | None = None  # The tracer's, while it runs.
+        self.route: Callable[[], Route | None] | None = None  # The watcher's, while it runs.
         self.getters: dict[Any, Any] = {}
         self.lines: dict[Hashable, tuple[str, int] | None] = {}  # Where things were written.
         self.exception = sys.exception()
@@ -99,7 +99,7 @@ class Notes:
         if kind is None:
             kind = self.kinds[cls] = kind_of(cls)
             if not cpython_private.is_immutable(cls):
-                self.note(places.protocol, self.adopt(cls, cls.__name__))
+                self.note(places.protocol, self.register(cls, cls.__name__))
         return kind
 
     def reach(self, value: Any, parent: Known | None, reader: Reader | None, key: Any) -> Known:
@@ -142,7 +142,7 @@ class Notes:
         if id(cls) in self.fresh_classes and self.guards:
             raise defines_class(cls.__name__)
 
-    def adopt(self, value: Any, name: str) -> Known:
+    def register(self, value: Any, name: str) -> Known:
         """Reach an object that no place leads to, such as a class or a module's globals."""
         known = self.reach(value, None, None, name)
         self.pinned.add(known)
@@ -188,7 +188,7 @@ class Notes:
             if owner.kind is DICT and index % 2:
                 self.reach(value, owner, places.item, items[index - 1])
             elif owner.kind is DICT:
-                self.adopt(value, places.describe(value))
+                self.register(value, places.describe(value))
             elif owner.cls is types.MethodType or owner.cls in C_FUNCTIONS:
                 self.reach(value, owner, None, None)
             elif hasattr(owner.cls, "_fields") and index < len(owner.cls._fields):
@@ -198,7 +198,7 @@ class Notes:
 
     def _reach_protocol(self, owner: Known, entries: tuple[Any, ...]) -> None:
         for name, value in pairwise(entries):
-            # Functions are adopted if they run. Any other object could hide state.
+            # Functions are registered if they run. Any other object could hide state.
             if type(name) is str and type(value) not in (types.FunctionType, type(None)):
                 self.reach(value, owner, places.lookup, name)
                 holder = getattr(value, "__self__", None) if type(value) in C_FUNCTIONS else None
@@ -270,7 +270,7 @@ class Notes:
             tokens = tuple(map(self.token, key))
             return None if None in tokens else (cls, tokens)
         known = (
-            self.adopt(key, key.__name__) if issubclass(cls, type) else self.outside.get(id(key))
+            self.register(key, key.__name__) if issubclass(cls, type) else self.outside.get(id(key))
         )
         if known is None or known.kind is FROZEN or known.kind is OPAQUE:
             return None

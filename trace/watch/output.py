@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from eagertrace.tracing.watch import access, arithmetic
+from eagertrace.tracing.watch import access, number_rules
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.objects import Refused, lookup, title
 from eagertrace.tracing.watch.tracking import UNKNOWN
-from eagertrace.tracing.watch.values import Refused, lookup, title
 
 STREAMS = (io.TextIOWrapper, io.StringIO)
 _TRUSTED = {*sys.stdlib_module_names, "ipykernel"}  # A notebook's standard output is Python.
@@ -67,7 +67,7 @@ def _as_it_is_now(notes: Notes, value: Any, action: str) -> Any:
             _as_it_is_now(notes, k, action): _as_it_is_now(notes, v, action)
             for k, v in value.items()
         }
-    found = arithmetic.operand(notes, value)
+    found = number_rules.operand(notes, value)
     if found is UNKNOWN:
         raise Refused(
             f"it {action} a {title(type(value))}",

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     class_dict,
     contents,
@@ -21,7 +21,7 @@ from eagertrace.tracing.watch.values import (
     mro_of,
     native_base,
 )
-from eagertrace.tracing.watch.values import lookup as lookup
+from eagertrace.tracing.watch.objects import lookup as lookup
 
 Reader = Callable[[Any, Any], Any]
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from eagertrace.ops.private import cpython_private
-from eagertrace.tracing.watch.values import ABSENT, Refused, contents
+from eagertrace.tracing.watch.objects import ABSENT, Refused, contents
 
 # Where a value is in nested displays, from the inside: its index, and the length of the display.
 Route = list[tuple[int, int]]

@@ -16,7 +16,7 @@ import torch
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.ops.variables.scope import Scope
-from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
 
 MAX_ITEMS = 1024  # Of a list of numbers that is followed. A replay checks each.
 UNKNOWN: Any = object()  # Stands for a value that no expression can give.

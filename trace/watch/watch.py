@@ -15,7 +15,7 @@ from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import After, Listener, Obstacle
 from eagertrace.tracing.watch.modes import current_modes
 from eagertrace.tracing.watch.notes import Notes
-from eagertrace.tracing.watch.values import FIELDS, Refused, lookup
+from eagertrace.tracing.watch.objects import FIELDS, Refused, lookup
 
 
 class Watch:
@@ -63,7 +63,7 @@ class Watch:
         self.arguments = arguments.note_arguments(self.notes, self.names, args, kwargs)
         self._call = function, self.arguments.args, self.arguments.kwargs
         is_self = isinstance(function, (torch.nn.Module, MethodType))
-        self.notes.adopt(function, "self" if is_self else places.describe(function))
+        self.notes.register(function, "self" if is_self else places.describe(function))
         self.notes.kind(Tensor)
 
     def run(self) -> Any:

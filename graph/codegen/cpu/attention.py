@@ -17,7 +17,7 @@ from eagertrace.graph.codegen.cpu.microkernel import (
     tile_height,
     tile_width,
 )
-from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype, unsupported_variables
+from eagertrace.graph.codegen.cpu.node_checks import unsupported_dtype, unsupported_variables
 from eagertrace.graph.codegen.cpu.packing import Destination, Packer, part
 from eagertrace.graph.codegen.cpu.prefetching import Pacing
 from eagertrace.graph.codegen.cpu.weight_formats import Weights

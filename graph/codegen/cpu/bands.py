@@ -21,7 +21,7 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I8, I64, Register, pointer
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
-from eagertrace.graph.runtime.driver import Arguments
+from eagertrace.graph.runtime.driver import StepArguments
 from eagertrace.ops.variables.expressions import (
     varies,
 )
@@ -155,7 +155,7 @@ def _joined(chain: list[Step]) -> Step:
     return Step(Kernel(_emit, ()), arguments, work, nodes, chain[-1].writes)
 
 
-def _emit(b: Builder, call: Arguments) -> None:
+def _emit(b: Builder, call: StepArguments) -> None:
     last, band, words = call.integer(), call.integer(), call.remaining()
     # In parts of each stage: where its buffer begins, and what it makes for the present band.
     bases, starts, stops = (b.stack(I64, _MOST_STAGES) for _ in range(3))

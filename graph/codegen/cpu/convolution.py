@@ -10,7 +10,7 @@ from typing import NamedTuple
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axes, Axis, Gemm, ceil_div, dense_strides
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
-from eagertrace.graph.codegen.cpu.nodes import (
+from eagertrace.graph.codegen.cpu.node_checks import (
     channels_last,
     per_dimension,
     unsupported_dtype,

@@ -18,7 +18,7 @@ from eagertrace.graph.codegen.cpu.convolution import (
     wasteful_groups,
 )
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
-from eagertrace.graph.codegen.cpu.nodes import channels_last
+from eagertrace.graph.codegen.cpu.node_checks import channels_last
 from eagertrace.graph.codegen.cpu.window import Span
 from eagertrace.graph.codegen.cpu.window_gradients import (
     add_depthwise_gradient,

@@ -9,7 +9,7 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides, is_exactly, is_multiple
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
-from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype
+from eagertrace.graph.codegen.cpu.node_checks import unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.ir.nodes import Node, Value

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from eagertrace.graph.codegen.cpu.axes import dense_strides, is_exactly, is_multiple, unravel
-from eagertrace.graph.codegen.cpu.nodes import channels_last
+from eagertrace.graph.codegen.cpu.node_checks import channels_last
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import values
 from eagertrace.graph.codegen.llvm.builder import Builder

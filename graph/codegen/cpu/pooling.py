@@ -9,7 +9,7 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import is_fixed, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
-from eagertrace.graph.codegen.cpu.nodes import (
+from eagertrace.graph.codegen.cpu.node_checks import (
     channels_last,
     per_dimension,
     unsupported_dtype,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
 from eagertrace.graph.codegen.cpu.int8_dot import code_offset, packed_words, per_word
-from eagertrace.graph.codegen.cpu.nodes import channels_last
+from eagertrace.graph.codegen.cpu.node_checks import channels_last
 from eagertrace.graph.codegen.cpu.packing import Panels, with_packed_strides
 from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm, panel_width
 from eagertrace.graph.codegen.cpu.staging import Frame, read_words

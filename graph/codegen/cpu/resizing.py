@@ -8,7 +8,7 @@ import torch
 
 from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
 from eagertrace.graph.codegen.cpu.microkernel import element_type
-from eagertrace.graph.codegen.cpu.nodes import unsupported_dtype, unsupported_variables
+from eagertrace.graph.codegen.cpu.node_checks import unsupported_dtype, unsupported_variables
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planner, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder

@@ -18,7 +18,7 @@ import torch
 
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, quotient, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
-from eagertrace.graph.codegen.cpu.nodes import unsupported_variables
+from eagertrace.graph.codegen.cpu.node_checks import unsupported_variables
 from eagertrace.graph.codegen.cpu.packing import Destination, Packer
 from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
 from eagertrace.graph.codegen.kernel import (

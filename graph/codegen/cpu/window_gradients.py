@@ -12,7 +12,7 @@ from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axes, ceil_div, unravel, walk
 from eagertrace.graph.codegen.cpu.convolution import read_windows
 from eagertrace.graph.codegen.cpu.microkernel import element_type
-from eagertrace.graph.codegen.cpu.nodes import (
+from eagertrace.graph.codegen.cpu.node_checks import (
     channels_last,
     per_dimension,
     unsupported_dtype,

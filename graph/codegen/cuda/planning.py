@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cuda.updates import spell_out
+from eagertrace.graph.codegen.cuda.updates import decompose_updates
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.runtime.cuda.segment import Passing, Segment
@@ -29,7 +29,7 @@ def plan_cuda_graphs(graph: Graph) -> None:
     """Rewrite the graph in place, and add to its log why any node stayed outside."""
     if not (on_device := list(filter(_device, graph))):
         return
-    spell_out(graph, on_device)
+    decompose_updates(graph, on_device)
     owners = _owners(graph)
     runs, reasons = [_CudaRegion()], collections.Counter[tuple[str, str]]()
     for node in graph:
@@ -102,7 +102,7 @@ def _why_not(node: Node, run: _CudaRegion, owners: dict[Value, Value]) -> str | 
             return "it takes a number that changes"
         if value.dtype is None and value.node is node and not (value.uses or value.is_output):
             continue  # A result that was not asked for.
-        if not value.type.is_static:
+        if not value.type.has_layout:
             return "a tensor is not plain memory"
         if value.device != device and not _can_upload(value, node):
             return "it uses memory of the host or of another device"

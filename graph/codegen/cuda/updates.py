@@ -1,4 +1,4 @@
-"""An optimizer's update, spelled out by its formula so that a CUDA graph can hold it.
+"""An optimizer's update, decomposed by its formula so that a CUDA graph can hold it.
 
 Torch's own code bakes the rate and the step count into its launches. Here they are scalars that
 the host works out on each call, and the device gets only pointwise ops.
@@ -29,7 +29,7 @@ MAX_ELEMENTS = 1 << 23
 _HOST = torch.device("cpu")
 
 
-def spell_out(graph: Graph, nodes: Sequence[Node]) -> None:
+def decompose_updates(graph: Graph, nodes: Sequence[Node]) -> None:
     """Replace those of the nodes that only write, and that take numbers which change."""
     updates = [node for node in nodes if _is_small_update(node)]
     for node in updates:
@@ -51,7 +51,7 @@ def _is_small_update(node: Node) -> bool:
         node.op.formula is not None
         and not node.outputs
         and len(tensors) < len(node.inputs)
-        and all(v.type.is_static and v.dtype in (torch.float32, torch.float64) for v in tensors)
+        and all(v.type.has_layout and v.dtype in (torch.float32, torch.float64) for v in tensors)
         and len(tensors) <= MAX_TENSORS
         and sum(math.prod(value.shape) for value in tensors) <= MAX_ELEMENTS
     )

@@ -29,7 +29,7 @@ class Type(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """The spelling in the name of an intrinsic."""
+        """As it stands in the name of an intrinsic."""
         element = "p0" if self.pointee else f"{'f' if self.kind == 'float' else 'i'}{self.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
@@ -52,7 +52,7 @@ def pointer(pointee: Type) -> Type:
 
 
 def literal(number: float, type: Type) -> str:
-    """Spell one element. A float is rounded to its type, as a C cast would."""
+    """One element as text. A float is rounded to its type, as a C cast would."""
     if type.kind == "float":
         number = ctypes.c_float(number).value if type.bits == 32 else float(number)
         return "0x" + struct.pack(">d", number).hex()

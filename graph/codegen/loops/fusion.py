@@ -2,7 +2,7 @@
 
 A statement joins the latest loop that it depends on if the two visit the shared memory in step.
 The value then passes in a register, and a store that nothing loads is dropped. The work that
-follows a tile joins that tile's epilogue in the same way. Then whole loops get the same chance,
+follows a template joins its epilogue in the same way. Then whole loops get the same chance,
 since two chains that began apart may have met.
 """
 
@@ -176,11 +176,11 @@ class Loop:
 class KernelGroup:
     """A template's steps, and the pointwise work that rides on its first result."""
 
-    def __init__(self, tile: KernelSteps) -> None:
-        self.tile, self.reads = tile, tile.reads
-        self.loops = [self._start(result.access, result.columns) for result in tile.results]
+    def __init__(self, template: KernelSteps) -> None:
+        self.template, self.reads = template, template.reads
+        self.loops = [self._start(result.access, result.columns) for result in template.results]
         self.total = (
-            self.loops[0].total if self.loops else max((b.count for b in tile.writes), key=hint)
+            self.loops[0].total if self.loops else max((b.count for b in template.writes), key=hint)
         )
 
     def _start(self, result: Access, columns: int) -> Loop:
@@ -191,7 +191,7 @@ class KernelGroup:
 
     @property
     def nodes(self) -> list[Any]:
-        return [self.tile.node, *(node for loop in self.loops for node in loop.nodes)]
+        return [self.template.node, *(node for loop in self.loops for node in loop.nodes)]
 
     def clone(self) -> KernelGroup:
         twin = copy.copy(self)
@@ -201,14 +201,14 @@ class KernelGroup:
     def must_precede(self, statement: Statement) -> bool:
         target = statement.target
         return (
-            any(source.buffer in self.tile.writes for source in statement.sources)
+            any(source.buffer in self.template.writes for source in statement.sources)
             or (target is not None and target.buffer in self.reads)
             or any(loop.must_precede(statement) for loop in self.loops)
         )
 
     @property
     def writes(self) -> set[Buffer]:
-        return self.tile.writes.union(*(loop.writes for loop in self.loops))
+        return self.template.writes.union(*(loop.writes for loop in self.loops))
 
     def shares_source(self, statement: Statement) -> bool:
         return False
@@ -219,9 +219,9 @@ class KernelGroup:
         loop, target = self.loops[0], statement.target
         if target is None or not same(statement.total, loop.total):
             return False
-        if target.buffer in self.reads or target.buffer in self.tile.writes:
+        if target.buffer in self.reads or target.buffer in self.template.writes:
             return False
-        has_columns = not is_one(self.tile.results[0].columns)
+        has_columns = not is_one(self.template.results[0].columns)
         if not {*_cuts(statement)} <= {*loop.cuts} or (
             has_columns and not is_one(target.stride_at(1))
         ):
@@ -231,7 +231,7 @@ class KernelGroup:
                 has_columns and typical(source.stride_at(1)) > 1
             ):
                 return False
-            if source.buffer in self.tile.writes and source not in loop.known:
+            if source.buffer in self.template.writes and source not in loop.known:
                 return False
         if loop.size >= MOST_INSTRUCTIONS // 2 or loop.clashes(statement):
             return False
@@ -239,7 +239,7 @@ class KernelGroup:
         return True
 
     def loaded(self) -> list[Buffer]:
-        read = self.reads - self.tile.writes
+        read = self.reads - self.template.writes
         return [*read, *(buffer for loop in self.loops for buffer in loop.loaded())]
 
 

@@ -1,4 +1,4 @@
-"""The one template for pointwise work, gathers and reductions, and the epilogues of tiles.
+"""The one kernel for pointwise work, gathers and reductions, and the epilogues of templates.
 
 A nest has a vector axis, then the axes that are reduced, then the outer axes that threads share.
 The vector axis is itself reduced when a row's elements are adjacent (`reduces_lanes`). A value that
@@ -314,7 +314,7 @@ class _Total:
 
 
 class Chain:
-    """An epilogue. Its code is filled in once the work that follows the tile is known."""
+    """An epilogue. Its code is filled in once the work that follows the template is known."""
 
     def __init__(self) -> None:
         self.code: tuple[Instruction, ...] = ()

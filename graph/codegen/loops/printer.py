@@ -23,7 +23,7 @@ def _group_lines(group: Group, names: _Names) -> Iterator[str]:
         yield f"loop over {group.total}{reduced}:  # {nodes}"
         yield from _body(group, names)
         return
-    kernels = ", ".join(step.kernel.name for step in group.tile.steps)
+    kernels = ", ".join(step.kernel.name for step in group.template.steps)
     yield f"{kernels}{', then for each result:' if group.loops else ''}  # {nodes}"
     for loop in group.loops:
         yield from _body(loop, names)

@@ -45,7 +45,7 @@ FAILURE = Buffer(Storage.ARENA, torch.int64)  # The word that a failed check set
 
 
 class Awaited(NamedTuple):
-    """Stands among a tile's arguments for those of its epilogue, until they are known."""
+    """Stands among a template's arguments for those of its epilogue, until they are known."""
 
     chain: Chain
     access: Access
@@ -58,7 +58,7 @@ def steps_of(groups: Sequence[Group]) -> list[Step]:
     for group in groups:
         if isinstance(group, KernelGroup):
             nodes = group.nodes
-            steps += [step._replace(nodes=nodes) for step in _tile_steps(group, loaded)]
+            steps += [step._replace(nodes=nodes) for step in _template_steps(group, loaded)]
         elif code := _pruned(group, loaded):
             steps.append(_transposition(group, code) or _loop_step(group, code))
     return steps
@@ -190,9 +190,9 @@ def _inner_axes(
     return 1, []
 
 
-def _tile_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
+def _template_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
     filled, stores = {}, []
-    for awaited, loop in zip(group.tile.results, group.loops):
+    for awaited, loop in zip(group.template.results, group.loops):
         code = _pruned(loop, loaded)
         _lend_destination(awaited.access, loop, code)
         stores += [each.detail for each in code if each.primitive == "store"]
@@ -212,11 +212,11 @@ def _tile_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
         )
         return step._replace(writes=[store.buffer for store in stores], banding=banding)
 
-    return [completed(step) for step in group.tile.steps]
+    return [completed(step) for step in group.template.steps]
 
 
 def _lend_destination(result: Access, loop: Loop, code: list[Instruction]) -> None:
-    """If a tile's own result is never stored, let its partial sums use the memory of what is."""
+    """If a template's own result is never stored, its partial sums use the memory of what is."""
     stored = [each.detail for each in code if each.primitive == "store"]
     if any(same(result, target) for target in stored):
         return

@@ -1,4 +1,4 @@
-"""In inference, a stock encoder layer or self-attention is one opaque op. This spells them out."""
+"""In inference, a stock encoder layer or self-attention is one opaque op. This decomposes them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.region import is_needed
+from eagertrace.graph.codegen.region_builder import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
@@ -32,7 +32,7 @@ def decompose_encoders(graph: Graph) -> None:
 
 
 def _is_plain(node: Node, x: Value, heads: int) -> bool:
-    if node.is_opaque or not all(v.type.is_static and 0 not in hint(v.shape) for v in node.inputs):
+    if node.is_opaque or not all(v.type.has_layout and 0 not in hint(v.shape) for v in node.inputs):
         return False
     (batch, length, _), mask = x.shape, node.args["mask"]
     shapes = {0: (length, length), _PADDING: (batch, length), 2: (batch, heads, length, length)}

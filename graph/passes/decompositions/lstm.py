@@ -1,11 +1,11 @@
-"""A stock LSTM layer is one opaque op. Spelled out step by step, it is products and loops."""
+"""A stock LSTM layer is one opaque op. Decomposed, it is gemms and loops."""
 
 from __future__ import annotations
 
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.region import is_needed
+from eagertrace.graph.codegen.region_builder import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.passes.decompositions.decomposer import Decomposer
@@ -28,7 +28,7 @@ def _can_unroll(node: Node) -> bool:
         and not node.args["batch_sizes"]
         and not node.is_opaque
         and not varies(x.shape[0])
-        and all(value.type.is_static and 0 not in hint(value.shape) for value in node.inputs)
+        and all(value.type.has_layout and 0 not in hint(value.shape) for value in node.inputs)
         and x.dtype is torch.float32
         and x.shape[0] <= LONGEST
         and not any(map(is_needed, node.outputs[3:]))  # The workspace of a backward pass.

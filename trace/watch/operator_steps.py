@@ -12,10 +12,10 @@ from torch import Tensor
 
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.private.cpython_private import OBJECTS
-from eagertrace.tracing.watch import arithmetic, calls
+from eagertrace.tracing.watch import calls, number_rules
 from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     COLLECTION,
     DICT,
@@ -58,7 +58,7 @@ def _function(name: str) -> Any:
 
 def _computed(notes: Notes, function: Any, *args: Any) -> Call | None:
     call = Call(function, args, {})
-    return call if arithmetic.compute(notes, call, function, args, {}) else None
+    return call if number_rules.compute(notes, call, function, args, {}) else None
 
 
 def _on_tensor(notes: Notes, frame: Frame, name: str, *args: Any) -> Call | None:
@@ -127,7 +127,7 @@ def compare(notes: Notes, frame: Frame, top: int, name: str) -> Call | None:
             return _on_tensor(notes, frame, _MIRRORED[name], right, left)
         return _on_tensor(notes, frame, name, left, right)
     if tracked.holds(left) or tracked.holds(right):
-        if arithmetic.compare(notes, _function(name), left, right):
+        if number_rules.compare(notes, _function(name), left, right):
             return None
         if call := _computed(notes, _function(name), left, right):
             return call
@@ -161,7 +161,7 @@ def _format(notes: Notes, value: Any, convert: Any, specification: str) -> Call 
     tracked = notes.tracked
     is_tracked = tracked.holds(value) or tracked.holds(specification)
     call = (
-        _computed(notes, arithmetic.formatted, value, convert, specification)
+        _computed(notes, number_rules.formatted, value, convert, specification)
         if is_tracked
         else None
     )
@@ -188,7 +188,7 @@ def convert_value(notes: Notes, frame: Frame, top: int, conversion: int) -> Call
 
 def build_string(notes: Notes, frame: Frame, top: int, count: int) -> Call | None:
     texts = [OBJECTS[word] for word in range(top - count, top)] if notes.tracked.objects else []
-    return _computed(notes, arithmetic.joined, *texts) if notes.tracked.holds(texts) else None
+    return _computed(notes, number_rules.joined, *texts) if notes.tracked.holds(texts) else None
 
 
 def hash_keys(notes: Notes, frame: Frame, top: int, depths: range) -> None:

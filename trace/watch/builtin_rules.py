@@ -13,7 +13,7 @@ from eagertrace.tracing.sources import is_library
 from eagertrace.tracing.watch import access, places
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes, defines_class
-from eagertrace.tracing.watch.values import C_METHODS, Refused, title
+from eagertrace.tracing.watch.objects import C_METHODS, Refused, title
 
 Rule = Callable[[Notes, Call], None]
 
@@ -241,7 +241,7 @@ def ask_again(notes: Notes, call: Call) -> None:
 
 def dereference(notes: Notes, call: Call) -> None:
     if id(call.function) in notes.outside:
-        notes.note(places.answer, notes.adopt(call.function, ""), ((), {}), ())
+        notes.note(places.answer, notes.register(call.function, ""), ((), {}), ())
 
 
 def abstract_check(notes: Notes, call: Call) -> None:

@@ -16,8 +16,8 @@ from eagertrace.ops.variables.expressions import hint
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused, title
 from eagertrace.tracing.watch.tracking import MAX_ITEMS, UNKNOWN, as_list, as_tuple
-from eagertrace.tracing.watch.values import PLAIN_CLASSES, Refused, title
 
 # On ints and floats these cannot raise, and the operands' types settle the result's.
 _TOTAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, abs, str, repr)

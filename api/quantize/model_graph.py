@@ -22,7 +22,7 @@ from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
 from eagertrace.ops.settings import SharedSetting
 from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.symbolic import active_recorder
-from eagertrace.quantize.calls import ModelCall
+from eagertrace.quantize.model_calls import ModelCall
 from eagertrace.quantize.python_state import (
     effect_of,
     has_backward_hooks,
@@ -30,7 +30,7 @@ from eagertrace.quantize.python_state import (
     state_of,
 )
 from eagertrace.tracing import flags
-from eagertrace.tracing.comparison import Keeping
+from eagertrace.tracing.compare import Keeping
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
@@ -135,7 +135,7 @@ def _made_ready(graph: Graph, call: ModelCall, state: dict[str, Tensor]) -> Mode
     make_pure(graph, _pure_call)
     for node in graph:
         if node.op in (ops.mm, ops.addmm):
-            _spell_as_linear(graph, node)
+            _rewrite_as_linear(graph, node)
     remove_dead_code(graph)
     names = {id(tensor): name for name, tensor in state.items()}
     own = {value: names[id(value.data)] for value in graph.constants if id(value.data) in names}
@@ -167,7 +167,7 @@ def _is_all_of_its_input(node: Node) -> bool:
     return node.op is ops.view or (old == new and None not in old)
 
 
-def _spell_as_linear(graph: Graph, node: Node) -> None:
+def _rewrite_as_linear(graph: Graph, node: Node) -> None:
     """Call `x @ weight + bias` the linear layer that it is."""
     args, matrix = node.args, node.args["mat2"]
     x, bias = (args["mat1"], args["input"]) if node.op is ops.addmm else (args["input"], None)

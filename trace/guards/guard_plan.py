@@ -18,9 +18,7 @@ from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.notes import Notes
-from eagertrace.tracing.watch.places import Known, Place, Reader
-from eagertrace.tracing.watch.tracking import can_vary
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     FROZEN,
     PLAIN_CLASSES,
     TENSOR,
@@ -31,6 +29,8 @@ from eagertrace.tracing.watch.values import (
     is_structured,
     same,
 )
+from eagertrace.tracing.watch.places import Known, Place, Reader
+from eagertrace.tracing.watch.tracking import can_vary
 from eagertrace.tracing.watch.variables import TensorLayout, Variables
 
 _ALWAYS_CONSTANT = (places.protocol, places.type_of, places.raising_filters, places.keywords)

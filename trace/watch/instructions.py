@@ -1,7 +1,7 @@
 """What each bytecode instruction reads or writes.
 
 A step runs just before its instruction. It takes the notes, the running frame, the word after the
-last operand, and what was decoded for it. It may return a call for the tracer to follow.
+last operand, and what was decoded for it. It may return a call for the watcher to follow.
 """
 
 import functools
@@ -16,16 +16,16 @@ import torch
 
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.private.cpython_private import NULL, OBJECTS, VERSION, WORDS
-from eagertrace.tracing.watch import access, arithmetic, calls, operators, places
+from eagertrace.tracing.watch import access, calls, number_rules, operator_steps, places
 from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes, defines_class
-from eagertrace.tracing.watch.operators import CONSUMES
-from eagertrace.tracing.watch.values import (
+from eagertrace.tracing.watch.objects import (
     ABSENT,
     C_METHODS,
     Refused,
     lookup,
 )
+from eagertrace.tracing.watch.operator_steps import CONSUMES
 
 Frame = types.FrameType
 Step = Callable[[Notes, Frame, int, Any], Call | None]
@@ -40,11 +40,11 @@ def _load_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
 
 
 def _store_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
-    notes.write(places.item, notes.adopt(frame.f_globals, ""), name)
+    notes.write(places.item, notes.register(frame.f_globals, ""), name)
 
 
 def _delete_global(notes: Notes, frame: Frame, top: int, name: str) -> None:
-    access.delete_item(notes, notes.adopt(frame.f_globals, "").value)
+    access.delete_item(notes, notes.register(frame.f_globals, "").value)
 
 
 def _cell_step(note: Callable[..., Any]) -> Step:
@@ -112,7 +112,7 @@ def _delete_subscript(notes: Notes, frame: Frame, top: int, _: Any) -> None:
 def _contains(notes: Notes, frame: Frame, top: int, _: Any) -> Call:
     owner, key = OBJECTS[top - 1], OBJECTS[top - 2]
     is_tracked = notes.tracked.holds(owner) or notes.tracked.holds(key)
-    if not (is_tracked and arithmetic.compare(notes, operator.contains, owner, key)):
+    if not (is_tracked and number_rules.compare(notes, operator.contains, owner, key)):
         access.read_membership(notes, owner, key)
     return CONSUMES
 
@@ -217,10 +217,10 @@ _WITH_ARGUMENT: dict[str, Step] = {
     **dict.fromkeys(("LOAD_DEREF", "DELETE_DEREF"), _load_cell),
     "STORE_DEREF": _cell_step(Notes.write),
     "CALL_FUNCTION_EX": _call_unpacked,
-    "FORMAT_VALUE": operators.format_by_flags,
-    "CONVERT_VALUE": operators.convert_value,
-    "BUILD_STRING": operators.build_string,
-    "BINARY_OP": operators.binary,
+    "FORMAT_VALUE": operator_steps.format_by_flags,
+    "CONVERT_VALUE": operator_steps.convert_value,
+    "BUILD_STRING": operator_steps.build_string,
+    "BINARY_OP": operator_steps.binary,
     "MATCH_CLASS": _match_class,
 }
 
@@ -236,26 +236,30 @@ _FIXED: dict[str, tuple[Step, Any] | None] = {
     **_each("STORE_SLICE", store_subscript, True),
     **_each("DELETE_SUBSCR", _delete_subscript),
     **_each("CONTAINS_OP", _contains),
-    **_each("IS_OP", operators.identity),
-    **_each("SET_ADD", operators.hash_keys, range(1, 2)),
-    **_each("MAP_ADD", operators.hash_keys, range(2, 3)),
+    **_each("IS_OP", operator_steps.identity),
+    **_each("SET_ADD", operator_steps.hash_keys, range(1, 2)),
+    **_each("MAP_ADD", operator_steps.hash_keys, range(2, 3)),
     **_each("SET_UPDATE", _hash_items),
     **_each("FOR_ITER", _next, 1),
     **_each("SEND", _next, 2),
     **_each("BEFORE_WITH", _enter),
     **_each("MAKE_FUNCTION", _make_function),
-    **_each("TO_BOOL UNARY_NOT GET_LEN JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP", operators.truth),
-    **_each("POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE", operators.truth),
-    **_each("POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE", operators.truth),
-    **_each("POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE", operators.truth if VERSION < (3, 13) else None),
+    **_each(
+        "TO_BOOL UNARY_NOT GET_LEN JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP", operator_steps.truth
+    ),
+    **_each("POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE", operator_steps.truth),
+    **_each("POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE", operator_steps.truth),
+    **_each(
+        "POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE", operator_steps.truth if VERSION < (3, 13) else None
+    ),
     **_each("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX", _iterate, 1),
     **_each("LIST_EXTEND DICT_UPDATE DICT_MERGE", _iterate, 1),
     **_each("MATCH_KEYS", _iterate, 2),
-    **_each("UNARY_NEGATIVE", operators.unary, "neg"),
-    **_each("UNARY_POSITIVE", operators.unary, "pos"),
-    **_each("UNARY_INVERT", operators.unary, "invert"),
-    **_each("FORMAT_SIMPLE", operators.format_value, False),
-    **_each("FORMAT_WITH_SPEC", operators.format_value, True),
+    **_each("UNARY_NEGATIVE", operator_steps.unary, "neg"),
+    **_each("UNARY_POSITIVE", operator_steps.unary, "pos"),
+    **_each("UNARY_INVERT", operator_steps.unary, "invert"),
+    **_each("FORMAT_SIMPLE", operator_steps.format_value, False),
+    **_each("FORMAT_WITH_SPEC", operator_steps.format_value, True),
     # These touch nothing but the frame and objects that are being made.
     **_each(
         """
@@ -312,11 +316,13 @@ def _decode(code: types.CodeType, name: str, argument: int) -> tuple[Step, Any] 
     if name == "BINARY_OP" and argument == _SUBSCRIPT_OPERATOR:
         name = "BINARY_SUBSCR"
     elif name == "COMPARE_OP":
-        return operators.compare, operators.COMPARISONS[cpython_private.comparison_of(argument)]
+        return operator_steps.compare, operator_steps.COMPARISONS[
+            cpython_private.comparison_of(argument)
+        ]
     elif name == "BUILD_SET":
-        return operators.hash_keys, range(1, argument + 1)
+        return operator_steps.hash_keys, range(1, argument + 1)
     elif name == "BUILD_MAP":
-        return (operators.hash_keys, range(2, 2 * argument + 1, 2)) if argument else None
+        return (operator_steps.hash_keys, range(2, 2 * argument + 1, 2)) if argument else None
     elif name == "CALL_INTRINSIC_1" and argument in (3, 5, 6):
         name = "UNARY_POSITIVE" if argument == 5 else "NOP"  # The others only convert a value.
     if name in _FIXED:

@@ -8,9 +8,9 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from eagertrace.ops.private import cpython_private, system
-from eagertrace.tracing.watch import steps
+from eagertrace.tracing.watch import instructions
 from eagertrace.tracing.watch.listener import RAISED
-from eagertrace.tracing.watch.values import Refused
+from eagertrace.tracing.watch.objects import Refused
 
 if TYPE_CHECKING:
     from eagertrace.tracing.watch.frames import Activation, FrameWatcher
@@ -165,7 +165,7 @@ def _running() -> Any:
 
 
 def _on_instruction(code: CodeType, offset: int) -> Any:
-    if offset not in steps.DECODED[id(code)].tops:
+    if offset not in instructions.DECODED[id(code)].tops:
         return monitoring.DISABLE
     if activation := _running():
         activation.step(offset)

@@ -41,7 +41,7 @@ from eagertrace.graph.weights.derived import Derived, derive, recipe
 from eagertrace.graph.weights.snapshots import is_plain
 from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
-from eagertrace.ops.shapes.rules import broadcast
+from eagertrace.ops.shapes.common import broadcast
 from eagertrace.ops.variables.expressions import (
     Undecided,
     hint,
@@ -50,7 +50,7 @@ from eagertrace.ops.variables.expressions import (
 
 
 class RegionBuilder:
-    """Also the `Plan` that templates are given."""
+    """Also the `Planner` that templates are given."""
 
     def __init__(self, owners: dict[Value, Value]) -> None:
         self.owners = owners
@@ -66,7 +66,7 @@ class RegionBuilder:
         self._before: dict[Value, Array] = {}  # What the current node has moved elsewhere.
         self._derived: dict[Derived, Operand] = {}
         self._fresh_from = 0  # The first statement of the current formula.
-        self._tile = KernelSteps()
+        self._template_steps = KernelSteps()
         self._biases: list[tuple[Value, Array]] = []
 
     def add(self, node: Node) -> None:
@@ -104,7 +104,7 @@ class RegionBuilder:
         template = TEMPLATES.get(node.op) or TEMPLATES.get(node.op.overload and node.op.name)
         reason = template.declines(node) if template else "it has no formula"
         if template and not reason:
-            self._add_tile(template, node)
+            self._add_template(template, node)
         elif node.op.formula is not None:
             self._bind(node.outputs, node.op, node.args)
         elif (pure := node.functional()) and pure[0].formula and len(node.written) == 1:
@@ -112,10 +112,10 @@ class RegionBuilder:
         else:
             raise Unsupported(reason)
 
-    def _add_tile(self, template: Template, node: Node) -> None:
-        self._tile, self._biases = KernelSteps(node=self.writer.node), []
+    def _add_template(self, template: Template, node: Node) -> None:
+        self._template_steps, self._biases = KernelSteps(node=self.writer.node), []
         template.lower(node, self)
-        self.writer.statements.append(self._tile)
+        self.writer.statements.append(self._template_steps)
         for value, bias in self._biases:
             self._arrays[value] = self._arrays[value] + bias
 
@@ -130,7 +130,7 @@ class RegionBuilder:
         node = graph.add(ops.matmul, ops.matmul.bind(*operands), [result])
         if reason := TEMPLATES[ops.matmul].declines(node):
             raise Unsupported(reason)
-        self._add_tile(TEMPLATES[ops.matmul], node)
+        self._add_template(TEMPLATES[ops.matmul], node)
         return self._arrays[node.output]
 
     def _owner(self, value: Value) -> Value:
@@ -145,7 +145,7 @@ class RegionBuilder:
         for value in (*inputs, *filter(is_needed, node.outputs)):
             if value.is_number and value.node is None:
                 continue
-            if not value.type.is_static or value.device.type != "cpu":
+            if not value.type.has_layout or value.device.type != "cpu":
                 raise Unsupported("a tensor is not plain memory on the CPU")
             is_code = value.dtype in (torch.uint8, torch.int8)
             if not (node.op.on_codes if is_code else value.dtype in TYPES):
@@ -173,7 +173,7 @@ class RegionBuilder:
 
     def _evaluate(self, op: Op, args: Args, result: TensorType | None) -> Any:
         writer = self.writer
-        if result is not None and result.is_static:
+        if result is not None and result.has_layout:
             writer.dtype, writer.shape = result.dtype, result.shape  # type: ignore[assignment]
         is_test = op.kind is POINTWISE and writer.dtype is torch.bool
         writer.working = _common_dtype(leaves(args)) if is_test else writer.dtype
@@ -205,7 +205,7 @@ class RegionBuilder:
     def _bind(self, outputs: list[Value], op: Op, args: Args) -> None:
         writer = self.writer
         typed = (value for value in (*outputs, *leaves(args)) if type(value) is Value)
-        found = self._evaluate(op, args, next((v.type for v in typed if v.type.is_static), None))
+        found = self._evaluate(op, args, next((v.type for v in typed if v.type.has_layout), None))
         is_touched = any(type(v) is Value and v.is_written for v in (*outputs, *leaves(args)))
         taken = set()
         for value, x in zip(outputs, found if isinstance(found, tuple) else (found,)):
@@ -302,13 +302,13 @@ class RegionBuilder:
 
     def scratch(self, dtype: torch.dtype, count: int, per_thread: bool = False) -> Operand:
         buffer = Buffer(Storage.PRIVATE if per_thread else Storage.ARENA, dtype, count)
-        self._tile.writes.add(buffer)
+        self._template_steps.writes.add(buffer)
         return Operand(buffer, dtype, (count,), (1,))
 
     def write(self, value: Value, order: Sequence[int] | None = None) -> Operand:
         order = range(len(value.shape)) if order is None else order
         x = self._arrays[value] = self.writer.allocate(value.dtype, value.shape, order)
-        self._tile.writes.add(x.memory)
+        self._template_steps.writes.add(x.memory)
         return x.operand
 
     def result(
@@ -323,7 +323,7 @@ class RegionBuilder:
                 added = along(added, order[-1], len(order))
             self._biases.append((value, added))
         awaited: Any = Awaited(Chain(), access(self._arrays[value], order), columns)
-        self._tile.results.append(awaited)
+        self._template_steps.results.append(awaited)
         return Result(awaited.chain, (awaited,), operand)
 
     def step(
@@ -333,7 +333,7 @@ class RegionBuilder:
         work: int,
         banding: Banding | None = None,
     ) -> None:
-        self._tile.steps.append(Step(kernel, arguments, work, banding=banding))
+        self._template_steps.steps.append(Step(kernel, arguments, work, banding=banding))
 
 
 def _call_with(function: Callable[..., torch.Tensor], options: Any, *args: Any) -> torch.Tensor:

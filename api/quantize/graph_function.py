@@ -16,9 +16,9 @@ from eagertrace.graph.runtime.python import generate, reraise
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.checks import CheckFailed, check_shape
 from eagertrace.ops.registry import Op
-from eagertrace.quantize.calls import ModelCall
+from eagertrace.quantize.model_calls import ModelCall
+from eagertrace.quantize.model_graph import ModelRun
 from eagertrace.quantize.placement import Layer, Placement
-from eagertrace.quantize.recording import ModelRun
 from eagertrace.quantize.simulation import Norm, Simulation, Site
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.recorder import ignored
