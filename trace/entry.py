@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from eagertrace.graph.autodiff.limits import Refusal
+from eagertrace.graph.autodiff.plan import Gradients
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import Passes, built_in, edit
@@ -28,12 +30,14 @@ class Entry:
         self.has_earned = False  # Its compile time.
         self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
         self.story = story
+        gradients = Gradients(
+            recording.differentiable, differentiate, self._slowed, recording.followed_by
+        )
         self.plan = Replay(
             edit(recording.graph, passes),
             Options(built_in(passes), self._failed, recording.unversioned),
             faulted=self._faulted,
-            differentiable=recording.differentiable,
-            differentiate=differentiate,
+            gradients=gradients if recording.differentiable else None,
             adapt=recording.casts.lifted if recording.casts else None,
         )
         self.scope.close()
@@ -110,6 +114,9 @@ class Entry:
     def _failed(self, error: Exception) -> None:
         self.failures += 1
         self.failure = type(error), str(error)
+
+    def _slowed(self, refusal: Refusal) -> None:
+        self.story.warn(Obstacle(*refusal), "replays at about eager's speed")
 
     def _faulted(self, error: Exception) -> None:
         obstacle = Obstacle(f"compiling it failed with {error!r}", "This is a bug in eagertrace.")

@@ -1,97 +1,188 @@
 """How a graph runs when a backward pass may follow it."""
 
-from collections.abc import Sequence
+import collections
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from eagertrace.graph.autodiff.partition import (
-    Differentiate,
-    NativeBackward,
-    split,
-    why_not_partition,
-)
-from eagertrace.graph.autodiff.recompute import Recompute, why_not_recompute
+from eagertrace.graph.autodiff import limits
+from eagertrace.graph.autodiff.backwards import DIFFERENTIATED, CompiledBackward
+from eagertrace.graph.autodiff.limits import Refusal, Refused
+from eagertrace.graph.autodiff.nodes import Differentiable
+from eagertrace.graph.autodiff.partition import Differentiate, Partition, Request, result_memories
+from eagertrace.graph.autodiff.rebuild import Rerun
+from eagertrace.graph.autodiff.recompute import plan_recomputation
+from eagertrace.graph.autodiff.trial import Trial, on_the_side
+from eagertrace.graph.autodiff.views import without_shared_results
+from eagertrace.graph.autodiff.wiring import Handover
 from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
+from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.plans import AsRecorded, Compiled, Options
-from eagertrace.graph.runtime.python import Run, reraise
+from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.ops.private.torch_autograd import have_hooks
+
+_MOST_REQUESTS = 8  # For one segment. Each costs a recording and a compile.
+_TOO_VARIED = Refusal("its backward passes ask for ever other gradients")
+_FOLLOWED = Refusal("a backward has followed one of its calls")
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What the maker of a graph knows of its gradients, and wants to hear."""
+
+    differentiable: Sequence[int]  # The outputs that have one.
+    differentiate: Differentiate | None = None  # Without it, no backward is compiled.
+    slowed: Callable[[Refusal], None] = lambda refusal: None  # Told if it gains nothing.
+    # Gains the `create_graph` of each backward pass through the call that was recorded.
+    followed_by: Collection[bool] = ()
 
 
 class WithGradients:
-    """The first of these that applies: the inference plan, with a backward that recomputes; a
-    native forward and backward; torch's ops under autograd.
+    """It moves down this list as it learns what follows its calls.
+
+    1. The plan for inference, which keeps what it takes to compute the rest again.
+    2. A forward that saves what eager does, and a backward for each request that has come.
+    3. Torch's ops under autograd.
     """
 
     def __init__(
         self,
         graph: Graph,
         options: Options,
-        differentiable: Sequence[int],
-        differentiate: Differentiate | None,
-        inputs: Sequence[Any],
+        gradients: Gradients,
+        faulted: Callable[[Exception], None],
     ) -> None:
-        self._graph, self._options, self._differentiable = graph, options, differentiable
-        self._differentiate = differentiate  # Records a backward pass, if a native one is welcome.
-        self.why_not_inference = why_not_recompute(graph, differentiable)
-        self._under_autograd: AsRecorded | None = None
-        self._weights: Sequence[Tensor] = ()
+        self._graph, self._options = graph, options
+        self._gradients, self._faulted = gradients, faulted
+        self.why_not_inference = limits.why_not_inference(graph)
+        self._function: Differentiable | None = None
+        self._views: Run | None = None
+        self._torch_ops: Run | None = None
         self._lines: list[str] = []
-        self._has_met_hooks = False
-        self._function: Run | None = self._choose(inputs)
 
     def run(self, *inputs: Any) -> Any:
-        function = self._function = self._function or self._choose(inputs)
-        if have_hooks(
-            self._weights
-        ):  # They would see all gradients come at once, in another order.
-            self._has_met_hooks = True
-            return self._torch_ops()(*inputs)
-        return function(*inputs)
+        if self._torch_ops is not None:
+            return self._torch_ops(*inputs)
+        if not torch.is_grad_enabled():  # The call itself turns them on.
+            return torch.enable_grad()(self.run)(*inputs)
+        function = self._function
+        if function is None or _is_outdated(function):
+            function = self._function = self._updated(function, inputs)
+            if function is None:
+                return self.run(*inputs)
+        outputs = function(*inputs)
+        if self._views is None or outputs is None:
+            return outputs
+        return self._views(*inputs, *outputs)
 
     def explain(self) -> list[str]:
-        return (
-            self._lines + ["calls whose weights have hooks run as recorded"] * self._has_met_hooks
+        function = self._function
+        if function is None or not function.backwards.missing:
+            return self._lines
+        return [*self._lines, f"{_FOLLOWED.reason}, and is compiled at the next"]
+
+    def _updated(
+        self, earlier: Differentiable | None, inputs: Sequence[Any]
+    ) -> Differentiable | None:
+        try:
+            with compiling(self._graph.name):
+                return self._successor(earlier, inputs)
+        except Refused as refused:
+            self._use_torch_ops(*refused.args)
+            if not limits.is_minor(self._graph):
+                self._gradients.slowed(*refused.args)
+        except Exception as error:
+            self._use_torch_ops(Refusal("compiling it failed"))
+            self._faulted(error)
+        return None
+
+    def _use_torch_ops(self, refusal: Refusal) -> None:
+        graph = optimize(self._graph, [remove_dead_code])
+        self._torch_ops = AsRecorded(graph, self._options, autograd=True).run
+        self.why_not_inference, self._function = refusal, None
+        self._lines = [f"it runs as torch ops under autograd, because {refusal.reason}", *graph.log]
+
+    def _successor(self, earlier: Differentiable | None, inputs: Sequence[Any]) -> Differentiable:
+        gradients = self._gradients
+        if refusal := earlier.backwards.refusal if earlier else limits.why_not_hidden(self._graph):
+            raise Refused(refusal)
+        if any(gradients.followed_by):
+            raise Refused(DIFFERENTIATED.refusal)
+        graph, views = without_shared_results(self._graph, gradients.differentiable)
+        self._views = None if views is None else generate(views, autograd=True)
+        is_hooked = have_hooks(value.data for value in graph.constants)
+        if earlier or is_hooked or gradients.followed_by:
+            self.why_not_inference = self.why_not_inference or _FOLLOWED
+        if self.why_not_inference is None:
+            return self._inferring(graph, inputs)
+        if gradients.differentiate is None:
+            raise Refused(self.why_not_inference)
+        if refusal := limits.why_not_native(graph):
+            raise Refused(refusal)
+        if earlier and is_hooked and not earlier.skeleton.per_weight:
+            earlier = None  # Its requests were for other segments.
+        per_weight = earlier.skeleton.per_weight if earlier else is_hooked
+        requests = _requests(earlier) if earlier else []
+        partition = Partition(gradients.differentiate(graph, inputs, per_weight, requests))
+        assert earlier is None or earlier.skeleton == partition.joint.skeleton
+        function = earlier if earlier and earlier.saves else self._saving(graph, partition)
+        for request in requests:
+            function.backwards.compiled[request] = self._backward(partition, request)
+            function.backwards.missing.pop(request, None)
+        return function
+
+    def _inferring(self, graph: Graph, inputs: Sequence[Any]) -> Differentiable:
+        with on_the_side():
+            skeleton = Trial(graph, inputs, per_weight=False).run()
+        keeping, again = plan_recomputation(graph)
+        results, kept = keeping.outputs[: len(graph.outputs)], keeping.outputs[len(graph.outputs) :]
+        keeping.outputs = [*results, *result_memories(results, skeleton), *kept]
+        forward = Compiled(keeping, self._options)
+        self._lines = forward.explain()
+        rerun = functools.partial(Rerun, again, len(graph.inputs), recomputes=True)
+        return Differentiable(graph, skeleton, forward.run, rerun)
+
+    def _saving(self, graph: Graph, partition: Partition) -> Differentiable:
+        skeleton, count = partition.joint.skeleton, len(graph.inputs)
+        ports = [port for port, flag in enumerate(skeleton.requires_grad) if flag and port >= count]
+        weights = [graph.constants[port - count].data for port in ports]
+        forward = Compiled(partition.forward(ports), self._options)
+        nodes = amount(len(skeleton.segments), "node")
+        self._lines = [f"autograd takes it as {nodes}", *forward.explain()]
+        handovers = []
+        for segment, held in enumerate(partition.held_by_segment()):
+            restorer = functools.partial(generate, partition.saved(segment), autograd=False)
+            handovers.append(Handover(held, functools.cache(restorer)))
+        rerun = functools.partial(Rerun, graph, count, recomputes=False)
+        return Differentiable(
+            graph, skeleton, lambda *inputs: forward.run(*inputs, *weights), rerun, handovers
         )
 
-    def _choose(self, inputs: Sequence[Any]) -> Run:
-        graph, position, reason = self._graph, self._differentiable[0], self.why_not_inference
-        if reason is None:
-            inference = Compiled(graph, self._options)
-            recompute = Recompute(graph, position, inference.run, self._leave_inference)
-            self._weights, self._lines = recompute.weights, inference.explain()
-            return recompute
-        self._weights = ()
-        self._lines = [f"it runs as torch ops under autograd, because {reason}", *graph.log]
-        if self._differentiate is None:
-            return self._torch_ops()
-        refusal = why_not_partition(graph, self._differentiable)
-        joint = refusal or self._differentiate(graph, position, inputs)
-        if isinstance(joint, str):
-            self._lines += [f"its backward is not native, because {joint}"] * (joint != reason)
-            return self._torch_ops()
-        forward_graph, backward_graph = split(joint)
-        forward = Compiled(forward_graph, self._options)
-        backward = Compiled(backward_graph, Options(self._options.passes, reraise))
-        self._weights = joint.weights
-        self._lines = [f"autograd takes it as one function, because {reason}", *forward.explain()]
-        self._lines += [f"in its backward, {line}" for line in backward.explain()]
-        plans = forward, backward
-        return NativeBackward(graph, position, joint.weights, plans, self._leave_native)
+    def _backward(self, partition: Partition, request: Request) -> CompiledBackward:
+        # One that fails leaves the work to torch's ops, which raise in their own words.
+        options = Options(self._options.passes, failed=lambda error: None)
+        backward = Compiled(partition.backward(request), options)
+        lines = [f"in its backward, {line}" for line in backward.explain()]
+        self._lines = list(dict.fromkeys([*self._lines, *lines]))
+        return CompiledBackward(backward.run, list(partition.joint.passes[request].gradients))
 
-    def _torch_ops(self) -> Run:
-        if self._under_autograd is None:
-            graph = optimize(self._graph, [remove_dead_code])
-            self._under_autograd = AsRecorded(graph, self._options, autograd=True)
-        return self._under_autograd.run
 
-    def _leave_inference(self, reason: str) -> None:
-        if self.why_not_inference is None:
-            self.why_not_inference, self._function = reason, None
-            self._lines = [f"it leaves its inference plan, because {reason}"]
+def _is_outdated(function: Differentiable) -> bool:
+    if function.backwards.missing or function.backwards.refusal:
+        return True
+    # A hook may change what the rest of the backward reads, so a segment has to end for each.
+    return not function.skeleton.per_weight and have_hooks(function.weights)
 
-    def _leave_native(self, reason: str) -> None:
-        self.why_not_inference, self._differentiate, self._function = reason, None, None
-        self._lines = [f"it runs as torch ops under autograd, because {reason}"]
+
+def _requests(function: Differentiable) -> list[Request]:
+    requests = list(function.backwards.missing)
+    segments = [request.segment for request in (*requests, *function.backwards.compiled)]
+    if max(collections.Counter(segments).values(), default=0) > _MOST_REQUESTS:
+        raise Refused(_TOO_VARIED)
+    return requests

@@ -1,251 +1,167 @@
-"""Gradients for a call that ran without autograd: it is run again if a backward does come."""
+"""A forward for calls that will probably get no backward: it keeps only what could be lost.
 
-from __future__ import annotations
+Activations can be computed again only from the weights as they were, and nothing tells for sure
+that a weight has changed. So each layer keeps its weights or its result, whichever is smaller.
+"""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import collections
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from eagertrace.graph.autodiff.sources import gradient_sources
+from eagertrace import ops
+from eagertrace.graph.autodiff.layouts import in_channels_last, is_planar
+from eagertrace.graph.autodiff.views import is_computed_with
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.memory import strided_copy
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.runtime.python import Run, generate, reraise
-from eagertrace.ops.private import torch_autograd, torch_layout
-from eagertrace.ops.private.torch_tensors import storage_id, version_of
+from eagertrace.ops.registry import CREATION, POINTWISE, VIEW, Op
+
+# A tensor of its own costs as much as copying so many elements. Smaller weights share one.
+_ALLOCATION = 4096
+# Autograd saves nothing for these but operands, so that their results can stand for their weights.
+_PRODUCTS = (ops.mm, ops.bmm, ops.addmm, ops.embedding, ops.index_select)
 
 
-def run_with_autograd(graph: Graph, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The outputs from other inputs and constants, as torch ops that autograd follows."""
-    graph = graph.copy()
-    graph.inputs, graph.constants = graph.inputs + graph.constants, []
-    return generate(graph, autograd=True, failed=reraise)(*tensors)
+def restore(input: Tensor, kept: Tensor | None, start: int | None) -> None:
+    """Give a tensor the values that it had, without autograd knowing."""
+    if kept is None:
+        return
+    if start is not None:
+        kept = kept[start : start + input.numel()].view(input.shape)
+    input.data.copy_(kept)
 
 
-def wanted_gradients(
-    result: Tensor, weights: Sequence[Tensor], gradient: Tensor, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """A backward pass inside another, which runs only the nodes that eager's would."""
-    chosen, create_graph = list(itertools.compress(weights, wanted)), torch.is_grad_enabled()
-    found = iter(
-        torch.autograd.grad(result, chosen, gradient, create_graph=create_graph, allow_unused=True)
-    )
-    return [next(found) if is_wanted else None for is_wanted in wanted]
+_RESTORE = Op(restore, writes=("input",))
 
 
-def differentiable_view(weight: Tensor) -> Tensor:
-    """Differentiating to it fires none of the weight's hooks, and works if that is now frozen."""
-    return weight.view_as(weight) if weight.requires_grad else weight.detach().requires_grad_()
+class Recomputation(NamedTuple):
+    forward: Graph  # What it keeps follows its other outputs.
+    again: Graph  # That follows its other inputs. It gives the same whatever the constants hold.
 
 
-def why_not_one_function(graph: Graph, differentiable: Sequence[int]) -> str | None:
-    """Why autograd could not take the call for one function of the weights."""
-    if len(differentiable) > 1:
-        return "several results have gradients"
-    result = graph.outputs[differentiable[0]]
-    if result.is_outside or sum(value.root is result.root for value in graph.outputs) > 1:
-        return "its result shares memory with another tensor"
-    if any(value.device and value.device.type != "cpu" for value in graph.constants):
-        return "writes to weights on a GPU cannot be followed"
-    if any(value.requires_grad for value in graph.inputs):
-        return "an input requires a gradient"
-    if any(isinstance(value.data, Tensor) and not value.data.is_leaf for value in graph.constants):
-        return "it uses a tensor with a history of its own"
-    for node in graph:
-        if node.op.foreign:
-            return f"the effects of {node.op.name} are unknown"
-        if node.op.needs_autograd:
-            return f"{node.op.name} needs autograd"
-    return None
+def passing_sources(graph: Graph) -> dict[Value, bool]:
+    """What a call has to hold on to if its ops are to run again, and whether it copies that.
 
-
-def why_not_recompute(graph: Graph, differentiable: Sequence[int]) -> str | None:
-    if reason := why_not_one_function(graph, differentiable):
-        return reason
-    if any(node.has_outside_effects for node in graph):
-        return "running it twice would repeat its effects"
-    return None
-
-
-class Versions:
-    """The versions of many tensors, by their ids. They are read again only if one has moved."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._seen: tuple[Callable[[], bool], dict[int, int]] = (lambda: False, {})
-
-    def current(self) -> dict[int, int]:
-        unchanged, versions = self._seen
-        if not unchanged():
-            from eagertrace.graph.runtime.bridge import stamp
-
-            if torch_layout.version_fields():
-                unchanged = stamp(x for t in self._tensors for x in torch_layout.version_words(t))
-            versions = {id(tensor): version_of(tensor) for tensor in self._tensors}
-            self._seen = unchanged, versions
-        return versions
-
-
-class _Kept(NamedTuple):
-    values: Tensor
-    storage: int  # That of the tensor whose values they were.
-
-
-class Recompute:
-    """Runs a fast plan, and gives its one differentiable output a backward that starts afresh."""
-
-    def __init__(
-        self, graph: Graph, position: int, fast: Run, give_up: Callable[[str], None]
-    ) -> None:
-        self.graph, self.position, self.fast, self.give_up = graph, position, fast, give_up
-        self.constants = [value.data for value in graph.constants if isinstance(value.data, Tensor)]
-        sources = gradient_sources(graph, graph.outputs[position])
-        self.leaves = [
-            index
-            for index, value in enumerate(graph.constants)
-            if value in sources and self.constants[index].requires_grad
-        ]
-        self.weights = [self.constants[index] for index in self.leaves]
-        self.versions = Versions(self.constants)
-
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
-        kept = {id(t): _Kept(strided_copy(t.detach()), storage_id(t)) for t in self.constants}
-        outputs = self.fast(*inputs)
-        if outputs is None:
-            return None
-        call = _DeferredCall(self, inputs, kept, outputs[self.position].detach())
-        result = _Deferred.apply(call, _Hub.apply(*self.weights))
-        return (*outputs[: self.position], result, *outputs[self.position + 1 :])
-
-
-class _DeferredCall:
-    """What a backward needs to know of one call."""
-
-    def __init__(
-        self, plan: Recompute, inputs: Sequence[Tensor], kept: dict[int, _Kept], result: Tensor
-    ) -> None:
-        self.plan, self.kept, self.result = plan, kept, result
-        self.inputs, self.returned = inputs, result.clone()
-        self.copies = {id(t): strided_copy(t.detach()) for t in inputs if id(t) not in kept}
-        self.versions = {id(t): version_of(t) for t in (*inputs, result) if not t.is_inference()}
-        self.constant_versions = plan.versions.current()
-
-    def gradients(self, gradient: Tensor, wanted: list[bool]) -> list[Tensor | None]:
-        plan = self.plan
-        live = [*self.inputs, *plan.constants]
-        then = [self.kept[id(t)].values if id(t) in self.kept else self.copies[id(t)] for t in live]
-        saved = _Saved(self, then, live)
-        hooks = torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
-        with torch.inference_mode(False), torch.enable_grad(), hooks:
-            positions = [len(self.inputs) + index for index in plan.leaves]
-            for position in positions:
-                weight = differentiable_view(live[position])
-                then[position] = _StandIn.apply(weight, [then[position]])
-            result = run_with_autograd(plan.graph, then)[plan.position]
-        if self._result_has_changed():
-            saved.originals[storage_id(result)] = result.detach(), self.result
-        stand_ins = [then[position] for position in positions]
-        return wanted_gradients(result, stand_ins, gradient, wanted)
-
-    def _result_has_changed(self) -> bool:
-        """If not, the backward needs the result as torch rounds it: `max` looks for its equal."""
-        if self.versions.get(id(self.result), 0) != version_of(self.result):
-            return True
-        return not torch.allclose(self.result, self.returned, 0, 0, equal_nan=True)
-
-
-class _Saved:
-    """Eager's backward reads the tensors that it saved as they are now, and so does a late one."""
-
-    def __init__(self, call: _DeferredCall, copies: list[Tensor], originals: list[Tensor]) -> None:
-        self.kept, self.copies = call.kept, copies
-        self.versions = call.versions | call.constant_versions
-        self.originals = {storage_id(old): (old, new) for old, new in zip(copies, originals)}
-
-    def pack(self, saved: Tensor) -> tuple[Tensor, int, bool]:
-        return saved.detach(), version_of(saved), id(saved) in map(id, self.copies)
-
-    def unpack(self, packed: tuple[Tensor, int, bool]) -> Tensor:
-        saved, version, is_whole = packed
-        _check_version(saved, version)
-        if storage_id(saved) not in self.originals:
-            return saved
-        old, new = self.originals[storage_id(saved)]
-        if id(new) in self.versions:
-            _check_version(new, self.versions[id(new)])
-        if TensorType.of(old) != TensorType.of(new) or saved.dtype != new.dtype:
-            return saved
-        # After `weight.data = other`, a view that was saved still has the earlier memory.
-        if not is_whole and id(new) in self.kept and self.kept[id(new)].storage != storage_id(new):
-            return saved
-        offset = saved.storage_offset() - old.storage_offset() + new.storage_offset()
-        return new.detach().as_strided(saved.shape, saved.stride(), offset)
-
-
-def _check_version(tensor: Tensor, expected: int) -> None:
-    if version_of(tensor) != expected:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an "
-            f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
-            f"{version_of(tensor)}; expected version {expected} instead."
-        )
-
-
-class _Hub(torch.autograd.Function):
-    """Stands for all the weights, so that a call need not be linked to each of hundreds.
-
-    Calls leave their gradients here, under the number of the backward pass that they belong to.
+    Those are the inputs, tensors with a history, and counters. A large input is taken for a weight.
     """
-
-    @staticmethod
-    def forward(ctx: Any, *weights: Tensor) -> Tensor:
-        ctx.waiting = {}
-        ctx.set_materialize_grads(False)
-        return torch.empty(0, dtype=torch.float32, device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        nothing = (None,) * len(ctx.needs_input_grad)
-        return ctx.waiting.pop(torch_autograd.backward_number(), nothing)
+    made = _size(value for node in graph if node.op.kind is not VIEW for value in node.outputs)
+    found = {}
+    for value in (*graph.inputs, *graph.constants):
+        if value.is_number:
+            continue
+        is_float = value.dtype.is_floating_point
+        if value.data is None or not value.data.is_leaf or (value.is_written and not is_float):
+            found[value] = not is_float or _size([value]) <= _ALLOCATION + made // 16
+    return found
 
 
-class _Deferred(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: _DeferredCall, hub: Tensor) -> Tensor:
-        ctx.call, ctx.hub = call, hub.grad_fn
-        ctx.set_materialize_grads(False)
-        # A second backward finds it freed, and raises as eager's does.
-        ctx.save_for_backward(_TOKEN)
-        return call.result.detach()
+def results_to_compare(graph: Graph) -> list[int]:
+    """The results that a backward may search for an equal, as that of `max` does.
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None]:
-        _ = ctx.saved_tensors
-        if gradient is None:
-            return None, None
-        ctx.call.plan.give_up("a backward has followed one of its calls")
-        number = torch_autograd.backward_number()
-        found = ctx.call.gradients(gradient, torch_autograd.wanted_inputs(ctx.hub))
-        if earlier := ctx.hub.waiting.get(number):
-            found = [b if a is None else a if b is None else a + b for a, b in zip(earlier, found)]
-        ctx.hub.waiting[number] = tuple(found)
-        return None, None
+    For that they have to be rounded as the rest is. So unless the caller has changed them, which
+    takes a copy to tell, they are computed again too.
+    """
+    return [
+        position
+        for position, value in enumerate(graph.outputs)
+        if value.root.node is not None
+        and (value.root.node.op.kind is not POINTWISE or is_computed_with(value.root))
+    ]
 
 
-class _StandIn(torch.autograd.Function):
-    """Earlier values of a weight, whose gradient goes to the weight."""
+def plan_recomputation(graph: Graph) -> Recomputation:
+    forward, again = graph.copy(), graph.copy()
+    twins = dict(zip(_values(forward), _values(again)))
+    has_convolutions = bool(graph.count(ops.conv2d))
+    outputs = list(forward.outputs)
+    shared = collections.defaultdict(list)  # By dtype.
+    for value in _worth_keeping(forward):
+        if value.node is None and _is_row_major(value):
+            shared[value.dtype].append(value)
+            continue
+        outputs.append(_copy(value, has_convolutions and not value.is_outside and is_planar(value)))
+        _restore(twins[value], again.add_input(outputs[-1].type, "kept"), None)
+    for weights in shared.values():
+        outputs.append(_joined(weights))
+        kept, start = again.add_input(outputs[-1].type, "kept"), 0
+        for weight in weights:
+            _restore(twins[weight], kept, start)
+            start += _size([weight])
+    forward.outputs = outputs
+    return Recomputation(forward, again)
 
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, values: list[Tensor]) -> Tensor:
-        return values[0].detach()
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+def _worth_keeping(graph: Graph) -> list[Value]:
+    kept: dict[Value, None] = {}
+    copied = {value for value, is_copied in passing_sources(graph).items() if is_copied}
+    for node in graph:
+        if node.op.kind in (VIEW, CREATION) or node.op.guards:
+            continue
+        outside = [value for value in node.inputs if value.is_outside and not value.is_number]
+        weights = [_smallest_copy(value) for value in outside if value.root not in copied]
+        if node.op.channels is not None or node.op in _PRODUCTS:
+            if not is_computed_with(node.output):
+                continue
+            if _size(node.outputs) + _ALLOCATION < _size(w for w in weights if w not in kept):
+                weights = node.outputs
+        kept |= dict.fromkeys(value for value in weights if _size([value]))
+    return list(kept)
 
 
-with torch.inference_mode(False):
-    _TOKEN = torch.empty(0, device="cpu")
+def _smallest_copy(view: Value) -> Value:
+    """A few rows of a long table are kept by themselves."""
+    is_expanded = any(size > 1 and not step for size, step in zip(view.shape, _strides(view)))
+    if is_expanded and view.node is not None:
+        return _smallest_copy(view.node.inputs[0])
+    return view if _size([view]) + _ALLOCATION < _size([view.root]) else view.root
+
+
+def _copy(value: Value, is_image: bool) -> Value:
+    """Made at once, since the value may be changed in place."""
+    if is_image:
+        layout, type = torch.channels_last, in_channels_last(value)
+    else:
+        layout = torch.contiguous_format
+        type = TensorType.contiguous(value.dtype, value.shape, value.device)
+    call = ops.clone.bind(value, memory_format=layout)
+    return _add_after(value, ops.clone, call, [type]).output
+
+
+def _joined(weights: list[Value]) -> Value:
+    graph, dtype, device = weights[0].graph, weights[0].dtype, weights[0].device
+    rows = []
+    for weight in weights:
+        type = TensorType.contiguous(dtype, [_size([weight])], device)
+        rows.append(graph.add(ops.view, ops.view.bind(weight, [-1]), [type]).output)
+        rows[-1].base = weight
+    type = TensorType.contiguous(dtype, [_size(weights)], device)
+    return graph.add(ops.cat, ops.cat.bind(rows), [type]).output
+
+
+def _restore(value: Value, kept: Value, start: int | None) -> None:
+    _add_after(value, _RESTORE, _RESTORE.bind(value, kept, start), [])
+
+
+def _add_after(value: Value, op: Op, args: dict, types: list[TensorType]) -> Node:
+    following = next(iter(value.graph), None) if value.node is None else value.node.next
+    return value.graph.add(op, args, types, before=following)
+
+
+def _values(graph: Graph) -> list[Value]:
+    return [*graph.inputs, *graph.constants, *(value for node in graph for value in node.outputs)]
+
+
+def _size(values: Iterable[Value]) -> int:
+    return sum(math.prod(value.shape) for value in values)
+
+
+def _strides(value: Value) -> tuple[int, ...]:
+    return value.type.strides or ()
+
+
+def _is_row_major(value: Value) -> bool:
+    return value.type.looks_like(TensorType.contiguous(value.dtype, value.shape, value.device))

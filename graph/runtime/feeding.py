@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.eager.data import as_tensor
+from eagertrace.graph.autodiff.plan import Gradients
 from eagertrace.graph.autodiff.sources import gradient_sources
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
@@ -88,7 +89,8 @@ class Runner:
                 if not leaves.isdisjoint(gradient_sources(graph, value))
             ]
         options = Options(built_in(self.optimized.lineage.passes), lambda error: None)
-        return Replay(graph, options, differentiable=differentiable)
+        gradients = Gradients(differentiable) if differentiable else None
+        return Replay(graph, options, gradients=gradients)
 
 
 def checked_inputs(graph: Graph, feed: Mapping[str, Any]) -> list[Any]:

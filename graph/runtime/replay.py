@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from eagertrace.graph.autodiff.partition import Differentiate
-from eagertrace.graph.autodiff.plan import WithGradients
-from eagertrace.graph.autodiff.recompute import why_not_recompute
+from eagertrace.graph.autodiff.limits import Refusal, why_not_inference
+from eagertrace.graph.autodiff.plan import Gradients, WithGradients
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
@@ -28,21 +27,19 @@ class Replay:
         options: Options,
         *,
         faulted: Callable[[Exception], None] = reraise,
-        differentiable: Sequence[int] = (),
-        differentiate: Differentiate | None = None,
+        gradients: Gradients | None = None,
         adapt: Callable[[Graph], Graph] | None = None,
     ) -> None:
         self.captured, self.options = captured, options
         self._runs = adapt(captured) if adapt else captured  # The captured one is for reading.
-        self.differentiable = differentiable  # The outputs that need a gradient.
+        self._gradients = gradients  # If any output needs one.
         self.is_compiled = True
         self._faulted = faulted  # Told if compiling fails. The graph then runs as recorded.
-        self._differentiate = differentiate
         self._plan: RunPlan | None = None
         self._shown: dict[bool, Graph] = {}
 
     def run(self, *inputs: Any) -> Any:
-        plan = self._plan or self._prepare(inputs)
+        plan = self._plan or self._prepare()
         if PROFILER[IS_PROFILING]:
             with torch.profiler.record_function(f"eagertrace::{self.captured.name}"):
                 return plan.run(*inputs)
@@ -72,31 +69,29 @@ class Replay:
             return self._plan.explain()
         reason = self._why_under_autograd()
         if reason is not None:
-            return [f"it runs as torch ops under autograd, because {reason}", *self.graph.log]
+            return [f"it runs under autograd, because {reason.reason}", *self.graph.log]
         waits = [] if self.is_compiled else ["it is not compiled yet, and runs as recorded"]
         return self.graph.log + waits
 
-    def _why_under_autograd(self) -> str | None:
+    def _why_under_autograd(self) -> Refusal | None:
         if isinstance(self._plan, WithGradients):
             return self._plan.why_not_inference
-        return why_not_recompute(self._runs, self.differentiable) if self.differentiable else None
+        return why_not_inference(self._runs) if self._gradients else None
 
-    def _prepare(self, inputs: Sequence[Any]) -> RunPlan:
+    def _prepare(self) -> RunPlan:
         plan: RunPlan | None = None
         try:
             with compiling(self.captured.name):
-                plan = self._compile(inputs) if self.is_compiled else None
+                plan = self._compile() if self.is_compiled else None
         except Exception as error:
             self.is_compiled = False
             self._faulted(error)
         self._plan = plan = plan or AsRecorded(
-            self._runs, self.options, autograd=bool(self.differentiable)
+            self._runs, self.options, autograd=self._gradients is not None
         )
         return plan
 
-    def _compile(self, inputs: Sequence[Any]) -> RunPlan:
-        if not self.differentiable:
+    def _compile(self) -> RunPlan:
+        if self._gradients is None:
             return Compiled(self._runs, self.options)
-        return WithGradients(
-            self._runs, self.options, self.differentiable, self._differentiate, inputs
-        )
+        return WithGradients(self._runs, self.options, self._gradients, self._faulted)

@@ -1,27 +1,34 @@
 """Autograd's nodes and the running backward pass, by torch's private names."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from eagertrace.ops.private.torch_catalog import FunctionBase
 
 _C: Any = torch._C
+_ACCUMULATOR, _WRITE_TO_A_VIEW = _C._functions.AccumulateGrad, _C._functions.CopySlices
+_FIRST = 2**64 - 1  # The sequence number of an accumulator.
 
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+backward_number: Callable[[], int] = _C._current_graph_task_id  # Of the running pass, or -1.
+# False within `autograd.grad`, and within a `backward` that was given `inputs`.
+wants_all_gradients: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 LEAF_STATE = ("grad", "is_leaf", "_backward_hooks", "_post_accumulate_grad_hooks")
-
-
-def backward_number() -> int:
-    """Tells the backward pass that is running from all others."""
-    return torch._C._current_graph_task_id()
 
 
 def have_hooks(tensors: Any) -> bool:
     """Whether Python is to be called when a gradient reaches any of them."""
-    return any(x._backward_hooks or x._post_accumulate_grad_hooks for x in tensors)
+    for tensor in tensors:  # noqa: SIM110 - a generator would double the cost.
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            return True
+    return False
 
 
 def wanted_inputs(node: Any) -> list[bool]:
@@ -36,9 +43,54 @@ def wanted_inputs(node: Any) -> list[bool]:
     return [is_wanted(following) for following, _ in node.next_functions]
 
 
-def saved_slots(context: Any) -> Any:
-    """What an autograd function saved. `unpack()` checks a slot's version, and `data` does not."""
-    return context._raw_saved_tensors
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward pass has this node add to the `.grad` of a leaf."""
+    try:
+        return isinstance(node, _ACCUMULATOR) and _C._will_engine_execute_node(node)
+    except RuntimeError:
+        return False
+
+
+def accumulate_in_order(node: Any) -> None:
+    """Have the leaves among a node's inputs get their gradients from the first to the last."""
+    for position, (following, _) in enumerate(node.next_functions):
+        if isinstance(following, _ACCUMULATOR):
+            following._set_sequence_nr(_FIRST - position)
+
+
+def run_backward(starts: Sequence[Any], seeds: Sequence[Tensor], ends: Sequence[Any]) -> None:
+    """Run and keep the nodes between these edges. `autograd.grad` would import SymPy for that."""
+    roots, inputs = (tuple(GradientEdge(*edge) for edge in edges) for edges in (starts, ends))
+    torch.autograd.Variable._execution_engine.run_backward(
+        roots, tuple(seeds), True, torch.is_grad_enabled(), inputs, True, accumulate_grad=False
+    )
+
+
+def plain_apply(function: type) -> Callable[..., Any]:
+    """The `apply` of an autograd function, less its loop in Python that serves `torch.func`."""
+    return vars(FunctionBase)["apply"].__get__(None, function)
+
+
+def gradient_type(node: Any, position: int) -> tuple[Sequence[int], torch.dtype]:
+    """The shape and the dtype of a gradient that a node takes."""
+    metadata = node._input_metadata[position]
+    return metadata.shape, metadata.dtype
+
+
+def packed_by(node: Any) -> list[Any]:
+    """What a node has saved: tensors, or what a hook has made of them."""
+    saved = [getattr(node, name) for name in _raw_names(node.__class__)]
+    slots = [slot for each in saved for slot in (each if type(each) is tuple else [each])]
+    return [data for slot in slots if (data := slot.data) is not None]
+
+
+def hides_its_slots(node: Any) -> bool:
+    return isinstance(node, _WRITE_TO_A_VIEW)
+
+
+def runs_only_once(node: Any) -> bool:
+    """Whether a backward that does not keep the graph leaves the node unable to run again."""
+    return hides_its_slots(node) or bool(packed_by(node))
 
 
 def saved(node: Any, name: str) -> Any:
@@ -72,8 +124,13 @@ def _unpacking_error(node: Any) -> str:
 
 
 @functools.cache
+def _raw_names(cls: type) -> list[str]:
+    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
+
+
+@functools.cache
 def _saved_names(cls: type) -> list[str]:
-    names = [name.removeprefix("_raw") for name in dir(cls) if name.startswith("_raw_saved_")]
+    names = [name.removeprefix("_raw") for name in _raw_names(cls)]
     return [
         "saved_tensors" if name == "_saved_tensors" and issubclass(cls, FunctionBase) else name
         for name in names

@@ -168,37 +168,6 @@ def _try_changes(fields: _MetadataFields) -> None:
         expect(fields.words(tensor, _INLINE_RANK) != before, f"where a tensor has its {name}")
 
 
-# Versions
-
-
-def version_words(tensor: Tensor) -> Words:
-    """Like `metadata_words`, for a tensor's version. It needs `version_fields`."""
-    fields = version_fields()
-    assert fields is not None
-    pointer, count = fields
-    addresses = [id(tensor) + HANDLE_OFFSET, tensor._cdata + pointer]
-    counter = _word(addresses[-1])
-    return _with_contents([*addresses, counter + count] if counter else addresses)
-
-
-@assumption("The versions of weights are read one by one.")
-@_plain_torch()
-def version_fields() -> tuple[int, int]:
-    """Where a TensorImpl points to its version counter, and where that has its count."""
-    _expect_handle()
-    tensor, what = _empty(1), "where a tensor has its version"
-    sharing, apart = tensor.detach(), tensor.data  # All three have one storage.
-    for pointer in range(16, _find(sharing._cdata, 1, what), 8):
-        counter = _word(tensor._cdata + pointer)
-        if _word(sharing._cdata + pointer) == counter != _word(apart._cdata + pointer):
-            break
-    else:
-        raise Mismatch(what)
-    count = _find_change(counter, 24, tensor.zero_, what)
-    expect(_word(counter + count) & 0xFFFF_FFFF == tensor._version, what)
-    return pointer, count
-
-
 # Random generators
 
 TWISTER_WORDS = 624

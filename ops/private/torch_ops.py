@@ -1,8 +1,9 @@
 """Torch's operators, by its private names: their schemas, and dispatch modes that see them."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ SELF_ATTENTION = torch.ops.aten._native_multi_head_attention.default
 )
 _KEYS = _C.DispatchKey
 _LAZY_FLAGS = _C.DispatchKeySet(_KEYS.Conjugate).add(_KEYS.Negative).add(_KEYS.ZeroTensor)
+_VMAP = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
 # Entering a mode with `with` also sets flags of the whole process, which threads would mix up.
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 
@@ -75,6 +77,20 @@ def remove_mode(mode: Any) -> None:
     count = _C._len_torch_dispatch_stack()
     if count and _C._get_dispatch_stack_at(count - 1) is mode:
         _C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def only_mode(mode: Any) -> Iterator[None]:
+    """Put a mode in the place of all that this thread has, and leave any `vmap` for as long."""
+    others = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    push_mode(mode)
+    try:
+        with _C._ExcludeDispatchKeyGuard(_VMAP), _C._DisableFuncTorch():
+            yield
+    finally:
+        remove_mode(mode)
+        for other in reversed(others):
+            push_mode(other)
 
 
 def run_composite(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:

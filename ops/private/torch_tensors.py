@@ -50,6 +50,19 @@ def tensor_metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
         return type(tensor), tensor.dtype, tensor.device, shape, strides, tensor.requires_grad, keys
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor on the CPU, whose memory holds its values as they read."""
+    return type(tensor) is Tensor and _C._dispatch_keys(tensor).raw_repr() in _ORDINARY
+
+
+def _keys_of_a_new_tensor(is_inference: bool) -> int:
+    with torch.inference_mode(is_inference):
+        return _C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
+
+
+_ORDINARY = {_keys_of_a_new_tensor(False), _keys_of_a_new_tensor(True)}
+
+
 def metadata_check(tensors: Sequence[Tensor], varying: Sequence[bool] = ()) -> Callable[..., bool]:
     """A fast test that tensors have the type, dtype, device, sizes, strides and flags of these.
 

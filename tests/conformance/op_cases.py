@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 import warnings
 from collections.abc import Callable
@@ -131,6 +132,21 @@ def _backward_after(entry):
     return build
 
 
+def _backward_late(entry):
+    """No backward follows the call that is recorded, so the next one runs as for inference."""
+
+    def build(decorate):
+        function, calls = decorate(_caller(entry.op)), itertools.count()
+
+        def call(*arguments):
+            result = function(*arguments)
+            return result, _gradients(result, arguments) if next(calls) else ()
+
+        return call
+
+    return build
+
+
 def _backward_inside(entry):
     def step(leaves, input, args, kwargs):
         result = entry.op(input, *args, **kwargs)
@@ -168,6 +184,7 @@ def _ways(entry, dtype, device):
         yield "out=", _into_out(entry), False
     if _has_gradients(entry, dtype, device):
         yield "backward after", _backward_after(entry), True
+        yield "backward late", _backward_late(entry), True
         yield "backward inside", _backward_inside(entry), True
     if dtype in (torch.float32, torch.bfloat16):
         yield "autocast", _under_autocast(_plain(entry), device), True

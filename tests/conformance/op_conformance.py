@@ -16,6 +16,7 @@ import torch
 from observing import assert_agree, is_dense, map_tensors, observe, tensors_in
 
 import eagertrace as et
+from eagertrace.graph.autodiff import limits
 
 WANTED_SHARE = 0.95  # Of the entries that eager can run on the device, these must replay.
 MOST_EXCUSED = 2  # Cases, in a whole run with the default seed and samples.
@@ -44,6 +45,7 @@ class Report:
 def check_entry(name, device, seed, **selection):
     entry, report = op_cases.entries()[name], Report()
     chance = random.Random(f"{name} {seed}")
+    limits.FEWEST_NODES = 0  # A single op would otherwise keep torch's backward.
     functions = []  # Kept alive, so that cases share compiled kernels.
     for case in op_cases.cases(entry, device, chance, **selection):
         try:
@@ -85,10 +87,12 @@ def _check_case(entry, case, device, chance, functions, report):
         reasons = (text.partition("because ")[2].partition("\n")[0] for text in refusals)
         report.notes.update(f"{case.way}: runs eagerly, because {reason}" for reason in reasons)
         return {"eager", *outcomes}
+    if case.way == "backward after":  # The first backward of a replay is compiled afterwards.
+        compare(case.replayed, "with its backward compiled")
     story = function.explain()
     # Only a function's first graph is compiled at once.
     assert "not compiled yet" not in story or function.stats.captures > 1, story
-    if "an arena of" in story:
+    if re.search("in its backward, .*arena" if case.way == "backward after" else "arena of", story):
         outcomes.add("native")
         if "left to torch" not in story.replace("plain_gradient left to torch", ""):
             compare(_with_specials(entry, case, chance), "on special values")

@@ -23,6 +23,7 @@ def batches():
 def trained(model, step, traced):
     for x, y in batches():
         step(x.chunk(2)[dist.get_rank()], y.chunk(2)[dist.get_rank()])
+    assert not isinstance(traced, nn.Module) or "in its backward, native" in traced.explain()
     return [parameter.detach() for parameter in model.parameters()], traced.stats.replays
 
 

@@ -21,7 +21,6 @@ ASSUMPTIONS = {
     "objects": cpython_checks.objects_are_known,
     "data": torch_layout.data_getters,
     "metadata": torch_layout._metadata_fields,
-    "versions": torch_layout.version_fields,
     "generator": torch_layout.generator_fields,
     "threads": driver._team,
 }
@@ -51,7 +50,6 @@ MISMATCHES = [
     (cpython_private, "_MEMBER_DEFINITION", 3, "objects"),
     (torch_layout, "HANDLE_OFFSET", 0, "data"),
     (torch_layout, "HANDLE_OFFSET", 0, "metadata"),
-    (torch_layout, "HANDLE_OFFSET", 0, "versions"),
     (torch_layout, "_gradient_fields", lambda autograd: [0, 8], "metadata"),
     (torch_layout, "TWISTER_FIELDS", (8, 16, 24), "generator"),
     (system, "MUTEX_BYTES", 8, "generator"),

@@ -42,26 +42,66 @@ def test_a_node_tells_that_what_it_saved_was_overwritten():
     assert torch_autograd.is_overwritten(y.grad_fn)
 
 
-def test_a_backward_knows_what_is_wanted_and_what_has_changed():
-    class Probe(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, a, b):
-            ctx.save_for_backward(a.detach())
-            return a + b
+class Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, ask, *leaves):
+        ctx.ask, ctx.count = ask, len(leaves)
+        return sum(leaves)
 
-        @staticmethod
-        def backward(ctx, gradient):
-            assert torch_autograd.wanted_inputs(ctx) == [False, True]
-            (slot,) = torch_autograd.saved_slots(ctx)
-            with pytest.raises(RuntimeError, match="inplace"):
-                slot.unpack()
-            return None, slot.data
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.ask(ctx)
+        return None, *[gradient] * ctx.count
 
-    a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
-    y = Probe.apply(a, b)
-    a.detach().add_(1)
-    y.backward(inputs=[b], retain_graph=True)
-    assert torch.autograd.grad(y, b)[0] == b.grad == 2
+
+def test_a_backward_knows_what_is_wanted():
+    def ask(node):
+        accumulates = [torch_autograd.will_accumulate(each) for each, _ in node.next_functions]
+        wanted = torch_autograd.wanted_inputs(node)
+        seen.append((torch_autograd.wants_all_gradients(), wanted, accumulates))
+
+    seen, (a, b) = [], (torch.ones(1, requires_grad=True) for _ in range(2))
+    y = torch_autograd.plain_apply(Probe)(ask, a, b)
+    y.backward()
+    y.backward(inputs=[b])
+    torch.autograd.grad(y, b)
+    assert seen == [
+        (True, [True, True], [True, True]),
+        (False, [False, True], [False, True]),
+        (False, [False, True], [False, False]),
+    ]
+
+
+def test_leaves_can_be_served_in_order():
+    leaves, order = [torch.ones(1, requires_grad=True) for _ in range(9)], []
+    for position, leaf in enumerate(leaves):
+        leaf.register_hook(lambda _, position=position: order.append(position))
+    Probe.apply(torch_autograd.accumulate_in_order, *leaves).backward()
+    assert order == list(range(9))
+
+
+def test_a_node_shows_what_it_has_saved_and_what_it_takes():
+    x = torch.ones(2, 3, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", print):
+        added, squared, written = x + x, x * x, x.clone()
+        written[0] *= x[1]
+    nodes = added.grad_fn, squared.grad_fn, written.grad_fn
+    assert list(map(torch_autograd.packed_by, nodes)) == [[], ["packed"] * 2, []]
+    assert list(map(torch_autograd.runs_only_once, nodes)) == [False, True, True]
+    assert list(map(torch_autograd.hides_its_slots, nodes)) == [False, False, True]
+    assert sorted(nodes, key=torch_autograd.sequence_number) == list(nodes)
+    assert torch_autograd.gradient_type(added.grad_fn, 0) == ([2, 3], torch.float32)
+
+
+def test_the_nodes_between_two_edges_run_and_are_kept():
+    x, seen = torch.ones((), requires_grad=True), []
+    first = x.exp()
+    second = first.exp()
+    for each in (first, second):
+        each.grad_fn.register_hook(lambda *_, node=each.grad_fn: seen.append(node))
+    for _ in range(2):
+        torch_autograd.run_backward([(second.grad_fn, 0)], [x.detach()], [(first.grad_fn, 0)])
+    assert seen == [second.grad_fn] * 2 and x.grad is None
 
 
 def test_each_backward_pass_has_a_number_of_its_own():

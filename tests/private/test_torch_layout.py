@@ -45,13 +45,3 @@ def test_metadata_words_change_with_the_metadata(change, has_had_gradient):
 def test_unusual_tensors_have_no_metadata_words():
     for x in (torch.ones(2)[1:], torch.ones([1] * 6), torch.eye(2).to_sparse()):
         assert torch_layout.metadata_words(x) == []
-
-
-def test_version_words_change_with_the_version():
-    x = torch.ones(3)
-    words, view = torch_layout.version_words(x), x.detach()
-    x.data.add_(1)
-    assert _holds(words)
-    view.add_(1)
-    assert not _holds(words)
-    assert torch_layout.version_words(x)[-1][1] % 2**32 == torch_tensors.version_of(x) == 1

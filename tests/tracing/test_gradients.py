@@ -60,6 +60,19 @@ def test_late_backward_reads_saved_weights_as_eager_does(model):
     assert_close(*(gradients(result, model) for result in results))
 
 
+@pytest.mark.parametrize("rows", [1, 200])
+def test_late_backward_has_the_activations_of_weights_that_changed(rows):
+    """With one row a layer keeps its result, and with many its weights."""
+    layers = nn.Embedding(900, 90), nn.Linear(90, 90), nn.LayerNorm(90), nn.Linear(90, 90)
+    model = nn.Sequential(*layers, nn.Tanh()).double()
+    traced, ids = replays_like_eager(model, lambda: torch.randint(9, [rows])), torch.arange(rows)
+    results = traced(ids), model(ids)
+    for weight in model.parameters():
+        weight.data.normal_(0, 0.1)
+    model[0].weight.detach().add_(1)  # Eager does not save this one.
+    assert_close(*(gradients(result, model) for result in results))
+
+
 def test_late_backward_frees_the_graph(model):
     result = replays_like_eager(model, floats(4, 3))(torch.randn(4, 3))
     gradients(result, model, retain_graph=True)

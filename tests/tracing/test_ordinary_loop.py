@@ -1,7 +1,9 @@
 """A traced model that an untraced loop trains: a native forward and a native backward."""
 
 import copy
+import functools
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import eagertrace as et
+from eagertrace.graph.autodiff.partition import Partition
 
 
 def dense():
@@ -66,6 +69,7 @@ def test_calls_share_one_backward(build):
     assert "left to torch" not in agrees(scenario, build).explain() or build is dense
 
 
+@pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
 def test_gradient_is_differentiated_with_the_same_masks_and_hooks_fire_once():
     def scenario(model, net, x):
         seen = []
@@ -152,9 +156,138 @@ def test_a_kept_loss_lets_go_of_its_batch_after_the_last_backward():
     assert batch() is None
 
 
-def test_a_call_is_not_run_again_on_weights_that_changed_behind_autograd():
-    model = in_training()
-    loss = model(torch.randn(3, 4)).sum()
-    model[0].weight.data.mul_(2)
-    with pytest.raises(RuntimeError, match=r"changed through \.data"):
-        torch.autograd.grad(loss, model[2].weight, create_graph=True)
+def refilled(net, x):
+    x.normal_()
+
+
+def written_through_data(net, x):
+    for weight in net.parameters():
+        weight.data.mul_(2)
+
+
+def given_other_data(net, x):
+    for weight in net.parameters():
+        weight.data = weight.data * 2
+
+
+class Scaled(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x / 255)
+
+
+def mixed():
+    layers = nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(16, 3)
+    return Scaled(*layers, nn.Sigmoid()), torch.randn(3, 2, 4, 4)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("change", [refilled, written_through_data, given_other_data])
+def test_changes_that_eager_allows_give_its_gradients(change, create_graph):
+    def scenario(model, net, x):
+        loss = model(x).sin().sum()
+        change(net, x)
+        found = torch.autograd.grad(loss, list(net.parameters()), create_graph=create_graph)
+        if create_graph:
+            sum(each.square().sum() for each in found).backward()
+        return found
+
+    agrees(scenario, mixed)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_backward_that_raises_has_served_the_same_weights(calls, is_hooked):
+    def scenario(model, net, x):
+        net.zero_grad()
+        loss = sum(model(x).sin().sum() for _ in range(calls))
+        for weight in net.parameters() if is_hooked else ():
+            weight.register_hook(torch.neg)
+        net[2].weight.detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        assert (net[4].weight.grad is None) == (calls > 1)
+
+    agrees(scenario, mixed)
+
+
+def test_hooks_run_between_the_same_ops_as_in_eager():
+    def scenario(model, net, x):
+        def step(weight):
+            order.append(weight.numel())
+            weight.data.sub_(weight.grad)
+            net[2].weight.data.mul_(0.9)  # The rest of the backward reads this one.
+
+        order = []
+        for weight in net.parameters():
+            weight.register_post_accumulate_grad_hook(step)
+        for _ in range(3):
+            model(x).sin().sum().backward()
+        return order
+
+    assert "in its backward, native" in agrees(scenario, mixed).explain()
+
+
+def test_hooks_that_come_after_the_call_fire_in_eagers_order():
+    def scenario(model, net, x):
+        loss, order = model(x).sin().sum(), []
+        for position, weight in enumerate(net.parameters()):
+            weight.register_hook(lambda _, position=position: order.append(position))
+        loss.backward()
+        return order
+
+    agrees(scenario, mixed)
+
+
+def test_a_backward_under_autocast_is_eagers():
+    model, x = in_training(), torch.randn(3, 4)
+    losses = model(x).sin().sum(), nn.Sequential(*model)(x).sin().sum()
+    with torch.autocast("cpu"):
+        assert_close(*(torch.autograd.grad(loss, model[0].weight) for loss in losses))
+
+
+def test_threads_share_one_plan():
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+    model, batches = et.trace(net), torch.randn(48, 3, 4)
+
+    def gradients(call, x):
+        return torch.autograd.grad(call(x).square().sum(), list(net.parameters()))
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(functools.partial(gradients, model), batches))
+    assert_close(found, [gradients(net, x) for x in batches])
+
+
+def test_a_failure_to_compile_the_backward_is_reported(monkeypatch):
+    model = et.trace(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh()))
+    monkeypatch.setattr(Partition, "backward", None)
+    with pytest.warns(et.TraceWarning, match="compiling it failed"):
+        for _ in range(4):
+            model(torch.randn(3, 4)).sum().backward()
+    assert model.stats.replays == 3
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+
+@pytest.mark.parametrize(("rows", "warnings"), [(2, 0), (20_000, 1)])
+def test_a_replay_that_gains_nothing_says_so_unless_it_is_tiny(rows, warnings, recwarn):
+    layer = nn.Linear(4, 4)
+    function = et.trace(lambda x: Doubled.apply(layer(x)), strict=True)
+    for _ in range(5):
+        function(torch.randn(rows, 4)).sum().backward()
+    assert len(recwarn) == warnings
+    for warning in recwarn:
+        assert "eager's speed, because Doubled needs autograd" in str(warning.message)
+        assert "Trace the whole training step" in str(warning.message)
+
+
+def test_changes_before_every_backward_are_reported():
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.LayerNorm(8), nn.Tanh())
+    model = et.trace(net)
+    with pytest.warns(et.TraceWarning, match="keep changing before its backward"):
+        for _ in range(7):
+            loss = model(torch.randn(3000, 4)).sum()
+            given_other_data(net, None)
+            loss.backward()

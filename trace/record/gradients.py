@@ -65,11 +65,12 @@ class SecondFormulas:
     def __init__(self, recorder: Pausable) -> None:
         self._recorder, self._is_inside = recorder, False
         self._handles: list[Any] = []
+        self._saved: list[Any] = []
 
     def follow(self, nodes: Iterable[Any], create_graph: bool) -> After:
         """For a backward pass that is about to start."""
         for node in [node for node in nodes if _has_second_formula(node, create_graph)]:
-            self._handles.append(node.register_prehook(self._starts))
+            self._handles.append(node.register_prehook(functools.partial(self._starts, node)))
             self._handles.append(node.register_hook(functools.partial(self._ends, node)))
         return self._backward_ends
 
@@ -83,18 +84,19 @@ class SecondFormulas:
             self._recorder.paused -= 1
             self._recorder.attempt(_refuse)
 
-    def _starts(self, _: Any) -> None:
+    def _starts(self, node: Any, _: Any) -> None:
+        self._saved = _saved(node)  # Unpacking may take an op, which has to be recorded.
         self._is_inside = True
         self._recorder.paused += 1
 
     def _ends(self, node: Any, found: Sequence[Any], given: Sequence[Any]) -> Any:
         if given[0] is not None and any(x is not None for x in found):
-            args = PLAIN_GRADIENT.bind(node.name(), given[0], _saved(node), _are_given(found))
+            args = PLAIN_GRADIENT.bind(node.name(), given[0], self._saved, _are_given(found))
             with torch_modes.without_modes():
                 results = PLAIN_GRADIENT.run(args)
         else:
             args, results = {}, ()
-        self._is_inside = False
+        self._is_inside, self._saved = False, []
         self._recorder.paused -= 1
         if not results:
             return None

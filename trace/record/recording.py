@@ -37,6 +37,7 @@ class Recording:
     binding: Binding
     scope: Scope
     differentiable: list[int] = field(default_factory=list)  # Outputs that a backward can follow.
+    followed_by: set[bool] = field(default_factory=set)  # The `create_graph` of those that do.
     spent: list[int] = field(default_factory=list)  # Outputs that one has been through.
     unversioned: set[str] = field(default_factory=set)
     enabled: list[int] = field(default_factory=list)  # Inputs that it makes require a gradient.
@@ -90,6 +91,7 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     recording = Recording(graph, binding, recorder.variables.scope)
     _declare_outside(recorder, inputs, fixed)
     recording.differentiable, recording.spent = history.classify(outputs)
+    _note_backwards([outputs[n] for n in recording.differentiable], recording.followed_by)
     results = [tape.value(tensor) for tensor in outputs]
     for position in recording.spent:
         results[position] = tape.detached(results[position])
@@ -139,6 +141,12 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     graph.interface.call = functools.partial(_call, unguarded, signature)
     graph.interface.feed = functools.partial(_feed, unguarded, signature)
     return recording
+
+
+def _note_backwards(results: list[Tensor], seen: set[bool]) -> None:
+    """What follows the recorded call will probably follow its replays."""
+    for node in {result.grad_fn for result in results if result.grad_fn is not None}:
+        node.register_prehook(lambda _: seen.add(torch.is_grad_enabled()))
 
 
 def _call(

@@ -1,0 +1,126 @@
+"""Running a graph under autograd on the side, to learn what eager's backward pass would be."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from eagertrace.graph.autodiff.limits import OVERWRITES, Refused
+from eagertrace.graph.autodiff.segments import AutogradGraph, Segment, Slot, edge_of
+from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.memory import strided_copy
+from eagertrace.graph.runtime.python import Run, generate
+from eagertrace.ops.private import torch_modes, torch_ops
+from eagertrace.ops.private.torch_tensors import storage_id, version_of
+from eagertrace.ops.streams import PrivateStreams
+
+
+class Skeleton(NamedTuple):
+    """What holds for the autograd graph of every call."""
+
+    per_weight: bool
+    requires_grad: list[bool]  # Of the inputs and constants.
+    segments: list[Segment]
+    origins: dict[int, int]  # For a slot in memory that the caller can change: that tensor's port.
+    whole: set[int]  # Slots that hold an input or a constant itself, and so follow its `.data`.
+
+    def origins_of(self, segment: int) -> list[int]:
+        """The ports of a segment's slots. Those that it holds whole come first."""
+        slots = [slot for slot in self.segments[segment].slots if slot in self.origins]
+        slots.sort(key=lambda slot: slot not in self.whole)
+        return list(dict.fromkeys(self.origins[slot] for slot in slots))
+
+    def private_slots(self, segment: int) -> list[int]:
+        """Those whose memory the caller cannot reach."""
+        return [slot for slot in self.segments[segment].slots if slot not in self.origins]
+
+
+class Trial:
+    """One run on stand-ins for the inputs and constants. It leaves no trace."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Any], per_weight: bool) -> None:
+        self._per_weight = per_weight
+        self._run = on_any_constants(graph)
+        self.stand_ins = _stand_ins(graph, inputs)
+        self._sources = list(map(edge_of, self.stand_ins))
+
+    def run(self) -> Skeleton:
+        slots = weakref.WeakValueDictionary[int, Slot]()  # Eager drops those that no result needs.
+        versions: list[int] = []
+        ports = {id(tensor): port for port, tensor in enumerate(self.stand_ins)}
+        whole: set[int] = set()
+
+        def pack(tensor: Tensor) -> Slot:
+            slot = slots[len(versions)] = Slot(len(versions), tensor.detach())
+            versions.append(version_of(tensor))
+            if id(tensor) in ports:
+                whole.add(slot.index)
+            return slot
+
+        with saving(pack, lambda slot: slot.tensor):
+            self.results = self._run(*self.stand_ins)
+        self.saved = {index: slot.tensor for index, slot in slots.items()}
+        if any(version_of(tensor) != versions[index] for index, tensor in self.saved.items()):
+            raise Refused(OVERWRITES)
+        self.autograd = AutogradGraph(
+            self._sources, self.results, list(slots.values()), self._per_weight
+        )
+        flags = [edge is not None for edge in self._sources]
+        return Skeleton(self._per_weight, flags, self.autograd.segments, self._origins(), whole)
+
+    def _origins(self) -> dict[int, int]:
+        ports: dict[int, int] = {}
+        for port, tensor in enumerate((*self.stand_ins, *self.results)):
+            if isinstance(tensor, Tensor):
+                ports.setdefault(storage_id(tensor), port)
+        storages = {index: storage_id(tensor) for index, tensor in self.saved.items()}
+        return {index: ports[storage] for index, storage in storages.items() if storage in ports}
+
+
+def _stand_ins(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    """Each has a storage to itself, by which the saved tensors are told apart."""
+    tensors = [*inputs, *(value.data for value in graph.constants)]
+    storages: set[int] = set()
+    for port, value in enumerate((*graph.inputs, *graph.constants)):
+        if not value.is_number:
+            tensor = tensors[port].detach()
+            if value.is_written or storage_id(tensor) in storages:
+                tensor = strided_copy(tensor)
+            storages.add(storage_id(tensor))
+            tensors[port] = tensor.requires_grad_(tensors[port].requires_grad)
+    return tensors
+
+
+def on_any_constants(graph: Graph) -> Run:
+    """The graph as torch ops that autograd follows. It takes its constants after its inputs."""
+    graph = graph.copy()
+    graph.inputs, graph.constants = graph.inputs + graph.constants, []
+    return generate(graph, autograd=True)
+
+
+@contextlib.contextmanager
+def saving(pack: Callable[[Tensor], Slot], unpack: Callable[[Slot], Tensor]) -> Iterator[None]:
+    """Have autograd save through these, and the same tensors whatever the caller's settings are."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
+        if not torch.backends.cuda.flash_sdp_enabled():  # An attention node stands for that kernel.
+            stack.enter_context(sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]))
+        yield
+
+
+@contextlib.contextmanager
+def on_the_side() -> Iterator[None]:
+    """Ops in here draw from streams of their own, and no mode of the caller's sees them.
+
+    Under any mode some of torch's ops go another way, so even a run that draws nothing needs this.
+    """
+    with torch_modes.without_autocast(), torch_ops.only_mode(PrivateStreams()):
+        yield
