@@ -13,8 +13,8 @@ from eagertrace.graph.codegen.loops.fusion import checks_come_first, fuse
 from eagertrace.graph.codegen.loops.printer import loops_text
 from eagertrace.graph.codegen.loops.statements import Step
 from eagertrace.graph.codegen.loops.steps import steps_of
-from eagertrace.graph.codegen.partition import Region, partition
 from eagertrace.graph.codegen.program import Program, assemble
+from eagertrace.graph.codegen.regions import Region, native_regions
 from eagertrace.graph.codegen.stitching import stitch
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import to_python
@@ -49,7 +49,7 @@ def lower(graph: Graph, instrument: Instrument = list) -> None:
     decompose_lstms(graph)
     decompose_encoders(graph)
     use_quick_draws(graph)
-    regions = partition(graph)
+    regions = native_regions(graph)
     show("regions", lambda: "\n".join(map(str, regions)))
     programs = [generate_program(region, instrument) for region in regions]
     load(stitch(graph, regions, programs))

@@ -1,108 +1,123 @@
-"""Partition a graph into regions: runs of nodes that native code covers."""
+"""Partition a graph into regions: runs of consecutive nodes that a back end takes over as one.
+
+Native code and CUDA graphs both do it here. They differ only in which nodes they accept.
+"""
 
 import collections
-import dataclasses
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import torch
-
-from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers them.
-from eagertrace.graph.codegen.loops.statements import Buffer, KernelSteps, Statement, Unsupported
-from eagertrace.graph.codegen.region_builder import RegionBuilder, serves_a_draw
+from eagertrace.graph.codegen.loops.statements import Unsupported
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.progress import counted
-from eagertrace.ops.fallback import fallback_op
-from eagertrace.ops.registry import CREATION, VIEW
+from eagertrace.ops.registry import Args, Op
+
+Owners = dict[Value, Value]  # For each view, the value that it leads back to. Views need no code.
 
 
-@dataclasses.dataclass
-class Region:
-    """Consecutive nodes, and the statements that compute them."""
+class OpenRegion(Protocol):
+    """A back end's region while it grows."""
 
     nodes: list[Node]
-    statements: list[Statement | KernelSteps]
-    inputs: dict[Buffer, Any]  # Each is a value, or the recipe of a derived weight.
-    written: Collection[Value]  # The inputs that it writes to.
-    results: dict[Value, Buffer]  # What is used after it.
 
-    def __str__(self) -> str:
-        inputs = ", ".join(x.name for x in self.inputs.values() if isinstance(x, Value))
-        results = ", ".join(value.name for value in self.results)
-        return f"({inputs}) -> ({results}): {', '.join(node.name for node in self.nodes)}"
+    def add(self, node: Node) -> None:
+        """Take the node, or raise `Unsupported` with the reason and stay as before."""
+
+    def is_independent_of(self, node: Node) -> bool:
+        """Whether a node that was refused could just as well come before the region."""
 
 
-def partition(graph: Graph) -> list[Region]:
-    """Take each node into the open region, if it can be lowered. The log gets why not.
+AnyRegion = TypeVar("AnyRegion", bound=OpenRegion)
 
-    A node that stays with torch closes the region, unless it can move ahead of it.
-    """
-    _detach_draws(graph)
-    owners, last_uses = _owners(graph)
+
+class Partition(NamedTuple, Generic[AnyRegion]):
+    regions: dict[AnyRegion, list[Value]]  # Each with those of its values that are used after it.
+    refused: dict[Node, str]  # Each with the reason.
+
+
+def view_owners(graph: Graph, is_view: Callable[[Node], bool]) -> Owners:
+    owners: Owners = {}
+    for node in filter(is_view, graph):
+        source = node.inputs[0]
+        owners.update(dict.fromkeys(node.outputs, owners.get(source, source)))
+    return owners
+
+
+def makes_views(node: Node, owners: Owners) -> bool:
+    return bool(node.outputs) and node.outputs[0] in owners
+
+
+def partition(graph: Graph, owners: Owners, start: Callable[[], AnyRegion]) -> Partition[AnyRegion]:
+    """Offer each node to the open region. One that is refused moves ahead of it, or closes it."""
     positions = {node: position for position, node in enumerate(graph)}
-    regions: list[Region] = []
-    reasons = collections.Counter[tuple[str, str]]()
-    builder = RegionBuilder(owners)
-    for position, node in enumerate(counted(graph.nodes, "node")):
-        if node.outputs and node.outputs[0] in owners:
-            continue  # A view needs no code.
-        try:
-            builder.add(node)
-        except Unsupported as reason:
-            if (node.is_random or not serves_a_draw(node)) and not node.op.on_sizes:
-                reasons[node.op.name, str(reason)] += 1
-            if builder.nodes and builder.is_independent_of(node):
-                _hoist(graph, node, builder.nodes[0], positions)
-            elif builder.nodes:
-                regions.append(_closed(builder, last_uses, position))
-                builder = RegionBuilder(owners)
-    if builder.nodes:
-        regions.append(_closed(builder, last_uses, math.inf))
-    for (name, why), count in reasons.items():
-        graph.log.append(f"native: {count} × {name} left to torch, because {why}")
-    return regions
-
-
-def _closed(builder: RegionBuilder, last_uses: dict[Value, float], end: float) -> Region:
-    leaving = [value for value in builder.made if last_uses.get(value, -1) >= end]
-    results = {value: builder.export(value) for value in leaving}
-    statements = builder.writer.statements
-    return Region(builder.nodes, statements, builder.inputs, builder.written, results)
-
-
-def _detach_draws(graph: Graph) -> None:
-    """`randn_like(x)` and its kind need not wait for `x`: any tensor of that type will do."""
-    empty = fallback_op(torch.ops.aten.empty_strided.default)
-    for node in graph:
-        if node.op.kind is not CREATION or not node.inputs or not serves_a_draw(node):
+    last_uses = _last_uses(graph, owners)
+    ends: dict[AnyRegion, float] = {}
+    refused: dict[Node, str] = {}
+    region = start()
+    for node in counted(graph.nodes, "node"):
+        if makes_views(node, owners):
             continue
-        like = node.inputs[0]
-        if like.node is not None and like.type.has_layout:
-            type = dataclasses.replace(like.type, offset=0)
-            layout = empty.bind(type.shape, type.strides, dtype=type.dtype, device=type.device)
-            node.substitute(like, graph.add(empty, layout, [type], before=node).output)
+        try:
+            region.add(node)
+        except Unsupported as reason:
+            refused[node] = str(reason)
+            if region.nodes and region.is_independent_of(node):
+                _hoist(graph, node, region.nodes[0], positions)
+            elif region.nodes:
+                ends[region] = positions[node]
+                region = start()
+    if region.nodes:
+        ends[region] = math.inf
+    results = {each: _used_after(each.nodes, end, last_uses) for each, end in ends.items()}
+    return Partition(results, refused)
+
+
+def count_reasons(refused: Mapping[Node, str]) -> collections.Counter[tuple[str, str]]:
+    """How many nodes were refused, by the name of their op and the reason."""
+    return collections.Counter((node.op.name, reason) for node, reason in refused.items())
+
+
+def collapse(
+    graph: Graph, nodes: Sequence[Node], op: Op, args: Args, results: Sequence[Value]
+) -> Node:
+    """Put one call of `op`, which makes `results`, in the place of a region's nodes."""
+    call = graph.add(op, args, [], before=nodes[0])
+    for node in nodes:
+        graph.remove(node)
+    call.outputs, call.unpacks = list(results), True
+    for value in results:
+        value.node = call
+    return call
+
+
+def remove_unused_views(graph: Graph, is_view: Callable[[Node], bool]) -> None:
+    """Drop the views that only collapsed nodes used. What they looked at may be gone."""
+    for node in reversed(graph.nodes):
+        if is_view(node) and not any(value.is_used for value in node.outputs):
+            graph.remove(node)
+
+
+def _last_uses(graph: Graph, owners: Owners) -> dict[Value, float]:
+    """The position at which each value is last used, itself or through a view."""
+    last_uses: dict[Value, float] = {}
+    for position, node in enumerate(graph):
+        if not makes_views(node, owners):
+            last_uses.update((owners.get(value, value), position) for value in node.inputs)
+    last_uses.update((owners.get(value, value), math.inf) for value in graph.outputs)
+    return last_uses
+
+
+def _used_after(nodes: Sequence[Node], end: float, last_uses: Mapping[Value, float]) -> list[Value]:
+    made = (value for node in nodes for value in node.outputs)
+    return [value for value in made if last_uses.get(value, -1) >= end]
 
 
 def _hoist(graph: Graph, node: Node, first: Node, positions: dict[Node, int]) -> None:
-    """Put a node before the first of a run, together with the views that it takes."""
+    """Put a node before the first of a region, together with the views that it takes."""
     for value in node.inputs:
         if value.node is not None and positions[value.node] > positions[first]:
             _hoist(graph, value.node, first, positions)
     graph.move(node, before=first)
     positions[node] = positions[first]
-
-
-def _owners(graph: Graph) -> tuple[dict[Value, Value], dict[Value, float]]:
-    """The value that each plain view leads back to, and where each such owner is last used."""
-    owners: dict[Value, Value] = {}
-    last_uses: dict[Value, float] = {}
-    for position, node in enumerate(graph):
-        if node.op.kind is VIEW and all(v.type.has_layout for v in (*node.inputs, *node.outputs)):
-            source = node.inputs[0]
-            owners.update(dict.fromkeys(node.outputs, owners.get(source, source)))
-        else:
-            last_uses.update((owners.get(value, value), position) for value in node.inputs)
-    last_uses.update((owners.get(value, value), math.inf) for value in graph.outputs)
-    return owners, last_uses

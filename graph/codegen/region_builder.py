@@ -1,4 +1,4 @@
-"""A run of consecutive nodes on its way to native code: where each value lies, and what fills it.
+"""Lower the nodes of one region to statements: where each value lies, and what fills it.
 
 Views need no code. A value is a window on its owner, the value from which views led to it, and its
 observed strides are translated into whatever layout the owner has been given here.
@@ -50,15 +50,14 @@ from eagertrace.ops.variables.expressions import (
 
 
 class RegionBuilder:
-    """Also the `Planner` that templates are given."""
+    """An `OpenRegion` for the partitioner, and the `Planner` that templates are given."""
 
     def __init__(self, owners: dict[Value, Value]) -> None:
         self.owners = owners
         self.writer = StatementWriter(self._matmul)
         self.nodes: list[Node] = []
         self.inputs: dict[Buffer, Value | Derived] = {}
-        self.made: list[Value] = []
-        self.written: dict[Value, None] = {}  # Owners from outside the run.
+        self.written: dict[Value, None] = {}  # Owners from outside the region.
         self._arrays: dict[Value, Array] = {}
         self._copies: dict[tuple[Value, tuple[int, ...]], Array] = {}
         self._read: set[Value] = set()  # The roots of all that its nodes take,
@@ -82,7 +81,6 @@ class RegionBuilder:
             self._copies = {k: x for k, x in self._copies.items() if x.memory.age < mark}
             raise Unsupported(*reason.args) from None
         self.nodes.append(node)
-        self.made += node.outputs
         self._read.update(value.root for value in node.inputs)
         self._filled.update(value.root for value in (*node.outputs, *node.written))
         for value in node.written:
@@ -90,7 +88,7 @@ class RegionBuilder:
                 self.written[self._owner(value)] = None
 
     def is_independent_of(self, node: Node) -> bool:
-        """Whether the node could just as well come before the run."""
+        """Whether the node could just as well come before the region."""
         if node.op.foreign or any(v.is_outside or v.root in self._read for v in node.written):
             return False
         return not any(value.root in self._filled for value in node.inputs)
@@ -142,7 +140,7 @@ class RegionBuilder:
         if node.is_opaque or node.op.on_sizes:
             raise Unsupported("its sizes vary, and it has no shape rule")
         inputs = () if node.op.kind is CREATION else node.inputs
-        for value in (*inputs, *filter(is_needed, node.outputs)):
+        for value in (*inputs, *(each for each in node.outputs if each.is_used)):
             if value.is_number and value.node is None:
                 continue
             if not value.type.has_layout or value.device.type != "cpu":
@@ -209,7 +207,7 @@ class RegionBuilder:
         is_touched = any(type(v) is Value and v.is_written for v in (*outputs, *leaves(args)))
         taken = set()
         for value, x in zip(outputs, found if isinstance(found, tuple) else (found,)):
-            if not is_needed(value):
+            if not value.is_used:
                 continue
             if 0 in hint(value.shape):
                 x = writer.empty(value.shape)
@@ -354,10 +352,6 @@ def _stands_for_none(value: Value) -> bool:
     """Outside training, batch norm saves empty statistics, which its backward does not look at."""
     nodes = [*value.uses, *filter(None, [value.node])]
     return same(value.shape, (0,)) and all(n.op.name.startswith("native_batch_norm") for n in nodes)
-
-
-def is_needed(value: Value) -> bool:
-    return bool(value.uses) or value.is_output
 
 
 def _visit(type: Any) -> Access:

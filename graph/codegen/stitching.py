@@ -6,9 +6,9 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from eagertrace.graph.codegen.loops.statements import Buffer
-from eagertrace.graph.codegen.partition import Region
+from eagertrace.graph.codegen.partition import collapse, remove_unused_views
 from eagertrace.graph.codegen.program import Program
-from eagertrace.graph.codegen.region_builder import is_needed
+from eagertrace.graph.codegen.regions import Region
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount
@@ -26,9 +26,7 @@ def stitch(
 ) -> dict[Node, Program]:
     """The new nodes. They cannot run until their programs have been loaded."""
     calls = {_replace(graph, *pair): pair[1] for pair in zip(regions, programs)}
-    for node in reversed(graph.nodes):
-        if node.op.kind is VIEW and not any(map(is_needed, node.outputs)):
-            graph.remove(node)
+    remove_unused_views(graph, lambda node: node.op.kind is VIEW)
     defined = {v.defines for v in (*graph.inputs, *(v for node in graph for v in node.outputs))}
     for node, program in calls.items():
         _absorb_views(graph, node)
@@ -58,15 +56,10 @@ def _replace(graph: Graph, region: Region, program: Program) -> Node:
         raises_first=program.fails_first,
     )
     op.obeys_modes = False
-    node = graph.add(op, args, [], before=region.nodes[0])
+    node = collapse(graph, region.nodes, op, args, list(region.results))
     node.note = f"{amount(len(region.nodes), 'node')} in {program}"
     checked = next((old for old in region.nodes if old.may_raise), node)
     node.module, node.source = checked.module, checked.source  # Where an error will point.
-    for old in region.nodes:
-        graph.remove(old)
-    node.outputs, node.unpacks = list(region.results), True
-    for value in node.outputs:
-        value.node = node
     return node
 
 

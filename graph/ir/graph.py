@@ -216,10 +216,10 @@ class Graph:
         self.version += 1
 
     def drop_unused_constants(self) -> None:
-        roots = {value.root for value in self.constants if value.uses or value.is_output}
+        roots = {value.root for value in self.constants if value.is_used}
         kept = []
         for value in self.constants:
-            if value.uses or value.is_output or value in roots:
+            if value.is_used or value in roots:
                 kept.append(value)
             elif self.named.get(value.name) is value:
                 del self.named[value.name]

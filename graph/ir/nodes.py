@@ -90,6 +90,11 @@ class Value(Operators):
     def is_output(self) -> bool:
         return self in self.graph.output_positions
 
+    @property
+    def is_used(self) -> bool:
+        """By a node, or as an output."""
+        return bool(self.uses) or self.is_output
+
     def views(self) -> list[Value]:
         """The later values that were made from this one and share its memory."""
         root, found = self.root, [self]

@@ -9,7 +9,7 @@ def remove_dead_code(graph: Graph) -> bool:
     for node in reversed(graph.nodes):
         if node.has_effects or node.may_raise or node.defines_variable:
             continue
-        if not any(value.uses or value.is_output for value in node.outputs):
+        if not any(value.is_used for value in node.outputs):
             graph.remove(node)
             changed = True
     graph.drop_unused_constants()

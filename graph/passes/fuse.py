@@ -3,13 +3,13 @@
 import collections
 
 from eagertrace.graph.codegen.loops import fusion
-from eagertrace.graph.codegen.partition import partition
+from eagertrace.graph.codegen.regions import native_regions
 from eagertrace.graph.ir.graph import Graph
 
 
 def fuse(graph: Graph) -> bool:
     """The labels come from the compiler's own fusion, which is run on a copy."""
-    regions = partition(graph.copy()) if graph.is_recorded else []
+    regions = native_regions(graph.copy()) if graph.is_recorded else []
     groups = [group for region in regions for group in fusion.fuse(region.statements)]
     # A node that is spread over several kernels counts for the one that finishes it.
     homes = {node.name: group for group in groups for node in group.nodes if node is not None}

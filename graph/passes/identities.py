@@ -26,7 +26,7 @@ def eliminate_identities(graph: Graph) -> bool:
                     escaping.add(source.root)
                 graph.replace(result, source)
                 changed = True
-        if sources and not any(value.uses or value.is_output for value in node.outputs):
+        if sources and not any(value.is_used for value in node.outputs):
             graph.remove(node)
     return changed
 

@@ -40,7 +40,7 @@ def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Gra
     for node in reversed(part.nodes):
         if node not in needed:
             part.remove(node)
-    part.inputs = [value for value in part.inputs if value.uses or value.is_output]
+    part.inputs = [value for value in part.inputs if value.is_used]
     part.drop_unused_constants()
     return part
 

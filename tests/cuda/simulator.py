@@ -72,5 +72,5 @@ def simulate(monkeypatch, accelerator="cpu"):
     gpu = Gpu()
     monkeypatch.setattr(device, "get", lambda _: gpu)
     monkeypatch.setattr(planning, "ACCELERATOR", accelerator)
-    monkeypatch.setattr("eagertrace.graph.compile.partition", lambda graph: [])
+    monkeypatch.setattr("eagertrace.graph.compile.native_regions", lambda graph: [])
     return gpu

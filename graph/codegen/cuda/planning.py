@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-import collections
-from dataclasses import dataclass, field
-
 import torch
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cuda.updates import decompose_updates
+from eagertrace.graph.codegen.loops.statements import Unsupported
+from eagertrace.graph.codegen.partition import (
+    Owners,
+    collapse,
+    count_reasons,
+    makes_views,
+    partition,
+    remove_unused_views,
+    view_owners,
+)
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.runtime.cuda.segment import Passing, Segment
@@ -17,43 +24,47 @@ from eagertrace.ops.registry import POINTWISE, compiled_op, holds, leaves, map_l
 ACCELERATOR = "cuda"
 
 
-@dataclass
 class _CudaRegion:
-    device: torch.device | None = None
-    nodes: list[Node] = field(default_factory=list)
-    made: dict[Value, None] = field(default_factory=dict)
-    used: set[Value] = field(default_factory=set)  # The roots of its operands.
+    """An `OpenRegion` of the nodes on one device that a CUDA graph can hold."""
+
+    def __init__(self, device: torch.device, owners: Owners) -> None:
+        self.device, self.owners = device, owners
+        self.nodes: list[Node] = []
+        self.made: set[Value] = set()
+        self.used: set[Value] = set()  # The roots of its operands.
+
+    def add(self, node: Node) -> None:
+        is_here = _device(node) == self.device
+        if reason := _why_not(node, self) if is_here else "it runs elsewhere":
+            raise Unsupported(reason)
+        self.nodes.append(node)
+        self.made.update(node.outputs)
+        self.used.update(value.root for value in node.inputs)
+
+    def is_independent_of(self, node: Node) -> bool:
+        """Work on the host, such as counting an optimizer's steps, need not end a region."""
+        if node.op.foreign or _device(node) is not None:
+            return False
+        return not any(value.root in self.used for value in node.written)
 
 
 def plan_cuda_graphs(graph: Graph) -> None:
     """Rewrite the graph in place, and add to its log why any node stayed outside."""
-    if not (on_device := list(filter(_device, graph))):
-        return
-    decompose_updates(graph, on_device)
-    owners = _owners(graph)
-    runs, reasons = [_CudaRegion()], collections.Counter[tuple[str, str]]()
-    for node in graph:
-        run, device = runs[-1], _device(node)
-        if _is_view(node, owners) or (device is None and _may_go_first(node, run)):
-            continue
-        reason = None if device is None else _why_not(node, run, owners)
-        if reason is not None:
-            reasons[node.op.name, reason] += 1
-        if run.nodes and (reason is not None or device != run.device):
-            runs.append(run := _CudaRegion())
-        if device is not None and reason is None:
-            run.device = device
-            run.nodes.append(node)
-            run.made |= dict.fromkeys(node.outputs)
-            run.used |= {value.root for value in node.inputs}
+    if on_device := list(filter(_device, graph)):
+        decompose_updates(graph, on_device)
+    for device in dict.fromkeys(filter(None, map(_device, graph))):
+        _plan_device(graph, device)
 
+
+def _plan_device(graph: Graph, device: torch.device) -> None:
+    owners = view_owners(graph, _is_view)
+    regions, refused = partition(graph, owners, lambda: _CudaRegion(device, owners))
     positions = {node: position for position, node in enumerate(graph)}
-    for run in runs:
-        _replace(graph, run, owners, positions)
-    for node in reversed(graph.nodes):
-        if _is_view(node, owners) and not any(v.uses or v.is_output for v in node.outputs):
-            graph.remove(node)
-    for (name, why), count in reasons.items():
+    for region, results in regions.items():
+        _replace(graph, region, results, positions)
+    remove_unused_views(graph, lambda node: makes_views(node, owners))
+    refused = {node: reason for node, reason in refused.items() if _device(node) == device}
+    for (name, why), count in count_reasons(refused).items():
         graph.log.append(f"CUDA graph: {count} × {name} left out, because {why}")
 
 
@@ -65,30 +76,18 @@ def _device(node: Node) -> torch.device | None:
     return next((v.device for v in (*node.outputs, *node.inputs) if _is_on_device(v)), None)
 
 
-def _owners(graph: Graph) -> dict[Value, Value]:
-    """For each view of device memory, the value that it leads back to. Views launch nothing."""
-    owners: dict[Value, Value] = {}
-    for node in graph:
-        if len(node.inputs) == 1 and not node.has_effects and not node.op.data_shaped:
-            (source,) = node.inputs
-            if _is_on_device(source) and all(v.root is source.root for v in node.outputs):
-                owners |= dict.fromkeys(node.outputs, owners.get(source, source))
-    return owners
+def _is_view(node: Node) -> bool:
+    """Whether it only gives views of device memory, and so launches nothing."""
+    if len(node.inputs) != 1 or node.has_effects or node.op.data_shaped:
+        return False
+    (source,) = node.inputs
+    return _is_on_device(source) and all(value.root is source.root for value in node.outputs)
 
 
-def _is_view(node: Node, owners: dict[Value, Value]) -> bool:
-    return bool(node.outputs) and node.outputs[0] in owners
-
-
-def _may_go_first(node: Node, run: _CudaRegion) -> bool:
-    """Work on the host, such as counting an optimizer's steps, need not end a run."""
-    return not node.op.foreign and not any(value.root in run.used for value in node.written)
-
-
-def _why_not(node: Node, run: _CudaRegion, owners: dict[Value, Value]) -> str | None:
+def _why_not(node: Node, region: _CudaRegion) -> str | None:
     if node.op.foreign:
         return "its effects are unknown"
-    if node.op is ops.check_shape and node.inputs[0] in run.made:
+    if node.op is ops.check_shape and node.inputs[0] in region.made:
         return None  # What a CUDA graph makes has one shape.
     if not node.outputs and not node.written:
         return "it reads a value on the host"
@@ -100,13 +99,13 @@ def _why_not(node: Node, run: _CudaRegion, owners: dict[Value, Value]) -> str | 
     for value in (*node.inputs, *node.outputs):
         if value.is_number:
             return "it takes a number that changes"
-        if value.dtype is None and value.node is node and not (value.uses or value.is_output):
+        if value.dtype is None and value.node is node and not value.is_used:
             continue  # A result that was not asked for.
         if not value.type.has_layout:
             return "a tensor is not plain memory"
         if value.device != device and not _can_upload(value, node):
             return "it uses memory of the host or of another device"
-        owner = owners.get(value, value)
+        owner = region.owners.get(value, value)
         if owner.base is not None and (value.node is node or owner.is_written):
             return "a tensor shares memory other than through a plain view"
     return None
@@ -132,59 +131,31 @@ def _can_upload(value: Value, node: Node) -> bool:
 
 
 def _replace(
-    graph: Graph, run: _CudaRegion, owners: dict[Value, Value], positions: dict[Node, int]
+    graph: Graph, region: _CudaRegion, results: list[Value], positions: dict[Node, int]
 ) -> None:
-    inside = set(run.nodes)
-    views = _views_of(list(run.made), owners)
-    seen_outside = {
-        owners.get(value, value)
-        for value in (*run.made, *(value for view in views for value in view.outputs))
-        if value.is_output
-        or any(use not in inside and not _is_view(use, owners) for use in value.uses)
-    }
-    results = [value for value in run.made if value in seen_outside]
-    inner, operands = _extract(run, results, owners, positions)
+    inner, operands = _extract(region, results, positions)
     passing = [_passing(value) for value in operands]
-    if len(run.nodes) <= len(results) + passing.count(Passing.COPIED):
+    if len(region.nodes) <= len(results) + passing.count(Passing.COPIED):
         return  # The copies would take as many launches as the nodes.
 
-    assert run.device is not None
     args = {f"x{n}": value for n, value in enumerate(operands)}
     op = compiled_op(
         "cuda_graph",
         args,
         writes=tuple(name for name, value in zip(args, inner.inputs) if value.is_written),
-        random=any(node.is_random for node in run.nodes),
+        random=any(node.is_random for node in region.nodes),
     )
-    op.kernel = segment = Segment(inner, passing, run.device)
-    last = run.nodes[-1]
-    node = graph.add(op, args, [], before=last)
-    for view in sorted(views, key=positions.__getitem__):
-        if positions[view] < positions[last]:
-            graph.move(view, before=last)
-    for old in run.nodes:
-        graph.remove(old)
-    node.outputs, node.unpacks, node.note = results, True, f"{len(run.nodes)} nodes; {segment}"
-    for value in results:
-        value.node = node
+    op.kernel = segment = Segment(inner, passing, region.device)
+    node = collapse(graph, region.nodes, op, args, results)
+    node.note = f"{len(region.nodes)} nodes; {segment}"
     graph.log.append(f"CUDA graph: {node.note}")
 
 
-def _views_of(values: list[Value], owners: dict[Value, Value]) -> list[Node]:
-    found: dict[Node, None] = {}
-    for value in values:
-        for use in value.uses:
-            if _is_view(use, owners):
-                found[use] = None
-                values += use.outputs
-    return list(found)
-
-
 def _extract(
-    run: _CudaRegion, results: list[Value], owners: dict[Value, Value], positions: dict[Node, int]
+    region: _CudaRegion, results: list[Value], positions: dict[Node, int]
 ) -> tuple[Graph, list[Value]]:
-    """The run with the views that it uses, as a graph, and the values that are its inputs."""
-    nodes, taken = list(run.nodes), set(run.nodes)
+    """The region with the views that it uses, as a graph, and the values that are its inputs."""
+    nodes, taken, owners = list(region.nodes), set(region.nodes), region.owners
     for node in nodes:
         views = {value.node for value in node.inputs if value in owners and value.node} - taken
         nodes += views

@@ -7,7 +7,6 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.region_builder import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
@@ -26,7 +25,11 @@ def decompose_encoders(graph: Graph) -> None:
         elif node.op.overload is torch_ops.SELF_ATTENTION:
             x, heads = node.args["query"], node.args["num_head"]
             is_self = x is node.args["key"] and x is node.args["value"]
-            if is_self and _is_plain(node, x, heads) and not any(map(is_needed, node.outputs[1:])):
+            if (
+                is_self
+                and _is_plain(node, x, heads)
+                and not any(value.is_used for value in node.outputs[1:])
+            ):
                 decomposer = Decomposer(graph, node)
                 decomposer.finish(_attend(decomposer, x, heads))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.region_builder import is_needed
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.passes.decompositions.decomposer import Decomposer
@@ -31,7 +30,7 @@ def _can_unroll(node: Node) -> bool:
         and all(value.type.has_layout and 0 not in hint(value.shape) for value in node.inputs)
         and x.dtype is torch.float32
         and x.shape[0] <= LONGEST
-        and not any(map(is_needed, node.outputs[3:]))  # The workspace of a backward pass.
+        and not any(value.is_used for value in node.outputs[3:])  # A backward pass's workspace.
     )
 
 
