@@ -1,6 +1,8 @@
-"""Imports run one way, private names stay in one place, and heavy packages load on first use."""
+"""Imports run one way, a name means one thing, and heavy packages load on first use."""
 
 import ast
+import collections
+import graphlib
 import pkgutil
 import re
 import subprocess
@@ -32,6 +34,34 @@ def test_a_layer_imports_only_those_below(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for top, *rest in (name.split(".") for name in imported(path)):
             assert top != "eagertrace" or (rest and rest[0] in allowed), f"{path} imports {rest}"
+
+
+def module_name(path):
+    folder, *rest = path.relative_to(ROOT).with_suffix("").parts
+    package = dict(zip(FOLDERS, PACKAGES)).get(folder)
+    return ".".join(filter(None, ["eagertrace", package, *rest])).removesuffix(".__init__")
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    modules = {module_name(path): path for path in SOURCES}
+    needs = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported(path)}
+        for module, path in modules.items()
+    }
+    assert "eagertrace.ops.registry" in needs["eagertrace.graph.ir.nodes"]
+    graphlib.TopologicalSorter(needs).prepare()  # Its error lists the circle.
+
+
+def test_no_two_classes_have_one_name():
+    homes = collections.defaultdict(list)
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(path.relative_to(ROOT).as_posix())
+    # The public class is the IR's own, with methods added.
+    assert homes.pop("Graph") == ["graph/ir/graph.py", "trace/graph.py"]
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 
 def test_private_names_of_torch_are_in_one_folder():

@@ -21,7 +21,7 @@ def use_declared_ops(graph: Graph) -> None:
 
 
 def _declare(graph: Graph, node: Node) -> None:
-    used = [n for n, value in enumerate(node.outputs) if value.uses or value.is_output]
+    used = [n for n, value in enumerate(node.outputs) if value.is_used]
     form = declared_form(node.op, node.args, used[-1] + 1 if used else 0)
     if form is None:
         return
@@ -40,7 +40,7 @@ def _declare(graph: Graph, node: Node) -> None:
 def _drop_bookkeeping(graph: Graph) -> None:
     """Torch makes views and empty tensors for its own use, such as saving a result for backward."""
     for node in reversed(graph.nodes):
-        if node.has_effects or node.may_raise or any(v.uses or v.is_output for v in node.outputs):
+        if node.has_effects or node.may_raise or any(v.is_used for v in node.outputs):
             continue
         is_empty = node.op.overload is not None and not node.inputs
         if is_empty or all(value.base is not None for value in node.outputs):

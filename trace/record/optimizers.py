@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +17,10 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.variables.expressions import Expr
+from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sources import user_line
-
-if TYPE_CHECKING:
-    from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.watch.watch import Watch
 
 Update = tuple[Op, Args]
 _BETAS = {"beta1": 0, "beta2": 1}
@@ -49,21 +48,21 @@ def _group_setup(cls: Any) -> Any:
     return inspect.unwrap(cls._init_group)
 
 
-def describe(recorder: Recorder, optimizer: Any, code: CodeType) -> list[Update] | None:
+def describe(watch: Watch, optimizer: Any, code: CodeType) -> list[Update] | None:
     """The updates that the step is about to make; None to record it op by op."""
     cls, op = step_codes()[code]
-    if recorder.watch.watched(_is_unusual, optimizer, cls):
+    if watch.watched(_is_unusual, optimizer, cls):
         return None
     updates = []
-    for group, params, grads, states in recorder.watch.watched(_read_groups, optimizer):
+    for group, params, grads, states in watch.watched(_read_groups, optimizer):
         args: Args = {"params": params, "grads": grads}
         for name in list(op.defaults)[2:]:
             if name in op.keyword_only:
-                args[name] = _option(recorder, group, name)
+                args[name] = _option(watch, group, name)
             elif op.signature.parameters[name].annotation == "Sequence[Tensor]":
-                args[name] = _state(recorder, group, states, name)
+                args[name] = _state(watch, group, states, name)
             else:
-                args[name] = _number(recorder, group, name)
+                args[name] = _number(watch, group, name)
         updates.append((op, args))
     return updates
 
@@ -90,7 +89,7 @@ def _read_state(states: list[Any], name: str) -> list[Any]:
     return [None if state is None else state.get(name) for state in states]
 
 
-def _state(recorder: Recorder, group: dict[str, Any], states: list[Any], name: str) -> list[Tensor]:
+def _state(watch: Watch, group: dict[str, Any], states: list[Any], name: str) -> list[Tensor]:
     switch = {
         "momentum_buffer": "momentum",
         "max_exp_avg_sq": "amsgrad",
@@ -98,7 +97,7 @@ def _state(recorder: Recorder, group: dict[str, Any], states: list[Any], name: s
     }.get(name)
     if switch is not None and not group[switch]:
         return []
-    tensors = recorder.watch.watched(_read_state, states, name)
+    tensors = watch.watched(_read_state, states, name)
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise Unrecordable(
             "its optimizer creates state", "Call it once before tracing.", None, True
@@ -114,36 +113,35 @@ def _read_number(group: dict[str, Any], key: str, index: int | None) -> Any:
     return group[key] if index is None else group[key][index]
 
 
-def _number(recorder: Recorder, group: dict[str, Any], name: str) -> Any:
+def _number(watch: Watch, group: dict[str, Any], name: str) -> Any:
     place = ("betas", _BETAS[name]) if name in _BETAS else (name, None)
     if name in _SWITCHES and not isinstance(group[name], Tensor) and group[name] == 0:
-        return _option(recorder, group, name)
-    number = recorder.watch.watched_number(_read_number, group, *place)
+        return _option(watch, group, name)
+    number = watch.watched_number(_read_number, group, *place)
     if isinstance(number, Expr) and type(number.hint) is not float:
         return number.scope.calculate(float, number)
     return number
 
 
-def _option(recorder: Recorder, group: dict[str, Any], key: str) -> Any:
-    found = recorder.watch.watched(_read_option, group, key)
-    recorder.variables.tracked.pin(found)
+def _option(watch: Watch, group: dict[str, Any], key: str) -> Any:
+    found = watch.watched(_read_option, group, key)
+    watch.notes.variables.tracked.pin(found)
     return found
 
 
-def record(recorder: Recorder, updates: list[Update]) -> None:
-    tape = recorder.tape
+def record(tape: Tape, history: History, updates: list[Update]) -> None:
     tape.source = user_line()
     for op, args in updates:
         for leaf in leaves(args):
             if isinstance(leaf, Tensor):
-                recorder.history.before_use(leaf)
+                history.before_use(leaf)
         node = tape.add(op, tape.values(args), [])
         node.grad_enabled = False
 
 
-def name_state(recorder: Recorder) -> None:
+def name_state(tape: Tape) -> None:
     """Name optimizer state as slots of its parameter: `fc.weight/exp_avg`."""
-    tape, updates = recorder.tape, {op for _, op in step_codes().values()}
+    updates = {op for _, op in step_codes().values()}
     nodes = [node for node in tape.nodes if node.op in updates]
     names = _parameter_names(tape) if nodes else {}
     for node in nodes:

@@ -23,8 +23,9 @@ from eagertrace.ops.private import torch_autograd, torch_catalog, torch_modes, t
 from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.ops.variables.expressions import Expr, Variable
-from eagertrace.tracing.record import bypass, gradients, optimizers
+from eagertrace.tracing.record import gradients, optimizers
 from eagertrace.tracing.record.autocast import AutocastReach, has_effect
+from eagertrace.tracing.record.bypass import Bypass
 from eagertrace.tracing.record.casts import CastFinder
 from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.history import History
@@ -75,15 +76,13 @@ class Recorder(torch_ops.DispatchMode):
         self.history = History(self.tape)
         self.modules = Modules(self.tape)
         self.uninitialised = UninitialisedTensors(self.tape)
+        self.bypass = Bypass(self.tape, self.history, self.uninitialised, self.then)
         self.casts = CastFinder(self.tape, self.history)
         self.reach = AutocastReach()
         self.second_formulas = gradients.SecondFormulas(self)
         self.stands_in = guards  # For later calls. A graph that is only captured does not.
         self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.
         self.paused = 0
-        self.only_validates = False  # Torch reads values just to raise, as a later op would.
-        self.copies_data = False  # The running function keeps no array that it is given.
-        self.consumed: set[int] = set()  # The ids of the tensors that ops have taken lately.
         self.inference: set[bool] = set()  # Whether the ops ran in inference mode.
         self._reads_data = False
         self._running = 0  # Ops, one inside the other.
@@ -217,7 +216,7 @@ class Recorder(torch_ops.DispatchMode):
             return given, {}
         for leaf in leaves(given):
             if isinstance(leaf, Tensor):
-                self.consumed.update((id(leaf), id(self.casts.before_use(leaf))))
+                self.bypass.consumed.update((id(leaf), id(self.casts.before_use(leaf))))
                 self.history.before_use(leaf)
                 self.uninitialised.before_use(op, value := self.tape.value(leaf))
                 self.arrays.before_use(value)
@@ -226,9 +225,9 @@ class Recorder(torch_ops.DispatchMode):
     def _after(self, op: Op, given: Args, args: Args, result: Any, state: autocast.State) -> None:
         if op.overload is aten.lift_fresh.default:
             if not args:
-                self.arrays.record(result, is_copied=self.copies_data)
+                self.arrays.record(result, is_copied=self.bypass.copies_data)
         elif torch.Tag.data_dependent_output in op.overload.tags and len(args) == 1:
-            if not self.only_validates:
+            if not self.bypass.only_validates:
                 self.tape.check(args["input"], result)
             self._follow(Event(op, args, None, result))
         else:
@@ -269,10 +268,18 @@ class Recorder(torch_ops.DispatchMode):
         if cls := torch_catalog.applied_function(function):
             return self.attempt(self._function_starts, cls, args, kwargs)
         waiting = Call(function, args, kwargs)
-        waiting.after = self.attempt(bypass.before_call, self, function, args, kwargs)
+        waiting.after = self.attempt(self._before_call, function, args, kwargs)
         if self.variables.is_active and (after := self.attempt(self._call_starts, waiting)):
             waiting.then(after)
         return self.reach.calls(getattr(function, "__name__", ""), waiting.after)
+
+    def _before_call(self, function: Any, args: tuple[Any, ...], kwargs: Args) -> After | None:
+        name = getattr(function, "__name__", "").partition(".")[0]  # Without an overload's.
+        if name != "run_backward":
+            return self.bypass.before_call(name, args, kwargs)
+        self.uninitialised.is_asked_for = self.bypass.copies_data = False
+        nodes = self.history.before_backward(self.watch, *args[1:], **kwargs)
+        return self.second_formulas.follow(nodes if self.stands_in else (), args[4])
 
     def _call_starts(self, call: Call) -> After | None:
         name, tracked = getattr(call.function, "__name__", ""), self.variables.tracked
@@ -330,7 +337,7 @@ class Recorder(torch_ops.DispatchMode):
         self, tensor: Tensor, name: str, *, store: bool, value: Any = None
     ) -> After | None:
         self._reads_data = name == "data" and not store and not self.paused
-        self.attempt(bypass.before_attribute, self, tensor, name, store, value)
+        self.attempt(self.bypass.before_attribute, tensor, name, store, value)
         if store or not self.variables.is_active or name not in _SHAPED_ATTRIBUTES:
             return None
         if name in SIZES:
@@ -408,10 +415,12 @@ class Recorder(torch_ops.DispatchMode):
             start()
 
     def _update_starts(self, optimizer: Any, code: CodeType) -> After | None:
-        updates = self.attempt(optimizers.describe, self, optimizer, code)
+        updates = self.attempt(optimizers.describe, self.watch, optimizer, code)
         if updates is None:
             return None
-        return self._unwatched("its optimizer", lambda _: optimizers.record(self, updates))
+        return self._unwatched(
+            "its optimizer", lambda _: optimizers.record(self.tape, self.history, updates)
+        )
 
     # What ops tell
 

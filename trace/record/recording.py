@@ -183,7 +183,7 @@ def _declare_outside(
         value.data = tensor
         graph.constants.append(value)
         graph.claim(value, name_of(tensor) or name)
-    optimizers.name_state(recorder)
+    optimizers.name_state(tape)
 
 
 def _computed_tensors(recorder: Recorder) -> list[ComputedInput]:

@@ -18,7 +18,7 @@ from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
 from eagertrace.tracing.sizes.finishing import fingerprint, finish
-from eagertrace.tracing.sizes.following import Condition, Follower, term_of
+from eagertrace.tracing.sizes.following import SizeCondition, SizeFollower, term_of
 from eagertrace.tracing.sizes.terms import Term
 from eagertrace.tracing.sources import raising_line
 from eagertrace.tracing.watch.arguments import parameter_names
@@ -45,7 +45,7 @@ def capture_with_named_sizes(name: str, call: Call, dynamic: Any) -> Graph:
 
 @dataclass
 class _Followed:
-    follower: Follower
+    follower: SizeFollower
     results: list[Any]  # Values and terms.
     tree: Any
 
@@ -121,7 +121,7 @@ class _Capture:
     def _graph_from(self, sizes: dict[str, int]) -> Graph:
         followed = self._follow(sizes, {})
         decisions, tape = followed.follower.decisions, followed.follower.tape
-        doubts = [Condition(x, node.source) for node, each in tape.doubts.items() for x in each]
+        doubts = [SizeCondition(x, node.source) for node, each in tape.doubts.items() for x in each]
         equalities = [each for each in doubts if isinstance(each.term, sympy.Equality)]
         _refuse_fixed([*decisions.required, *equalities], decisions.sizes)
         self._branches_left = MAX_BRANCHES
@@ -146,7 +146,7 @@ class _Capture:
         main: _Followed,
         forced: dict[Term, bool],
         turns: list[Term],
-    ) -> list[Condition]:
+    ) -> list[SizeCondition]:
         """Take each of Python's branches on sizes the other way. It matters if the graph differs.
 
         `turns` are the conditions by which the way to `followed` left that of the example.
@@ -168,14 +168,14 @@ class _Capture:
             if other is not None and other.key(pinned) == main.key(pinned):
                 conditions += self._explore(sizes, other, main, other_way, other_turns)
             else:
-                conditions.append(Condition(sympy.Or(*(~turn for turn in other_turns)), line))
+                conditions.append(SizeCondition(sympy.Or(*(~turn for turn in other_turns)), line))
             taken[question] = answer
         return conditions
 
     def _follow(self, sizes: dict[str, int], forced: dict[Term, bool]) -> _Followed:
         has_gradients = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
-            follower = Follower(self.name, forced)
+            follower = SizeFollower(self.name, forced)
             symbols = {name: follower.decisions.named(name, size) for name, size in sizes.items()}
             fakes = [
                 follower.input(
@@ -216,7 +216,7 @@ def _has_slots(tree: Any) -> bool:
     return any(isinstance(part, Slot) for _, part in parts(tree))
 
 
-def _refuse_fixed(conditions: list[Condition], sizes: terms.Sizes) -> None:
+def _refuse_fixed(conditions: list[SizeCondition], sizes: terms.Sizes) -> None:
     for term, line in conditions:
         if (symbol := terms.fixed_by(term, sizes)) is not None:
             raise Unrecordable(f"it fixes the size {symbol}", _KEEP_SYMBOLIC, line)

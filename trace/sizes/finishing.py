@@ -20,7 +20,7 @@ from eagertrace.ops.registry import Op, leaves, map_leaves
 from eagertrace.tracing.record import naming
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes import terms
-from eagertrace.tracing.sizes.following import Condition, Follower
+from eagertrace.tracing.sizes.following import SizeCondition, SizeFollower
 from eagertrace.tracing.sizes.terms import Sizes, Term
 from eagertrace.tracing.sources import Line, quoted
 
@@ -29,7 +29,7 @@ _aten = torch.ops.aten
 _RESHAPING = (_aten.expand.default, _aten.view.default, _aten.slice.Tensor, _aten.alias.default)
 
 
-def fingerprint(follower: Follower, results: Sequence[Any], pinned: Sizes) -> Hashable:
+def fingerprint(follower: SizeFollower, results: Sequence[Any], pinned: Sizes) -> Hashable:
     """Equal for two calls only if they did the same, given that some sizes have these values."""
     tape, graph = follower.tape, follower.tape.graph
     keys: dict[Value, Hashable] = {value: id(tensor) for value, tensor in tape.outside.items()}
@@ -60,7 +60,7 @@ def fingerprint(follower: Follower, results: Sequence[Any], pinned: Sizes) -> Ha
 
 
 def finish(
-    follower: Follower, target: Any, results: Sequence[Any], conditions: Sequence[Condition]
+    follower: SizeFollower, target: Any, results: Sequence[Any], conditions: Sequence[SizeCondition]
 ) -> Graph:
     tape, graph = follower.tape, follower.tape.graph
     graph.is_recorded, graph.is_open = False, True

@@ -48,7 +48,7 @@ _PATCHING = system.new_lock()
 _ASKING = ("torch", "torch.fx.experimental.symbolic_shapes")  # Where Python's questions pass.
 
 
-class Condition(NamedTuple):
+class SizeCondition(NamedTuple):
     """Something about the sizes that held, and the line that asked."""
 
     term: Term
@@ -66,7 +66,7 @@ class Decisions(ShapeEnv):
         self.forced = forced
         self.sizes: dict[Term, int] = {}
         self.branches: dict[Term, tuple[bool, Line | None]] = {}  # Python's, by question.
-        self.required: list[Condition] = []  # What torch's composite functions built on.
+        self.required: list[SizeCondition] = []  # What torch's composite functions built on.
         self.in_kernel: list[Term] | None = None  # What the running kernel has asked.
 
     def named(self, name: str, size: int) -> Any:
@@ -79,14 +79,14 @@ class Decisions(ShapeEnv):
             return term
         answer = sympy.sympify(term.xreplace(self.sizes) if hint is None else hint)
         if answer not in (sympy.true, sympy.false):
-            self.required.append(Condition(sympy.Eq(term, answer, evaluate=False), user_line()))
+            self.required.append(SizeCondition(sympy.Eq(term, answer, evaluate=False), user_line()))
         elif self.in_kernel is not None:
             self.in_kernel.append(term if answer else ~term)
         elif _is_asked_by_python():
             answer = sympy.sympify(self.forced.get(term, answer))
             self.branches.setdefault(term, (bool(answer), user_line()))
         elif not terms.is_incidental(held := term if answer else ~term):
-            self.required.append(Condition(held, user_line()))
+            self.required.append(SizeCondition(held, user_line()))
         return answer
 
 
@@ -165,7 +165,7 @@ def _name(term: Term) -> str | None:
     return name if len(name := terms.text(term)) <= LONGEST_NAME or term.is_Symbol else None
 
 
-class Follower(torch_ops.DispatchMode):
+class SizeFollower(torch_ops.DispatchMode):
     def __init__(self, name: str, forced: Mapping[Term, bool]) -> None:
         super().__init__()
         self.tape, self.decisions = SymbolicTape(name), Decisions(forced)

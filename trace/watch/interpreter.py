@@ -5,23 +5,43 @@ import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from eagertrace.ops.private import cpython_private, system
 from eagertrace.tracing.watch import instructions
-from eagertrace.tracing.watch.listener import RAISED
+from eagertrace.tracing.watch.listener import RAISED, After
 from eagertrace.tracing.watch.objects import Refused
 
-if TYPE_CHECKING:
-    from eagertrace.tracing.watch.frames import Activation, FrameWatcher
 
-WATCHERS: dict[int, "FrameWatcher"] = {}  # By thread.
+class FrameEvents(Protocol):
+    """What is told of one watched frame. `frames.py` acts on it."""
+
+    frame: FrameType
+    steps: list[Any]  # By offset: None where an instruction needs no event,
+    after: After | None  # unless this is waiting for the end of the one before.
+
+    def step(self, offset: int) -> None: ...
+    def raised(self, error: BaseException) -> None: ...
+    def leave(self, result: Any) -> None: ...
+
+
+class ThreadEvents(Protocol):
+    """What is told of one watched thread."""
+
+    top: Any  # The events of its innermost watched frame.
+    events: Any  # Their source, which is one of the two classes below.
+
+    def enter(self, frame: FrameType) -> FrameEvents | None: ...
+    def notice(self, error: BaseException) -> None: ...
+
+
+WATCHERS: dict[int, ThreadEvents] = {}  # By thread.
 
 
 class TraceFunction:
     """A thread has one trace function. One that was there first goes on getting its events."""
 
-    def __init__(self, watcher: "FrameWatcher") -> None:
+    def __init__(self, watcher: ThreadEvents) -> None:
         self.watcher: Any = watcher
         self.previous = sys.gettrace()
         self.theirs: dict[FrameType, Any] = {}  # Their local function, for each frame that we have.
@@ -75,7 +95,7 @@ class TraceFunction:
         frame.f_trace_opcodes = not self.watcher.paused
         return self._local_function(activation)
 
-    def _local_function(self, activation: "Activation") -> Any:
+    def _local_function(self, activation: FrameEvents) -> Any:
         decoded = activation.steps
 
         def on_event(frame: FrameType, event: str, argument: Any) -> None:
@@ -106,7 +126,7 @@ class Monitor:
     codes: dict[int, CodeType] = {}  # noqa: RUF012  # Those that report their instructions.
     tool: int | None = None
 
-    def __init__(self, watcher: "FrameWatcher") -> None:
+    def __init__(self, watcher: ThreadEvents) -> None:
         pass
 
     def install(self) -> None:
