@@ -92,6 +92,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     onnx.set_defaults(work=lambda o: commands.convert(o.graph, o.output, o.keep_checks))
 
+    cache = subparsers.add_parser("cache", help="show the size of the cache of compiled code")
+    cache.add_argument("--clear", action="store_true", help="empty it")
+    cache.set_defaults(work=lambda o: commands.cache(o.clear))
+
     shown = subparsers.add_parser("demo", help="trace a small network and compare it with eager")
     shown.set_defaults(work=lambda _: demo())
     return parser

@@ -1,4 +1,4 @@
-"""What the command line does with a saved graph."""
+"""What the command line does with a saved graph, and with the cache of compiled code."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagertrace.graph.codegen.llvm import disk_cache
 from eagertrace.graph.formats.files import output_names, replacing
 from eagertrace.graph.ir.nodes import Value
-from eagertrace.graph.ir.printer import printable
+from eagertrace.graph.ir.printer import amount, printable
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.tracing.graph import Graph, load
 
@@ -76,6 +77,21 @@ def measure(path: str, inputs: Sequence[str], sizes: Sequence[str], seconds: flo
 def convert(path: str, output: str, keep_checks: bool) -> None:
     _refuse_overwriting(path, output)
     load(path).to_onnx(output, keep_checks=keep_checks)
+
+
+def cache(clear: bool) -> None:
+    folder = disk_cache.folder()
+    if folder is None:
+        print("There is no cache. To have one, let EAGERTRACE_CACHE name a folder.")
+        return
+    disk = disk_cache.DiskCache(folder)
+    if clear:
+        disk.clear()
+    sizes = disk.sizes()
+    used, most = sum(sizes) / 2**20, disk_cache.MOST_BYTES / 2**20
+    print(f"{printable(str(folder))}: {amount(len(sizes), 'kernel')}, {used:.1f} of {most:.0f} MiB")
+    if reason := disk_cache.why_unusable(folder):
+        print(f"It is not used, because {reason}.")
 
 
 def _refuse_overwriting(path: str, output: str | None) -> None:

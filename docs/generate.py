@@ -71,6 +71,7 @@ def reference():
                 members = "stats", "graph", "captured", "explain"
                 lines += [row(f"traced.{each}", getattr(Traced, each)) for each in members]
     lines += ["", "## Environment variables", "", "| Name | Meaning |", "| --- | --- |"]
+    lines.append("| `EAGERTRACE_CACHE=FOLDER` | Holds [compiled code](cache.md). Empty: none. |")
     lines.append("| `EAGERTRACE_DISABLE=1` | Every traced function runs eagerly. |")
     lines.append("| `EAGERTRACE_ISA=avx2` | Native code uses a narrower instruction set. |")
     return lines

@@ -27,10 +27,12 @@ from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.dropout import use_quick_draws
 from eagertrace.graph.runtime.executable import load
 from eagertrace.graph.stages import show
+from eagertrace.ops.settings import COLLECTOR
 
-Instrument = Callable[[list[Step]], list[Step]]
+Instrument = Callable[[Region, list[Step]], list[Step]]
 
 
+@COLLECTOR.held(False)  # Compiling makes many objects and frees few.
 def compile_graph(graph: Graph, passes: Sequence[Pass]) -> Graph:
     """A copy of the graph, optimised, in which one node calls each region's machine code."""
     show("recorded", lambda: to_python(graph))
@@ -43,7 +45,7 @@ def compile_graph(graph: Graph, passes: Sequence[Pass]) -> Graph:
     return graph
 
 
-def lower(graph: Graph, instrument: Instrument = list) -> None:
+def lower(graph: Graph, instrument: Instrument = lambda region, steps: steps) -> None:
     """Compile an optimised graph in place. A profile adds steps that read the clock."""
     plan_cuda_graphs(graph)
     decompose_lstms(graph)
@@ -58,7 +60,7 @@ def lower(graph: Graph, instrument: Instrument = list) -> None:
 def generate_program(region: Region, instrument: Instrument) -> Program:
     loops = fuse(region.statements)
     show("loops", lambda: loops_text(loops))
-    steps = instrument(in_bands(steps_of(loops)))
+    steps = instrument(region, in_bands(steps_of(loops)))
     program = assemble(
         steps, region.inputs, list(region.results.values()), checks_come_first(loops)
     )

@@ -53,7 +53,11 @@ def working(verb: str, name: str) -> Iterator[None]:
 
 
 def counted(items: Iterable[_Item], stage: str) -> Iterator[_Item]:
-    line = getattr(_local, "line", None)
+    """The line is that of the calling thread, whichever thread takes the items."""
+    return _counted(items, stage, getattr(_local, "line", None))
+
+
+def _counted(items: Iterable[_Item], stage: str, line: _Line | None) -> Iterator[_Item]:
     total = 0
     with contextlib.suppress(TypeError):  # A loader of a stream has a `__len__` that raises.
         total = len(items)  # type: ignore[arg-type]

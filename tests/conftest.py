@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import other_targets
 import pytest
@@ -8,6 +9,11 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="for the contract and the op samples")
     parser.addoption("--also-compile-for", help="a target of other_targets.py, for every graph")
+
+
+def pytest_configure(config):
+    """Workers and child processes share one cache of compiled code, and it is not the user's."""
+    os.environ["EAGERTRACE_CACHE"] = str(config.rootpath / "build" / "test-cache")
 
 
 @pytest.fixture(autouse=True)

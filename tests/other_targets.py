@@ -6,6 +6,7 @@ from unittest import mock
 
 from eagertrace.graph import compile as pipeline
 from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.runtime import driver
 
 TARGETS = {
     "linux-arm64": jit.Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon"),
@@ -19,31 +20,33 @@ _KNOWN = re.compile(rf"_?(memcmp|memcpy|memmove|memset|bzero|({_MATH})f?)")
 class Listings(dict):
     """The instructions of each module, by what stands for its code."""
 
-    def load(self, module):
-        with jit.llvm.create_context() as context, jit._optimised(module, context) as parsed:
-            assert jit._shared_machine(module.target).emit_object(parsed)
+    def load(self, module, image, codes):
+        assert image
         listing = jit.assembly(module)
         called = set(re.findall(r"\t(?:bl|adrp\tx\d+,)\s(?::got:)?([a-z_]\w*)", listing))
         called |= set(re.findall(r":abs_g0_nc:([a-z_]\w*)", listing))
         own = {prefix + name for name in module.functions for prefix in ("", "_")}
         unknown = [name for name in called - own if not name.startswith(("lCPI", "lJTI"))]
+        unknown = [name for name in unknown if name.lstrip("_") != "eagertrace"]  # Its imports.
         assert all(map(_KNOWN.fullmatch, unknown)), unknown
         self[code := mock.Mock(address=lambda name: 64)] = listing
         return code
 
 
+def _compile_kernels(calls):
+    driver.compile_kernels(kernel for program in calls.values() for kernel in program.kernels)
+
+
 @contextlib.contextmanager
 def compiling_for(name, listings):
     """Graphs are planned and compiled for that target, and not loaded."""
-    jit.llvm.initialize_all_targets()
-    jit.llvm.initialize_all_asmprinters()
     target, load = TARGETS[name], jit._load
     with (
         mock.patch.object(jit, "target", lambda: target),
         mock.patch.object(
-            jit, "_load", lambda m: listings.load(m) if m.target is target else load(m)
+            jit, "_load", lambda m, *rest: (listings.load if m.target is target else load)(m, *rest)
         ),
-        mock.patch.multiple(pipeline, load=mock.DEFAULT, use_quick_draws=mock.DEFAULT),
+        mock.patch.multiple(pipeline, load=_compile_kernels, use_quick_draws=mock.DEFAULT),
     ):
         yield
 

@@ -75,7 +75,7 @@ def _define(module: Module) -> None:
 
 
 def _python(b: Builder, name: str, *arguments: Any, returns: Any = I64) -> Register:
-    return b.call(cpython_private.c_function(name), arguments, returns)
+    return b.call(b.imported(name, cpython_private.c_function(name)), arguments, returns)
 
 
 def _emit_stamp(b: Builder, table: Register) -> None:
@@ -99,13 +99,14 @@ def _emit_enter(b: Builder, table: Register) -> None:
     # Asking to write may move memory that is shared copy-on-write, so it comes first.
     for kind, getter in ((WRITTEN, "mutable"), (READ, "const")):
         with b.loop(count - 1) as i, b.when(table[1 + i] == kind):
-            tensor, base = arguments[1 + i], id(torch_catalog.TensorBase)
+            tensor, base = arguments[1 + i], b.imported("TensorBase", id(torch_catalog.TensorBase))
             cls = (tensor + cpython_private.TYPE_OFFSET).to(_WORDS)[0]
             with b.when(_python(b, "PyType_IsSubtype", cls, base, returns=I32) == 0):
                 _python(b, "PyErr_BadArgument", returns=I32)
                 b.ret(0)
             handle = (tensor + torch_layout.HANDLE_OFFSET).to(_WORDS)
-            with b.when(b.call(getters[getter], [handle, slots + i], I32) != 0):
+            get = b.imported(f"get_{getter}_data", getters[getter])
+            with b.when(b.call(get, [handle, slots + i], I32) != 0):
                 b.ret(_python(b, "PyErr_NoMemory"))
     with b.loop(count - 1) as i, b.when(table[1 + i] == NUMBER):
         slots[i] = _python(b, "PyFloat_AsDouble", arguments[1 + i], returns=F64).bitcast(I64)

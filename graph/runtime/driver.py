@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -67,12 +68,15 @@ class StepArguments:
         return self.thread * count // self.threads, following * count // self.threads
 
 
-def compile_kernel(kernel: Kernel) -> jit.Code:
-    def define(module: Module) -> None:
-        builder = module.function("kernel", [_WORDS, I64, I64, I64])
-        kernel.emit(builder, StepArguments(builder), *filled_in(kernel, builder.arguments[0]))
+def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, jit.Code]:
+    definitions: dict[Any, jit.Define] = {x: functools.partial(_define_kernel, x) for x in kernels}
+    codes = jit.compile_all(definitions)
+    return {kernel: codes[kernel] for kernel in definitions}
 
-    return jit.compile(kernel, define)
+
+def _define_kernel(kernel: Kernel, module: Module) -> None:
+    builder = module.function("kernel", [_WORDS, I64, I64, I64])
+    kernel.emit(builder, StepArguments(builder), *filled_in(kernel, builder.arguments[0]))
 
 
 @assumption("Native code runs on one thread.")
@@ -118,22 +122,25 @@ def _define(module: Module) -> None:
 
 
 def _emit_team(b: Builder, walk: Builder, team: dict[str, int]) -> None:
+    def symbol(name: str) -> Register:
+        return b.imported(name, team[name])
+
     (frame,) = b.arguments
     is_gnu = "GOMP_parallel" in team
     member = b.module.function("member", [_WORDS] if is_gnu else [I64, I64, _WORDS])
     # The team may be smaller than was asked for.
-    thread = member.call(team["omp_get_thread_num"], [], I32).to(I64)
-    threads = member.call(team["omp_get_num_threads"], [], I32).to(I64)
+    thread = member.call(symbol("omp_get_thread_num"), [], I32).to(I64)
+    threads = member.call(symbol("omp_get_num_threads"), [], I32).to(I64)
     member.call(walk, [member.arguments[-1], thread, threads])
     size, start = frame[THREADS].to(I32), b.address_of(member)
     if is_gnu:
-        b.call(team["GOMP_parallel"], [start, frame, size, b.constant(0, I32)])
+        b.call(symbol("GOMP_parallel"), [start, frame, size, b.constant(0, I32)])
         return
-    place = b.value(ctypes.addressof(_SOURCE_PLACE))
-    caller = b.call(team["__kmpc_global_thread_num"], [place], I32)
-    b.call(team["__kmpc_push_num_threads"], [place, caller, size])
-    fork = b.value(team["__kmpc_fork_call"], pointer(I8))
-    b.do(f"call void (i64, i32, ptr, ...) {fork.name}({place}, i32 1, {start}, {frame})")
+    place = b.imported("source_place", ctypes.addressof(_SOURCE_PLACE))
+    caller = b.call(symbol("__kmpc_global_thread_num"), [place], I32)
+    b.call(symbol("__kmpc_push_num_threads"), [place, caller, size])
+    fork = symbol("__kmpc_fork_call")
+    b.do(f"call void (ptr, i32, ptr, ...) {fork.name}({place}, i32 1, {start}, {frame})")
 
 
 def _emit_walk(b: Builder) -> None:
@@ -177,4 +184,4 @@ def _emit_barrier(b: Builder, counter: Register, everyone: Register) -> None:
         b.pause()
         if team := _team():
             with b.when(spins.value > _SPINS):
-                b.call(team[system.YIELD], [], I32)
+                b.call(b.imported(system.YIELD, team[system.YIELD]), [], I32)

@@ -84,8 +84,9 @@ def _define(dtype: torch.dtype, module: Module) -> None:
         (generator + (fields.twister + offset)).to(pointer(I32))
         for offset in torch_layout.TWISTER_FIELDS
     )
+    mutex = generator + fields.mutex
     # As in torch's own draws, so that no two threads get the same words.
-    b.call(system.c_function(system.LOCK_MUTEX), [generator + fields.mutex], I32)
+    b.call(b.imported("lock", system.c_function(system.LOCK_MUTEX)), [mutex], I32)
     words, drawn = b.stack(I32, 2 * _WORDS), b.stack(I32, _WORDS + 2 * _LANES)
     with b.loop(0, _WORDS, _LANES) as i:
         b.store(words + i, b.load(saved + i, _LANES))
@@ -115,7 +116,7 @@ def _define(dtype: torch.dtype, module: Module) -> None:
         b.store(saved + i, b.load(words + i, _LANES))
     left[0] = (_WORDS + 1 - position.value).to(I32)
     following[0] = position.value.to(I32)
-    b.call(system.c_function(system.UNLOCK_MUTEX), [generator + fields.mutex], I32)
+    b.call(b.imported("unlock", system.c_function(system.UNLOCK_MUTEX)), [mutex], I32)
 
 
 def _twist(b: Builder, words: Register) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from eagertrace.graph import pages
 from eagertrace.graph.codegen.kernel import Kernel
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.statements import ERRORS
 from eagertrace.graph.codegen.program import (
     ARENA,
@@ -29,7 +30,6 @@ from eagertrace.graph.codegen.program import (
 )
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.progress import counted
 from eagertrace.graph.runtime import bridge, driver
 from eagertrace.graph.runtime.threads import team_size
 from eagertrace.ops.private import torch_tensors
@@ -39,10 +39,12 @@ from eagertrace.ops.variables.text import ExpressionWriter
 
 def load(calls: Mapping[Node, Program]) -> None:
     """Give each node the function that runs its program."""
+    kernels = (kernel for program in calls.values() for kernel in program.kernels)
+    code = driver.compile_kernels(kernels)
     for node, program in calls.items():
         # No guard has seen a tensor that a torch op makes during the replay.
         unverified = {x for x in node.inputs if x.node is not None and x.node not in calls}
-        executable = Executable(program, len(node.inputs) + len(node.outputs))
+        executable = Executable(program, code, len(node.inputs) + len(node.outputs))
         node.op.kernel = _entry(executable, node, unverified)
 
 
@@ -72,9 +74,9 @@ class _Frame(threading.local):
 
 
 class Executable:
-    def __init__(self, program: Program, tensors: int) -> None:
+    def __init__(self, program: Program, code: Mapping[Kernel, jit.Code], tensors: int) -> None:
         self.program = program
-        self.code = {x: driver.compile_kernel(x) for x in counted(program.kernels, "kernel")}
+        self.code = {kernel: code[kernel] for kernel in program.kernels}
         self.first_number = FIRST_FREE_SLOT + tensors
         self.slots: dict[Expr, int] = {}
         self.table = array.array("q", [len(program.steps)])

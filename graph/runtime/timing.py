@@ -8,16 +8,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from eagertrace.graph.codegen.kernel import Kernel, KernelCall
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import I32, I64, pointer
-from eagertrace.graph.codegen.loops.statements import Step
+from eagertrace.graph.codegen.llvm.values import I32, I64
+from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
+from eagertrace.graph.codegen.partition import Region
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.batch_norm import unfold_batch_norms
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.probing import probed, rehearsal
@@ -36,24 +37,28 @@ class Timing(NamedTuple):
 class _Clocks:
     """Puts a reading of the clock before, between and after the kernels of one program."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, graph: Graph, region: Region, steps: list[Step]) -> None:
         # The steps of one template share their list of nodes, and count as one kernel.
         groups = [list(group) for _, group in itertools.groupby(steps, lambda step: id(step.nodes))]
         self.nodes = [
             [n for n in dict.fromkeys(group[0].nodes) if n is not None] for group in groups
         ]
-        self.readings = np.zeros((len(groups) + 1, 1), np.int64)  # In nanoseconds.
+        self.readings = torch.zeros(len(groups) + 1, dtype=torch.int64, device="cpu")  # In ns.
+        buffer = Buffer(Storage.INPUT, torch.int64, len(self.readings))
+        constant = graph.add_constant(self.readings, TensorType.of(self.readings), "readings")
+        region.inputs[buffer] = constant
         self.steps = []
-        for reading, group in zip(self.readings, [*groups, []]):
-            self.steps += [Step(Kernel(_emit_clock, ()), [reading.ctypes.data], 0), *group]
+        for position, group in enumerate([*groups, []]):
+            reading = Operand(buffer, torch.int64, (), (), position)
+            self.steps += [Step(Kernel(_emit_clock, ()), [reading], 0), *group]
 
     def seconds(self) -> list[float]:
-        return (np.diff(self.readings[:, 0]) / 1e9).tolist()
+        return [(end - start) / 1e9 for start, end in itertools.pairwise(self.readings.tolist())]
 
 
 def _emit_clock(builder: Builder, call: KernelCall) -> None:
-    clock = cpython_private.c_function(cpython_private.CLOCK)
-    reading = call.integer().to(pointer(I64))
+    clock = builder.imported("clock", cpython_private.c_function(cpython_private.CLOCK))
+    reading = call.pointer(torch.int64)
     if cpython_private.CLOCK_STORES:
         builder.call(clock, [reading], I32)
     else:
@@ -66,8 +71,8 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
     originals = dict(zip(lowered, graph))
     programs: list[_Clocks] = []
 
-    def instrument(steps: list[Step]) -> list[Step]:
-        programs.append(_Clocks(steps))
+    def instrument(region: Region, steps: list[Step]) -> list[Step]:
+        programs.append(_Clocks(lowered, region, steps))
         return programs[-1].steps
 
     unfold_batch_norms(lowered)

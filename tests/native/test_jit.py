@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.llvm import jit, object_code
 from eagertrace.graph.codegen.llvm.builder import Module
 from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I64, pointer
 
@@ -106,14 +106,15 @@ def test_an_interrupted_compilation_leaves_nothing_behind():
 
 
 def test_ctrl_c_waits_until_llvm_is_done(monkeypatch):
-    done, optimised = [], jit._optimised
+    done, optimised = [], object_code._optimised
 
     def interrupted(*args):
         signal.raise_signal(signal.SIGINT)
         done.append(True)
         return optimised(*args)
 
-    monkeypatch.setattr(jit, "_optimised", interrupted)
+    monkeypatch.setattr(object_code, "_optimised", interrupted)
+    monkeypatch.setenv("EAGERTRACE_CACHE", "")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A runner may ignore it.
     with pytest.raises(KeyboardInterrupt):
         jit.compile("deferred", returning(7))

@@ -139,15 +139,15 @@ def test_other_ops_on_bytes_stay_with_torch():
 def test_it_compiles_for_other_processors(target, instruction, monkeypatch):
     listings, load = [], jit._load
 
-    def list_instead(module):
+    def list_instead(module, *rest):
         if module.target != target:
-            return load(module)
+            return load(module, *rest)
         listings.append(jit.assembly(module))
         return mock.Mock(address=lambda name: 64)
 
     for_target = mock.patch.object(jit, "target", lambda: target)
     monkeypatch.setattr(jit, "_load", list_instead)
-    monkeypatch.setattr(driver, "compile_kernel", for_target(driver.compile_kernel))
+    monkeypatch.setattr(driver, "compile_kernels", for_target(driver.compile_kernels))
     monkeypatch.setattr(RegionBuilder, "add", for_target(RegionBuilder.add))
     monkeypatch.setattr("eagertrace.graph.compile.steps_of", for_target(steps_of))
     lowered(ops.quantized_linear, codes(9, 64), *layer(19, 64), [0.1, 3], constants=WEIGHTS)

@@ -24,7 +24,7 @@ def test_microkernels_keep_their_sums_in_registers(target, monkeypatch):
     *shape, cpu = target
     spills = []
 
-    def inspect(module):
+    def inspect(module, *rest):
         if "shared" in module.functions:
             for block in re.split(r"\n\.LBB|\n\tj", jit.assembly(module)):
                 if block.count("vfmadd") >= 8:

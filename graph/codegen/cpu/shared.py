@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.codegen.llvm.builder import Builder, Module
+from eagertrace.graph.codegen.llvm.builder import Builder, SharedFunction
 from eagertrace.graph.codegen.llvm.values import Index
 
 
@@ -15,10 +14,5 @@ def call_shared(
 ) -> None:
     """Call the function whose body `emit(builder, spec)` writes."""
     types = tuple(b.value(argument).type for argument in arguments)
-
-    def define(module: Module) -> None:
-        emit(module.function("shared", types), spec)
-
-    code = jit.compile((emit, spec, types), define, b.target)
-    b.module.linked.append(code)
-    b.call(code.address("shared"), arguments)
+    name = emit.__module__.rpartition(".")[2]
+    b.call(b.imported(name, SharedFunction(emit, spec, types)), arguments)

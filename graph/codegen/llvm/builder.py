@@ -11,10 +11,10 @@ It writes text, which is several times faster than building llvmlite's objects.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.graph.codegen.llvm.values import (
@@ -34,14 +34,29 @@ from eagertrace.graph.codegen.llvm.values import (
 Combine = Callable[[Register, Register], Register]
 
 
+class SharedFunction(NamedTuple):
+    """One that is compiled once in a process, for any number of modules to call."""
+
+    emit: Callable[[Builder, Any], None]  # Writes its body, given the spec.
+    spec: Hashable
+    parameters: tuple[Type, ...]
+
+    def define(self, module: Module) -> None:
+        self.emit(module.function("shared", self.parameters), self.spec)
+
+
 class Module:
-    """Functions that are compiled together."""
+    """Functions that are compiled together. Its text holds no address, so it can be cached."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.functions: dict[str, Builder] = {}
         self.globals: dict[str, str] = {}
-        self.linked: list[object] = []  # Code that it calls by address, and so keeps alive.
+        self.imports: dict[str, int | SharedFunction] = {}  # What each symbol is to be linked to.
+
+    @property
+    def shared_functions(self) -> list[SharedFunction]:
+        return [each for each in self.imports.values() if isinstance(each, SharedFunction)]
 
     def function(
         self, name: str, parameters: Sequence[Type], returns: Type | None = None
@@ -348,13 +363,23 @@ class Builder:
     def address_of(self, function: Builder) -> Register:
         return Register(self, pointer(I8), f"@{function.name}")
 
+    def imported(self, name: str, meaning: int | SharedFunction) -> Register:
+        """A pointer to something outside the module. It is a symbol until the code is linked."""
+        imports = self.module.imports
+        symbol = next((symbol for symbol, known in imports.items() if known == meaning), None)
+        if symbol is None:
+            symbol = f"eagertrace.{name}.{len(imports)}"
+            imports[symbol] = meaning
+            self.module.globals[symbol] = f"@{symbol} = external global i8"
+        return Register(self, pointer(I8), f"@{symbol}")
+
     def call(
         self,
-        callee: Builder | Register | int | str,
+        callee: Builder | Register | str,
         arguments: Sequence[Source],
         returns: Type | None = None,
     ) -> Register:
-        """Call a function of this module, a pointer, an address, or a C or LLVM name."""
+        """Call a function of this module, a pointer, or a C or LLVM name."""
         if isinstance(callee, Builder):
             arguments = [self.convert(a, p.type) for a, p in zip(arguments, callee.arguments)]
             returns = callee.returns
@@ -365,7 +390,7 @@ class Builder:
             self.module.globals[callee] = f"declare {returns or 'void'} @{callee}({types})"
             callee = Register(self, pointer(I8), f"@{callee}")
         listed = ", ".join(map(str, values))
-        call = f"call {returns or 'void'} {self.value(callee, pointer(I8)).name}({listed})"
+        call = f"call {returns or 'void'} {callee.name}({listed})"
         if returns:
             return self.emit(returns, call)
         self.do(call)

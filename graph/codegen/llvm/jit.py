@@ -1,41 +1,24 @@
-"""Turn modules into machine code that lives exactly as long as something refers to it."""
+"""Link modules into this process, as machine code that lives as long as something refers to it."""
 
 from __future__ import annotations
 
 import os
-import signal
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
-from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
-from eagertrace.graph.codegen.llvm.builder import Module
+from eagertrace.graph.codegen.llvm import object_code
+from eagertrace.graph.codegen.llvm.builder import Module, SharedFunction
+from eagertrace.graph.codegen.llvm.signals import signals_deferred
 from eagertrace.graph.codegen.llvm.target import Target
-from eagertrace.ops.private import system
+from eagertrace.graph.stages import show
+from eagertrace.ops.private import llvmlite_private, system
 
-_SIGNALS = signal.valid_signals() & set(signal.Signals)
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """An exception such as Ctrl-C's, raised inside llvmlite, can crash it or leave it locked."""
-    is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
-    replaced = {number: handler for number, handler in handlers.items() if callable(handler)}
-    with ExitStack() as delivery, ExitStack() as restoring:
-
-        def put_off(number: Any, frame: Any) -> None:
-            delivery.callback(replaced[number], number, frame)
-
-        for number, handler in replaced.items():
-            restoring.callback(system.swap_handler, number, handler)
-            system.swap_handler(number, put_off)
-        yield
+Define = Callable[[Module], object]  # Adds functions to a module.
 
 
 def target() -> Target:
@@ -44,7 +27,7 @@ def target() -> Target:
 
 
 @cache
-@_signals_deferred()
+@signals_deferred()
 def available_targets() -> dict[str, Target]:
     """What this machine can run, widest first."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
@@ -77,8 +60,8 @@ def _target(isa: str) -> Target:
 class Code:
     """The machine code of one module. Its addresses are valid while this object lives."""
 
-    def __init__(self, engine: llvm.ExecutionEngine, module: Module) -> None:
-        self._engine, self._linked = engine, module.linked
+    def __init__(self, engine: llvm.ExecutionEngine, module: Module, callees: list[Code]) -> None:
+        self._engine, self._callees = engine, callees
         self._addresses = {name: engine.get_function_address(name) for name in module.functions}
         weakref.finalize(self, _close, engine).atexit = False
 
@@ -86,7 +69,7 @@ class Code:
         return self._addresses[name]
 
 
-@_signals_deferred()
+@signals_deferred()
 def _close(engine: llvm.ExecutionEngine) -> None:
     engine.close()
 
@@ -97,75 +80,64 @@ _lock = threading.RLock()
 
 # A child must not inherit LLVM in the middle of a call. Any thread may be freeing code under
 # llvmlite's own lock. Those registered last are taken first.
-for _each in (llvm.ffi.lib._lock._lock, _lock):
+for _each in (llvmlite_private.LOCK, _lock):
     system.at_fork(
         before=_each.acquire, after_in_parent=_each.release, after_in_child=_each.release
     )
 
 
-def compile(spec: Hashable, define: Callable[[Module], object], isa: Target | None = None) -> Code:
-    """Return the live code for `spec`, or compile the functions that `define` adds to a module.
+def compile(spec: Hashable, define: Define, isa: Target | None = None) -> Code:
+    return compile_all({spec: define}, isa)[spec]
+
+
+def compile_all(
+    definitions: Mapping[Hashable, Define], isa: Target | None = None
+) -> dict[Hashable, Code]:
+    """The live code for each spec, or else new code, for it and the shared functions that it calls.
 
     Equal specs must define equal code. An interrupted compilation leaves nothing behind.
     """
     isa = isa or target()
+    codes: dict[Hashable, Code] = {}
+    modules: dict[Hashable, Module] = {}  # Each comes after those that it calls.
+
+    def require(spec: Hashable, define: Define) -> None:
+        if code := _compiled.get((spec, isa)):
+            codes[spec] = code
+        elif spec not in modules:
+            define(module := Module(isa))
+            for callee in module.shared_functions:
+                require(callee, callee.define)
+            modules[spec] = module
+
     with _lock:
-        code = _compiled.get((spec, isa))
-        if code is None:
-            module = Module(isa)
-            define(module)
-            code = _compiled[spec, isa] = _load(module)
-        return code
+        for spec, define in definitions.items():
+            require(spec, define)
+        if modules:
+            texts = [str(module) for module in modules.values()]
+            show("llvm", lambda: "\n\n".join(texts))
+            images = object_code.object_code(texts, isa)
+            with signals_deferred():
+                for (spec, module), image in zip(modules.items(), images):
+                    codes[spec] = _compiled[spec, isa] = _load(module, image, codes)
+    return codes
 
 
 def assembly(module: Module) -> str:
     """The module's instructions as text, for any target that LLVM knows."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    with _lock, llvm.create_context() as context, _optimised(module, context) as parsed:
-        return str(_shared_machine(module.target).emit_assembly(parsed))
+    with _lock:
+        return object_code.assembly(str(module), module.target)
 
 
-def _machine(isa: Target) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(isa.triple).create_target_machine(
-        cpu=isa.cpu, features=isa.features, opt=2, jit=True
-    )
-
-
-_shared_machine = cache(_machine)
-
-
-def _optimised(module: Module, context: llvm.ContextRef) -> llvm.ModuleRef:
-    """Kernels arrive vectorised and unrolled, so a few cheap passes are all that they need."""
-    machine = _shared_machine(module.target)
-    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
-    parsed = llvm.parse_assembly(header + str(module), context)
-    try:
-        parsed.verify()
-        with (
-            llvm.create_pipeline_tuning_options() as options,
-            llvm.create_pass_builder(machine, options) as builder,
-            llvm.create_new_module_pass_manager() as passes,
-        ):
-            # Not NewGVN: on some kernels it never converges, and LLVM then aborts the process.
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(parsed, builder)
-    except BaseException:
-        parsed.close()  # It must go before its context does.
-        raise
-    return parsed
-
-
-@_signals_deferred()
-def _load(module: Module) -> Code:
-    # LLVM keeps constants until their context goes, so each module gets one of its own.
-    with llvm.create_context() as context, _optimised(module, context) as parsed:
-        image = _shared_machine(module.target).emit_object(parsed)
-    # An engine owns its pages, and frees them when it is collected.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(module.target))
+def _load(module: Module, image: bytes, codes: Mapping[Hashable, Code]) -> Code:
+    """Bind the module's symbols and link its object file. LLVM has one table for all symbols."""
+    for symbol, meaning in module.imports.items():
+        address = codes[meaning].address("shared") if type(meaning) is SharedFunction else meaning
+        llvm.add_symbol(symbol, address)
+    # An engine owns its pages. It has to start with a module, which it would go on to compile.
+    with llvm.parse_assembly("") as empty:
+        engine = llvm.create_mcjit_compiler(empty, object_code.new_machine(module.target.triple))
+        engine.remove_module(empty)
     engine.add_object_file(llvm.ObjectFileRef.from_data(image))
     engine.finalize_object()
-    return Code(engine, module)
+    return Code(engine, module, [codes[callee] for callee in module.shared_functions])

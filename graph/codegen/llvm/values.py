@@ -61,7 +61,9 @@ def literal(number: float, type: Type) -> str:
     if not isinstance(number, int):
         raise TypeError(f"{number!r} is not of type {type}")
     if type.kind == "pointer":
-        return f"inttoptr (i64 {number} to ptr)" if number else "null"
+        if number:
+            raise TypeError("an address cannot be a constant: use Builder.imported")
+        return "null"
     half = 1 << (type.bits - 1)
     return str((number + half) % (2 * half) - half)
 
