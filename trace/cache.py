@@ -13,19 +13,20 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats, Story, message
-from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.guards.binding import MISS
 from eagertrace.tracing.record.recorder import Recorder, ignored
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.watch.arguments import signature
-from eagertrace.tracing.watch.lessons import Dynamic, Lessons
+from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import Obstacle
+from eagertrace.tracing.watch.named_sizes import Dynamic
 
 MAX_KINDS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
 MAX_GRAPHS = 64
@@ -95,8 +96,10 @@ class GraphCache:
         name: str,
         strict: bool,
         passes: Passes,
-        dynamic: Dynamic | None = None,
+        dynamic: Dynamic | None,
+        graph_class: type[Graph],
     ) -> None:
+        self.graph_class = graph_class  # The public one lies above, since it runs through a cache.
         self.function, self.passes, self.dynamic = function, passes, dynamic
         self.stats, self.story = Stats(), Story(name, strict)
         self.latest: Entry | None = None
@@ -109,7 +112,8 @@ class GraphCache:
 
     def sibling(self, function: Callable[..., Any]) -> GraphCache:
         """A cache for another way into the same code, with the same counters, story and budget."""
-        other = GraphCache(function, self.story.name, self.story.strict, self.passes, self.dynamic)
+        name, strict = self.story.name, self.story.strict
+        other = GraphCache(function, name, strict, self.passes, self.dynamic, self.graph_class)
         other.stats, other.story, other._budget = self.stats, self.story, self._budget
         return other
 
@@ -236,7 +240,7 @@ class GraphCache:
         known = lessons.count
         if any(entry.may_have_met_other_values for entry in bucket.candidates(numbers)):
             lessons.expect_other_values()
-        graph = Graph(self.story.name)
+        graph = self.graph_class(self.story.name)
         recorder = Recorder(graph, (self.function, args, kwargs), lessons, guards=True)
         with contextlib.closing(recorder):
             result = recorder.run()

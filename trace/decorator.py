@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from torch import nn
@@ -23,33 +23,45 @@ from eagertrace.tracing.reloading import follow_autoreload
 from eagertrace.tracing.traced import Traced, tracing_of
 from eagertrace.tracing.traced_module import traced_module
 from eagertrace.tracing.watch.lessons import Lessons
+from eagertrace.tracing.watch.named_sizes import Dynamic, check_form, check_parameters
 
 
-def trace(target: Any = None, *, strict: bool = False, passes: Iterable[Pass] = PASSES) -> Any:
+def trace(
+    target: Any = None,
+    *,
+    strict: bool = False,
+    passes: Iterable[Pass] = PASSES,
+    dynamic: Dynamic | None = None,
+) -> Any:
     """Make a function, a method or a module faster, and otherwise the same.
 
     The first call runs eagerly and is recorded; later calls replay an optimised graph. What cannot
     be replayed runs eagerly with one `TraceWarning`, or raises `TraceError` if `strict`.
     `passes` takes `PASSES.adding(my_rule)`, `PASSES.without("fold_batch_norm")` or any list.
+    Sizes that change are found out. `dynamic={"x": {1: "length"}}` has the first graph take any.
     """
     passes = Passes(passes)
+    decorate = functools.partial(trace, strict=strict, passes=passes, dynamic=dynamic)
     if target is None:
-        return functools.partial(trace, strict=strict, passes=passes)
+        return decorate
     target = _plain(target)
-    if isinstance(target, nn.Module):
-        return traced_module(target, strict, passes)
     if isinstance(target, classmethod | staticmethod):
-        return type(target)(trace(target.__func__, strict=strict, passes=passes))
+        return type(target)(decorate(target.__func__))
     if not callable(target):
         raise TypeError(f"trace takes a function or a module, not {type(target).__name__}.")
-    return TracedFunction(target, strict, passes)
+    if dynamic is not None:
+        check_form(dynamic)
+        check_parameters(dynamic, target)
+    if isinstance(target, nn.Module):
+        return traced_module(target, strict, passes, dynamic)
+    return TracedFunction(target, strict, passes, dynamic)
 
 
 def capture(
     target: Any,
     /,
     *args: Any,
-    dynamic: Mapping[str, Mapping[int, str]] | None = None,
+    dynamic: Dynamic | None = None,
     **kwargs: Any,
 ) -> Graph:
     """Call a function or a module once, and return the graph of that call as it was recorded.
@@ -79,9 +91,11 @@ def capture(
 
 
 class TracedFunction(Traced):
-    def __init__(self, function: Callable[..., Any], strict: bool, passes: Passes) -> None:
+    def __init__(
+        self, function: Callable[..., Any], strict: bool, passes: Passes, dynamic: Dynamic | None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._cache = GraphCache(function, _name_of(function), strict, passes)
+        self._cache = GraphCache(function, _name_of(function), strict, passes, dynamic, Graph)
         follow_autoreload(TracedFunction)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -98,7 +112,7 @@ class TracedFunction(Traced):
         except (AttributeError, KeyError):
             pass
         cache = self._cache
-        return _retrace, (cache.function, cache.story.strict, cache.passes)
+        return _retrace, (cache.function, cache.story.strict, cache.passes, cache.dynamic)
 
     def __repr__(self) -> str:
         return f"<traced {self._cache.story.name}>"
@@ -109,8 +123,8 @@ def _plain(target: Any) -> Any:
     return target if tracing is None else tracing._cache.function
 
 
-def _retrace(target: Any, strict: bool, passes: Passes) -> Any:
-    return trace(target, strict=strict, passes=passes)
+def _retrace(target: Any, strict: bool, passes: Passes, dynamic: Dynamic | None = None) -> Any:
+    return trace(target, strict=strict, passes=passes, dynamic=dynamic)
 
 
 def _name_of(target: Any) -> str:

@@ -21,16 +21,20 @@ from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, has_call_hooks
 from eagertrace.ops.symbolic import slot
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.entry import Entry
+from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.recorder import ignored
 from eagertrace.tracing.traced import TRACING, Traced, tracing_of
+from eagertrace.tracing.watch.named_sizes import Dynamic
 
 # A module has these of `Traced`, unless it has its own.
 _REPORTS = frozenset({"stats", "graph", "captured", "explain", "_repr_html_"})
 _set_class = vars(object)["__class__"].__set__
 
 
-def traced_module(module: nn.Module, strict: bool, passes: Passes) -> nn.Module:
-    cache = GraphCache(module, type(module).__name__, strict, passes)
+def traced_module(
+    module: nn.Module, strict: bool, passes: Passes, dynamic: Dynamic | None = None
+) -> nn.Module:
+    cache = GraphCache(module, type(module).__name__, strict, passes, dynamic, Graph)
     traced: nn.Module = object.__new__(_class_for(ModuleTracing(cache)))
     object.__setattr__(traced, "__dict__", module.__dict__)
     return traced
@@ -140,7 +144,7 @@ class TracedModule:
 
     def __reduce_ex__(self, protocol: object) -> Any:
         cache = self.__eagertrace__._cache
-        return traced_module, (cache.function, cache.story.strict, cache.passes)
+        return traced_module, (cache.function, cache.story.strict, cache.passes, cache.dynamic)
 
     def __copy__(self) -> Any:
         rebuild, (plain, *options) = self.__reduce_ex__(None)

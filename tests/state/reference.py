@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from eagertrace.tracing.guards.assembly import bind
 from eagertrace.tracing.guards.binding import MISS
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.watch import Watch
@@ -83,11 +84,13 @@ class Traced:
         watch = Watch(self.function, args, kwargs, tape, self.lessons)
         with tape:
             result = watch.run()
-        self.binding = watch.finish(result, list(tape.used.values()))
+        for variable in watch.notes.variables.scope.variables:  # This tape has only constants.
+            watch.notes.variables.scope.pin(variable)
+        self.binding = bind(watch, result, list(tape.used.values()))
         self.obstacle = watch.obstacle
         assert "fault" not in getattr(self.obstacle, "advice", ""), self.obstacle
         if self.binding is not None:
-            inputs, self.fixed, outputs = self.binding.take_examples()
-            self.graphs.append((self.binding, tape.runner(inputs, outputs)))
+            inputs, self.fixed, outputs, _ = self.binding.take_examples()
+            self.graphs.append((self.binding, tape.runner(inputs.values(), outputs)))
             self.stats.captures += 1
         return result

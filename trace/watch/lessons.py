@@ -1,18 +1,16 @@
 """What the earlier recordings of a function have shown to change from call to call."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 from eagertrace.tracing.watch import places
+from eagertrace.tracing.watch.named_sizes import Dynamic
 from eagertrace.tracing.watch.objects import PLAIN_CLASSES, same
 from eagertrace.tracing.watch.places import Place
 
 # For each size and then each stride of a tensor: None, or a key that those share which have always
 # been equal.
 Groups = list[Hashable]
-Dynamic = Mapping[
-    str, Mapping[int, str]
-]  # Names for the sizes that vary, by parameter and dimension.
 
 
 class Lessons:
@@ -22,7 +20,7 @@ class Lessons:
     """
 
     def __init__(self, named: Dynamic | None = None) -> None:
-        self.named = named or {}  # The sizes that the user has said vary, by parameter.
+        self.named = named or {}  # The sizes that the user has said vary.
         self.count = 0  # Of the things that have been found to vary.
         self.values_vary = False  # Integers read from tensors, and sizes that depend on values.
         self.changes: dict[int, dict[tuple[str, int], set[int]]] = {}  # By the id of the owner.

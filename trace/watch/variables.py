@@ -39,6 +39,7 @@ class Variables:
         self.places: dict[Place, Variable] = {}
         self.containers: dict[Known, Variable] = {}  # Lists that a replay reads as they then are.
         self.layouts: dict[int, TensorLayout] = {}  # Of outside tensors, by id.
+        self.named: dict[int, dict[int, str]] = {}  # The user's names for their dimensions.
         self.draws: list[Draw] = []
         self.unclaimed: list[Place] = []  # Variables that the present instruction has read.
         self.takes_all = False  # Every number that is read now is a variable.
@@ -88,20 +89,10 @@ class Variables:
         """Give a tensor from outside a variable for each size that varies."""
         shape, strides = known.metadata[3:5]
         if shape is not None and not issubclass(known.cls, torch.nn.Parameter):
-            name = _Name(known)
-            layout = self.layout_for(known.path, name, shape, strides, self._named(name, shape))
+            named = self.named.get(id(known.value), {})
+            layout = self.layout_for(known.path, _Name(known), shape, strides, named)
             if layout is not None:
                 self.layouts[id(known.value)] = layout
-
-    def _named(self, name: _Name, shape: tuple[int, ...]) -> dict[int, str]:
-        """A parameter that holds several tensors stands for all of them."""
-        named: dict[int, str] = {}
-        for key, sizes in self.lessons.named.items():
-            if str(name) == key or str(name).startswith((f"{key}[", f"{key}.")):
-                named |= {
-                    d % len(shape): n for d, n in sizes.items() if -len(shape) <= d < len(shape)
-                }
-        return named
 
     def layout_for(
         self, path: int, name: object, shape: Any, strides: Any, named: dict[int, str]

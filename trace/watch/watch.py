@@ -14,6 +14,7 @@ from eagertrace.tracing.watch import access, arguments, frames, places
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import After, Listener, Obstacle
 from eagertrace.tracing.watch.modes import current_modes
+from eagertrace.tracing.watch.named_sizes import named_inputs
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.objects import FIELDS, Refused, lookup
 
@@ -35,6 +36,9 @@ class Watch:
         self.notes = Notes(listener, lessons, guards=guards)
         self._watcher = frames.FrameWatcher(self.notes)
         self.modes = current_modes()
+        self.names = arguments.parameter_names(function, len(args))
+        named = named_inputs(lessons.named, dict(zip(self.names, args)) | kwargs)
+        self.notes.variables.named = {key: each.dims for key, each in named.items()}
         self.attempt(self._start)
 
     @property
@@ -59,7 +63,6 @@ class Watch:
     def _start(self) -> None:
         function, args, kwargs = self._call
         _check_interpreter()
-        self.names = arguments.parameter_names(function, len(args))
         self.arguments = arguments.note_arguments(self.notes, self.names, args, kwargs)
         self._call = function, self.arguments.args, self.arguments.kwargs
         is_self = isinstance(function, (torch.nn.Module, MethodType))
