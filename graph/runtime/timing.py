@@ -14,7 +14,7 @@ from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I32, I64
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
-from eagertrace.graph.codegen.partition import Region
+from eagertrace.graph.codegen.regions import Region
 from eagertrace.graph.compile import lower
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
