@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from eagertrace.graph.autodiff.limits import Refusal
-from eagertrace.graph.autodiff.plan import Gradients
+from eagertrace.graph.autodiff.with_gradients import Gradients
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import Passes, built_in, edit

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from eagertrace.graph.autodiff.joint_graph import GradientRequest
 from eagertrace.graph.autodiff.limits import Refusal
-from eagertrace.graph.autodiff.partition import Request
 from eagertrace.graph.runtime.python import Run
 from eagertrace.ops.private.torch_autograd import backward_number
 
@@ -36,8 +36,10 @@ _MOST_CREDIT = 16
 
 class Backwards:
     def __init__(self) -> None:
-        self.compiled: dict[Request, CompiledBackward] = {}
-        self.missing: dict[Request, None] = {}  # Those that have come, and are yet to be compiled.
+        self.compiled: dict[GradientRequest, CompiledBackward] = {}
+        self.missing: dict[
+            GradientRequest, None
+        ] = {}  # Those that have come, and are yet to be compiled.
         self.refusal: Refusal | None = None  # Set once detours cost more than is gained.
         self.fail: Callable[[], None] | None = None  # Raises if the running pass has failed.
         self._credit: float = _MOST_CREDIT

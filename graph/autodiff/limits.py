@@ -22,7 +22,7 @@ class Refusal(NamedTuple):
     advice: str = WHOLE_STEP
 
 
-class Refused(Exception):
+class StaysUnderAutograd(Exception):
     """Its argument is a `Refusal`."""
 
 

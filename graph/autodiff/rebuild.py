@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.autodiff.layouts import with_strides
-from eagertrace.graph.autodiff.segments import AutogradGraph, Slot, edge_of
+from eagertrace.graph.autodiff.segments import AutogradGraph, SavedSlot, edge_of
 from eagertrace.graph.autodiff.trial import Skeleton, on_any_constants, on_the_side, saving
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
@@ -153,13 +153,13 @@ class _SavedTensors:
         self.starts: dict[int, int] = {}  # By port: where a stand-in lies in its storage.
         self.in_use: set[int] | None = None  # The engine also unpacks for idle nodes of others.
 
-    def pack(self, tensor: Tensor) -> Slot:
+    def pack(self, tensor: Tensor) -> SavedSlot:
         index = next(self._indices)
         if self._recomputes or index in self._skeleton.origins:
-            return Slot(index, tensor.detach())
-        return Slot(index, self._saved.get(index))
+            return SavedSlot(index, tensor.detach())
+        return SavedSlot(index, self._saved.get(index))
 
-    def unpack(self, slot: Slot) -> Tensor:
+    def unpack(self, slot: SavedSlot) -> Tensor:
         port = self._skeleton.origins.get(slot.index)
         if slot.tensor is None or (port is not None and slot.index not in self._origins):
             raise RuntimeError(FREED)

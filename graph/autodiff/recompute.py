@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.graph.autodiff.layouts import in_channels_last, is_planar
-from eagertrace.graph.autodiff.views import is_computed_with
+from eagertrace.graph.autodiff.shared_results import is_computed_with
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType

@@ -26,7 +26,7 @@ Edge = tuple[Any, int]  # An autograd node, and which of its op's results.
 
 
 @dataclass(eq=False)
-class Slot:
+class SavedSlot:
     """A tensor that autograd has saved. Every run of one graph fills the slots in one order."""
 
     index: int
@@ -47,7 +47,7 @@ class AutogradGraph:
         self,
         sources: Sequence[Edge | None],
         results: Sequence[Tensor],
-        slots: Collection[Slot],
+        slots: Collection[SavedSlot],
         per_weight: bool,
     ) -> None:
         self._results = results  # They keep the nodes alive.
@@ -74,7 +74,7 @@ class AutogradGraph:
                     border[node][index] = self._ports[edge]
         return border
 
-    def _segment(self, number: int, hidden: list[Slot]) -> Segment:
+    def _segment(self, number: int, hidden: list[SavedSlot]) -> Segment:
         group, border = self._groups[number], self._borders[number]
         behind = collections.defaultdict[Any, int](int)
         needs: dict[int, int] = {}
@@ -139,8 +139,8 @@ def edge_of(tensor: Any) -> Edge | None:
     return None if edge[0] is None else edge  # A view that was made under `no_grad` has none.
 
 
-def _slots_of(node: Any) -> list[Slot]:
-    return [each for each in torch_autograd.packed_by(node) if isinstance(each, Slot)]
+def _slots_of(node: Any) -> list[SavedSlot]:
+    return [each for each in torch_autograd.packed_by(node) if isinstance(each, SavedSlot)]
 
 
 def _following(node: Any) -> list[Any]:

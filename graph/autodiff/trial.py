@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from eagertrace.graph.autodiff.limits import OVERWRITES, Refused
-from eagertrace.graph.autodiff.segments import AutogradGraph, Segment, Slot, edge_of
+from eagertrace.graph.autodiff.limits import OVERWRITES, StaysUnderAutograd
+from eagertrace.graph.autodiff.segments import AutogradGraph, SavedSlot, Segment, edge_of
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
 from eagertrace.graph.runtime.python import Run, generate
@@ -51,13 +51,15 @@ class Trial:
         self._sources = list(map(edge_of, self.stand_ins))
 
     def run(self) -> Skeleton:
-        slots = weakref.WeakValueDictionary[int, Slot]()  # Eager drops those that no result needs.
+        slots = weakref.WeakValueDictionary[
+            int, SavedSlot
+        ]()  # Eager drops those that no result needs.
         versions: list[int] = []
         ports = {id(tensor): port for port, tensor in enumerate(self.stand_ins)}
         whole: set[int] = set()
 
-        def pack(tensor: Tensor) -> Slot:
-            slot = slots[len(versions)] = Slot(len(versions), tensor.detach())
+        def pack(tensor: Tensor) -> SavedSlot:
+            slot = slots[len(versions)] = SavedSlot(len(versions), tensor.detach())
             versions.append(version_of(tensor))
             if id(tensor) in ports:
                 whole.add(slot.index)
@@ -67,7 +69,7 @@ class Trial:
             self.results = self._run(*self.stand_ins)
         self.saved = {index: slot.tensor for index, slot in slots.items()}
         if any(version_of(tensor) != versions[index] for index, tensor in self.saved.items()):
-            raise Refused(OVERWRITES)
+            raise StaysUnderAutograd(OVERWRITES)
         self.autograd = AutogradGraph(
             self._sources, self.results, list(slots.values()), self._per_weight
         )
@@ -105,7 +107,9 @@ def on_any_constants(graph: Graph) -> Run:
 
 
 @contextlib.contextmanager
-def saving(pack: Callable[[Tensor], Slot], unpack: Callable[[Slot], Tensor]) -> Iterator[None]:
+def saving(
+    pack: Callable[[Tensor], SavedSlot], unpack: Callable[[SavedSlot], Tensor]
+) -> Iterator[None]:
     """Have autograd save through these, and the same tensors whatever the caller's settings are."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

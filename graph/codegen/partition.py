@@ -1,4 +1,4 @@
-"""Partition a graph into regions: runs of consecutive nodes that a back end takes over as one.
+"""Partitioning a graph into regions: runs of consecutive nodes that a back end takes over as one.
 
 Native code and CUDA graphs both do it here. They differ only in which nodes they accept.
 """
@@ -32,7 +32,7 @@ class OpenRegion(Protocol):
 AnyRegion = TypeVar("AnyRegion", bound=OpenRegion)
 
 
-class Partition(NamedTuple, Generic[AnyRegion]):
+class Partitioning(NamedTuple, Generic[AnyRegion]):
     regions: dict[AnyRegion, list[Value]]  # Each with those of its values that are used after it.
     refused: dict[Node, str]  # Each with the reason.
 
@@ -49,7 +49,9 @@ def makes_views(node: Node, owners: Owners) -> bool:
     return bool(node.outputs) and node.outputs[0] in owners
 
 
-def partition(graph: Graph, owners: Owners, start: Callable[[], AnyRegion]) -> Partition[AnyRegion]:
+def partition(
+    graph: Graph, owners: Owners, start: Callable[[], AnyRegion]
+) -> Partitioning[AnyRegion]:
     """Offer each node to the open region. One that is refused moves ahead of it, or closes it."""
     positions = {node: position for position, node in enumerate(graph)}
     last_uses = _last_uses(graph, owners)
@@ -71,7 +73,7 @@ def partition(graph: Graph, owners: Owners, start: Callable[[], AnyRegion]) -> P
     if region.nodes:
         ends[region] = math.inf
     results = {each: _used_after(each.nodes, end, last_uses) for each, end in ends.items()}
-    return Partition(results, refused)
+    return Partitioning(results, refused)
 
 
 def count_reasons(refused: Mapping[Node, str]) -> collections.Counter[tuple[str, str]]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from eagertrace.eager.data import as_tensor
-from eagertrace.graph.autodiff.plan import Gradients
-from eagertrace.graph.autodiff.sources import gradient_sources
+from eagertrace.graph.autodiff.gradient_flow import gradient_sources
+from eagertrace.graph.autodiff.with_gradients import Gradients
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType

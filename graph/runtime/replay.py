@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from eagertrace.graph.autodiff.limits import Refusal, why_not_inference
-from eagertrace.graph.autodiff.plan import Gradients, WithGradients
+from eagertrace.graph.autodiff.with_gradients import Gradients, WithGradients
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import eagertrace as et
-from eagertrace.graph.autodiff.partition import Partition
+from eagertrace.graph.autodiff.joint_graph import Partition
 
 
 def dense():

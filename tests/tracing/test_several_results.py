@@ -11,8 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import eagertrace as et
-from eagertrace.graph.autodiff import nodes
-from eagertrace.graph.autodiff.partition import Partition
+from eagertrace.graph.autodiff import functions
+from eagertrace.graph.autodiff.joint_graph import Partition
 
 
 def agrees(forward, scenario, rounds=4, is_native=True):
@@ -28,7 +28,7 @@ def agrees(forward, scenario, rounds=4, is_native=True):
             x = torch.randn(5, 6, dtype=torch.float64, requires_grad=True)
             with pytest.MonkeyPatch.context() as patch:
                 if is_native and turn == rounds - 1:
-                    patch.setattr(nodes, "RebuiltGraph", None)
+                    patch.setattr(functions, "RebuiltGraph", None)
                 seen.append((scenario(function, x), x.grad, [w.grad for w in net.parameters()]))
         outcomes.append(seen)
     assert_close(*outcomes)

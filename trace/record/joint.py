@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagertrace.graph.autodiff.joint_graph import BackwardPass, GradientRequest, Joint
 from eagertrace.graph.autodiff.layouts import Layout, strides_in
-from eagertrace.graph.autodiff.limits import Refusal, Refused
-from eagertrace.graph.autodiff.partition import BackwardPass, Joint, Request
+from eagertrace.graph.autodiff.limits import Refusal, StaysUnderAutograd
 from eagertrace.graph.autodiff.segments import Edge
 from eagertrace.graph.autodiff.trial import Skeleton, Trial, on_the_side
 from eagertrace.graph.ir.graph import Graph
@@ -26,13 +26,13 @@ from eagertrace.tracing.watch.lessons import Lessons
 
 
 def differentiate(
-    graph: Graph, inputs: Sequence[Any], per_weight: bool, requests: Collection[Request]
+    graph: Graph, inputs: Sequence[Any], per_weight: bool, requests: Collection[GradientRequest]
 ) -> Joint:
     """The joint graph. Making it changes nothing."""
     if any(isinstance(node.args.get("expected"), list) for node in graph):
-        raise Refused(Refusal("Python reads a list from one of its tensors"))
+        raise StaysUnderAutograd(Refusal("Python reads a list from one of its tensors"))
     if any(value.is_number and value.uses for value in graph.inputs):
-        raise Refused(Refusal("it takes numbers that vary"))
+        raise StaysUnderAutograd(Refusal("it takes numbers that vary"))
     trial = Trial(graph, inputs, per_weight)
 
     @ignored  # A graph reads no Python state.
@@ -50,19 +50,23 @@ def differentiate(
     with contextlib.closing(recorder), on_the_side():
         joint = recorder.run()
         if recorder.watch.obstacle is not None:
-            raise Refused(Refusal(f"in its backward, {recorder.watch.obstacle.reason}"))
+            raise StaysUnderAutograd(Refusal(f"in its backward, {recorder.watch.obstacle.reason}"))
         recorder.uninitialised.settle_all()
         joint = joint._replace(sources=_declare_sources(graph, trial, recorder.tape))
     if not all(is_autograd_node(type(node)) for node in trial.autograd.nodes):
-        raise Refused(Refusal("one of its ops has a backward that is written in Python"))
+        raise StaysUnderAutograd(Refusal("one of its ops has a backward that is written in Python"))
     _use_declared_ops(joint)
     for node in joint.graph:
         if node.op.kind is not VIEW and any(value.base is not None for value in node.outputs):
-            raise Refused(Refusal(f"{node.op.name} shares memory other than as a plain view"))
+            raise StaysUnderAutograd(
+                Refusal(f"{node.op.name} shares memory other than as a plain view")
+            )
     return joint
 
 
-def _backward(trial: Trial, skeleton: Skeleton, request: Request, tape: Tape) -> BackwardPass:
+def _backward(
+    trial: Trial, skeleton: Skeleton, request: GradientRequest, tape: Tape
+) -> BackwardPass:
     segment, autograd = skeleton.segments[request.segment], trial.autograd
     entries = zip(segment.entries, request.layouts)
     seeds = {port: _seed(autograd.edges[port], each) for port, each in entries if each is not None}

@@ -23,7 +23,7 @@ from eagertrace.ops.private import torch_autograd, torch_catalog, torch_modes, t
 from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.ops.variables.expressions import Expr, Variable
-from eagertrace.tracing.record import gradients, optimizers
+from eagertrace.tracing.record import optimizers, second_formulas
 from eagertrace.tracing.record.autocast import AutocastReach, has_effect
 from eagertrace.tracing.record.bypass import Bypass
 from eagertrace.tracing.record.casts import CastFinder
@@ -44,7 +44,7 @@ from eagertrace.tracing.watch.watch import Watch
 
 aten = torch.ops.aten
 # Frames that the watcher of Python state skips, with all that they call.
-IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *gradients.HOOKS}
+IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *second_formulas.HOOKS}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
 _GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
@@ -79,7 +79,7 @@ class Recorder(torch_ops.DispatchMode):
         self.bypass = Bypass(self.tape, self.history, self.uninitialised, self.then)
         self.casts = CastFinder(self.tape, self.history)
         self.reach = AutocastReach()
-        self.second_formulas = gradients.SecondFormulas(self)
+        self.second_formulas = second_formulas.SecondFormulas(self)
         self.stands_in = guards  # For later calls. A graph that is only captured does not.
         self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.
         self.paused = 0

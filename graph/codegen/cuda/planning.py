@@ -18,7 +18,7 @@ from eagertrace.graph.codegen.partition import (
 )
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.runtime.cuda.segment import Passing, Segment
+from eagertrace.graph.runtime.cuda.segment import CudaSegment, Passing
 from eagertrace.ops.registry import POINTWISE, compiled_op, holds, leaves, map_leaves
 
 ACCELERATOR = "cuda"
@@ -145,7 +145,7 @@ def _replace(
         writes=tuple(name for name, value in zip(args, inner.inputs) if value.is_written),
         random=any(node.is_random for node in region.nodes),
     )
-    op.kernel = segment = Segment(inner, passing, region.device)
+    op.kernel = segment = CudaSegment(inner, passing, region.device)
     node = collapse(graph, region.nodes, op, args, results)
     node.note = f"{len(region.nodes)} nodes; {segment}"
     graph.log.append(f"CUDA graph: {node.note}")

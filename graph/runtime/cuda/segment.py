@@ -29,7 +29,7 @@ class Passing(enum.Enum):
     UPLOADED = "uploaded from the host"
 
 
-class Segment:
+class CudaSegment:
     def __init__(self, graph: Graph, passing: list[Passing], device: torch.device) -> None:
         self.graph, self.passing, self.device = graph, passing, device
         self.plain = generate(graph, autograd=False)
@@ -87,7 +87,7 @@ class Segment:
 class _Captured:
     """One CUDA graph, and the buffers that stand for the tensors that differ between calls."""
 
-    def __init__(self, segment: Segment, tensors: Tensors) -> None:
+    def __init__(self, segment: CudaSegment, tensors: Tensors) -> None:
         gpu, inputs = devices.get(segment.device), segment.graph.inputs
         places = {how: [n for n, h in enumerate(segment.passing) if h is how] for how in Passing}
         self.live = places[Passing.LIVE]

@@ -22,7 +22,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 _EXACT = (ops.add, ops.sub, ops.mul, ops.neg, ops.relu, ops.clone)
 
 
-class Request(NamedTuple):
+class GradientRequest(NamedTuple):
     """What a backward pass has asked of one segment."""
 
     segment: int
@@ -47,11 +47,11 @@ class Joint(NamedTuple):
     forward: list[Node]
     results: list[Value]
     saved: dict[int, Value]  # By slot.
-    passes: dict[Request, BackwardPass]
+    passes: dict[GradientRequest, BackwardPass]
 
 
-# Takes a graph, its inputs, `per_weight`, and the requests. It may raise `Refused`.
-Differentiate = Callable[[Graph, Sequence[Any], bool, Collection[Request]], Joint]
+# Takes a graph, its inputs, `per_weight`, and the requests. It may raise `StaysUnderAutograd`.
+Differentiate = Callable[[Graph, Sequence[Any], bool, Collection[GradientRequest]], Joint]
 
 
 class Partition:
@@ -91,7 +91,7 @@ class Partition:
         positions = {value: position for position, value in enumerate(self.handed)}
         return [[positions[value] for value in held] for held in self._held]
 
-    def backward(self, request: Request) -> Graph:
+    def backward(self, request: GradientRequest) -> Graph:
         """It takes the seeds, the numbers, the segment's origins, and what the segment holds."""
         seeds, gradients, nodes = self.joint.passes[request]
         origins = [self._visible[port] for port in self.joint.skeleton.origins_of(request.segment)]

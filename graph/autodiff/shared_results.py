@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Collection
 
-from eagertrace.graph.autodiff.limits import OVERLAPPING, Refused
+from eagertrace.graph.autodiff.limits import OVERLAPPING, StaysUnderAutograd
 from eagertrace.graph.autodiff.subgraphs import Subgraphs
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
@@ -42,13 +42,13 @@ def _stems(results: list[Value], live: set[Value]) -> list[Value]:
     depth = 1 if is_outside else len(common)
     branches = [path[depth:] for path in paths]
     if not common or any(value.node.op.kind is not VIEW for each in branches for value in each):
-        raise Refused(OVERLAPPING)
+        raise StaysUnderAutograd(OVERLAPPING)
     if not any(is_computed_with(x) for x in results if x in live and x not in common[:depth]):
         return [] if is_outside else common[-1:]
     # The pieces of one `split` have no element in common, so they may as well be strangers.
     pieces = {branch[0] for branch in branches if branch}
     if is_outside or len(pieces) < len(results) or len({piece.node for piece in pieces}) > 1:
-        raise Refused(OVERLAPPING)
+        raise StaysUnderAutograd(OVERLAPPING)
     return results
 
 

@@ -10,14 +10,19 @@ import torch
 
 from eagertrace.graph.autodiff import limits
 from eagertrace.graph.autodiff.backwards import DIFFERENTIATED, CompiledBackward
-from eagertrace.graph.autodiff.limits import Refusal, Refused
-from eagertrace.graph.autodiff.nodes import Differentiable
-from eagertrace.graph.autodiff.partition import Differentiate, Partition, Request, result_memories
+from eagertrace.graph.autodiff.functions import Differentiable
+from eagertrace.graph.autodiff.handover import Handover
+from eagertrace.graph.autodiff.joint_graph import (
+    Differentiate,
+    GradientRequest,
+    Partition,
+    result_memories,
+)
+from eagertrace.graph.autodiff.limits import Refusal, StaysUnderAutograd
 from eagertrace.graph.autodiff.rebuild import Rerun
 from eagertrace.graph.autodiff.recompute import plan_recomputation
+from eagertrace.graph.autodiff.shared_results import without_shared_results
 from eagertrace.graph.autodiff.trial import Trial, on_the_side
-from eagertrace.graph.autodiff.views import without_shared_results
-from eagertrace.graph.autodiff.wiring import Handover
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.passes.dead_code import remove_dead_code
@@ -93,7 +98,7 @@ class WithGradients:
         try:
             with compiling(self._graph.name):
                 return self._successor(earlier, inputs)
-        except Refused as refused:
+        except StaysUnderAutograd as refused:
             self._use_torch_ops(*refused.args)
             if not limits.is_minor(self._graph):
                 self._gradients.slowed(*refused.args)
@@ -111,9 +116,9 @@ class WithGradients:
     def _successor(self, earlier: Differentiable | None, inputs: Sequence[Any]) -> Differentiable:
         gradients = self._gradients
         if refusal := earlier.backwards.refusal if earlier else limits.why_not_hidden(self._graph):
-            raise Refused(refusal)
+            raise StaysUnderAutograd(refusal)
         if any(gradients.followed_by):
-            raise Refused(DIFFERENTIATED.refusal)
+            raise StaysUnderAutograd(DIFFERENTIATED.refusal)
         graph, views = without_shared_results(self._graph, gradients.differentiable)
         self._views = None if views is None else generate(views, autograd=True)
         is_hooked = have_hooks(value.data for value in graph.constants)
@@ -122,9 +127,9 @@ class WithGradients:
         if self.why_not_inference is None:
             return self._inferring(graph, inputs)
         if gradients.differentiate is None:
-            raise Refused(self.why_not_inference)
+            raise StaysUnderAutograd(self.why_not_inference)
         if refusal := limits.why_not_native(graph):
-            raise Refused(refusal)
+            raise StaysUnderAutograd(refusal)
         if earlier and is_hooked and not earlier.skeleton.per_weight:
             earlier = None  # Its requests were for other segments.
         per_weight = earlier.skeleton.per_weight if earlier else is_hooked
@@ -164,7 +169,7 @@ class WithGradients:
             graph, skeleton, lambda *inputs: forward.run(*inputs, *weights), rerun, handovers
         )
 
-    def _backward(self, partition: Partition, request: Request) -> CompiledBackward:
+    def _backward(self, partition: Partition, request: GradientRequest) -> CompiledBackward:
         # One that fails leaves the work to torch's ops, which raise in their own words.
         options = Options(self._options.passes, failed=lambda error: None)
         backward = Compiled(partition.backward(request), options)
@@ -180,9 +185,9 @@ def _is_outdated(function: Differentiable) -> bool:
     return not function.skeleton.per_weight and have_hooks(function.weights)
 
 
-def _requests(function: Differentiable) -> list[Request]:
+def _requests(function: Differentiable) -> list[GradientRequest]:
     requests = list(function.backwards.missing)
     segments = [request.segment for request in (*requests, *function.backwards.compiled)]
     if max(collections.Counter(segments).values(), default=0) > _MOST_REQUESTS:
-        raise Refused(_TOO_VARIED)
+        raise StaysUnderAutograd(_TOO_VARIED)
     return requests

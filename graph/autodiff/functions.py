@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.autodiff.backwards import CHANGED, DIFFERENTIATED, UNUSUAL, Backwards, Detour
+from eagertrace.graph.autodiff.handover import Handover, Wiring, union
+from eagertrace.graph.autodiff.joint_graph import GradientRequest
 from eagertrace.graph.autodiff.layouts import made_dense
-from eagertrace.graph.autodiff.partition import Request
 from eagertrace.graph.autodiff.rebuild import (
     FREED,
     Origin,
@@ -25,7 +26,6 @@ from eagertrace.graph.autodiff.rebuild import (
 from eagertrace.graph.autodiff.recompute import passing_sources, results_to_compare
 from eagertrace.graph.autodiff.segments import accumulated
 from eagertrace.graph.autodiff.trial import Skeleton
-from eagertrace.graph.autodiff.wiring import Handover, Wiring, union
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.runtime.python import Run
 from eagertrace.ops.private import torch_autograd, torch_modes
@@ -208,7 +208,7 @@ class _Part:
         if len(unwanted) == len(self.wiring.segment.exits) or all(x is None for x in seeds):
             return {}
         if detour is None:
-            request = Request(self.wiring.number, tuple(layouts), unwanted)
+            request = GradientRequest(self.wiring.number, tuple(layouts), unwanted)
             if (compiled := backwards.compiled.get(request)) is None:
                 backwards.missing[request] = None
                 return self._as_in_eager(node, seeds, unwanted)
