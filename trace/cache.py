@@ -113,13 +113,16 @@ class GraphCache:
     def sibling(self, function: Callable[..., Any]) -> GraphCache:
         """A cache for another way into the same code, with the same counters, story and budget."""
         name, strict = self.story.name, self.story.strict
-        other = GraphCache(function, name, strict, self.passes, self.dynamic, self.graph_class)
+        other = type(self)(function, name, strict, self.passes, self.dynamic, self.graph_class)
         other.stats, other.story, other._budget = self.stats, self.story, self._budget
         return other
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or FX[IS_FX_TRACING] or self._must_run_plainly():
             return self.function(*args, **kwargs)
+        if self._skip:
+            self._skip -= 1
+            return self._eager(args, kwargs)
         tried = self._hot
         for entry in tried:
             result = entry.binding.replay(entry.run, args, kwargs)
@@ -132,20 +135,19 @@ class GraphCache:
 
     @ignored
     def _must_run_plainly(self) -> bool:
-        if self._skip:
-            self._skip -= 1
-        elif not _disabled and not is_transformed():
+        if not _disabled and not is_transformed():
             return False
-        elif active_recorder() is not None:
+        if active_recorder() is not None:
             return True  # Its ops become part of the outer function's graph.
-        elif not _disabled:
+        if not _disabled:
             self.story.give_up(_TRANSFORMED)
         self.stats.eager_calls += 1
         return True
 
     def _miss(self, tried: tuple[Entry, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._buckets and os.environ.get("EAGERTRACE_DISABLE", "0") not in ("", "0"):
-            return self._eager(args, kwargs)
+            self.stats.eager_calls += 1
+            return self.function(*args, **kwargs)
         kind, numbers = signature(args, kwargs)
         bucket = _recently_used(self._buckets, kind, Bucket)
         for entry in bucket.candidates(numbers):
@@ -183,6 +185,12 @@ class GraphCache:
         self.stats.eager_calls += 1
         return self.function(*args, **kwargs)
 
+    def _record(self, recorder: Recorder) -> Any:
+        return recorder.run()
+
+    def _give_up(self, obstacle: Obstacle) -> None:
+        self.story.give_up(obstacle)
+
     def _may_capture(
         self, bucket: Bucket, numbers: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
@@ -198,7 +206,7 @@ class GraphCache:
             # Trying a graph can cost most of a call, so those that mostly fail are dropped.
             self._drop([entry for entry in own if entry.hits <= entry.failures])
             attempts.give_up()
-            self.story.give_up(obstacle)
+            self._give_up(obstacle)
             return False
         if self._budget.has_credit:
             return True
@@ -209,7 +217,7 @@ class GraphCache:
             return True
         if self.stats.captures and not self._has_told_of_changes:
             self._has_told_of_changes = not self.story.strict
-            self.story.give_up(self._too_many_kinds(bucket, args, kwargs))
+            self._give_up(self._too_many_kinds(bucket, args, kwargs))
         return False
 
     def _too_many_kinds(
@@ -243,7 +251,7 @@ class GraphCache:
         graph = self.graph_class(self.story.name)
         recorder = Recorder(graph, (self.function, args, kwargs), lessons, guards=True)
         with contextlib.closing(recorder):
-            result = recorder.run()
+            result = self._record(recorder)
             used = lessons.count
             recording = finish(recorder, result, standalone=False)
             obstacle = recorder.watch.obstacle
@@ -268,7 +276,7 @@ class GraphCache:
             self.story.tell(message(self.story.name, obstacle, "ran eagerly once"))
         else:
             attempts.give_up()
-            self.story.give_up(obstacle)
+            self._give_up(obstacle)
 
     def _replay_edited(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call that was recorded ran without the user's passes. If it is safe, repeat it."""

@@ -14,9 +14,9 @@ from torch import nn
 from eagertrace.graph.passes.pipeline import PASSES, Passes
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.tracing import flags
-from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
+from eagertrace.tracing.parts.caches import Whole
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.reloading import follow_autoreload
@@ -95,7 +95,7 @@ class TracedFunction(Traced):
         self, function: Callable[..., Any], strict: bool, passes: Passes, dynamic: Dynamic | None
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._cache = GraphCache(function, _name_of(function), strict, passes, dynamic, Graph)
+        self._cache = Whole(function, _name_of(function), strict, passes, dynamic, Graph)
         follow_autoreload(TracedFunction)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -16,16 +16,23 @@ class TraceError(RuntimeError):
 
 
 class Stats:
-    """Live counters. Each call that returns adds one to exactly one of them."""
+    """Live counters. Each call that returns adds one to exactly one of the first three.
 
-    __slots__ = ("captures", "eager_calls", "replays")
+    `part_replays` counts the replays of parts, within calls that count as `eager_calls`.
+    """
+
+    __slots__ = ("captures", "eager_calls", "part_replays", "replays")
 
     def __init__(self) -> None:
-        self.captures = self.replays = self.eager_calls = 0
+        self.captures = self.replays = self.eager_calls = self.part_replays = 0
 
     def __repr__(self) -> str:
         counts = f"captures={self.captures}, replays={self.replays}, eager_calls={self.eager_calls}"
-        return f"Stats({counts})"
+        parts = f", part_replays={self.part_replays}" if self.part_replays else ""
+        return f"Stats({counts}{parts})"
+
+    def summary(self) -> str:
+        return f"{self.captures} captured, {self.replays} replayed, {self.eager_calls} eager"
 
 
 def message(name: str, obstacle: Obstacle, outcome: str = "runs eagerly") -> str:
@@ -40,6 +47,8 @@ class Story:
     def __init__(self, name: str, strict: bool) -> None:
         self.name, self.strict = printable(name), strict
         self.events = collections.deque[str](maxlen=MAX_EVENTS)
+        self.is_quiet = False  # Only `explain()` tells of it.
+        self.reason = ""  # The latest warning.
         self._warned = collections.deque[object](maxlen=MAX_EVENTS)
 
     def tell(self, event: str) -> None:
@@ -64,6 +73,9 @@ class Story:
         cause = obstacle.where or obstacle.reason
         if cause not in self._warned:
             self._warned.append(cause)
-            self.tell(text := message(self.name, obstacle, outcome))
+            self.reason = text = message(self.name, obstacle, outcome)
+            self.tell(text)
+            if self.is_quiet:
+                return
             file, line = obstacle.where or user_line() or ("<unknown>", 0)
             warnings.warn_explicit(text, TraceWarning, cell_name(file) or file, line)

@@ -5,12 +5,19 @@ import linecache
 import os
 import sys
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 
 from eagertrace.graph.ir.printer import location, printable
 
 Line = tuple[str, int]
 _STANDARD = (os.path.dirname(os.__file__), "<frozen")
+STUB_MARK = "eagertrace: diverted"  # The first constant of a stub of parts/diversions.py.
+
+
+def own_code(code: CodeType) -> CodeType:
+    """The code that a stub stands for. Any other stands for itself."""
+    constants = code.co_consts
+    return constants[1] if constants and constants[0] is STUB_MARK else code
 
 
 def user_line(start: FrameType | None = None, *, until: str | None = None) -> Line | None:

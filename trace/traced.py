@@ -7,10 +7,10 @@ import types
 from typing import Any, cast
 
 from eagertrace.graph.ir.printer import location, printable
-from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats
 from eagertrace.tracing.graph import Graph
+from eagertrace.tracing.parts.caches import Whole
 
 # A traced module's class keeps its `Traced` under this name, which no module has a use for.
 TRACING = "__eagertrace__"
@@ -19,7 +19,7 @@ TRACING = "__eagertrace__"
 class Traced:
     """What traced functions and traced modules have in common."""
 
-    _cache: GraphCache
+    _cache: Whole
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._cache.call(args, kwargs)
@@ -59,11 +59,10 @@ class Traced:
         cache, stats = self._cache, self.stats
         code = getattr(inspect.unwrap(cache.function), "__code__", None)
         place = f" ({printable(location((code.co_filename, code.co_firstlineno)))})" if code else ""
-        counts = f"{stats.captures} captured, {stats.replays} replayed, {stats.eager_calls} eager"
-        parts = [f"{cache.story.name}{place}: {counts}.", *cache.story.events]
+        lines = [f"{cache.story.name}{place}: {stats.summary()}.", *cache.story.events]
         if (entry := self._latest) is not None:
-            parts.append(_about(entry))
-        return Text("\n".join(parts))
+            lines.append(_about(entry))
+        return Text("\n".join([*lines, *cache.parts.explain()]))
 
 
 class Text(str):

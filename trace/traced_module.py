@@ -19,9 +19,9 @@ from torch.compiler import is_dynamo_compiling
 from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, has_call_hooks
 from eagertrace.ops.symbolic import slot
-from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.graph import Graph
+from eagertrace.tracing.parts.caches import Whole
 from eagertrace.tracing.record.recorder import ignored
 from eagertrace.tracing.traced import TRACING, Traced, tracing_of
 from eagertrace.tracing.watch.named_sizes import Dynamic
@@ -34,7 +34,7 @@ _set_class = vars(object)["__class__"].__set__
 def traced_module(
     module: nn.Module, strict: bool, passes: Passes, dynamic: Dynamic | None = None
 ) -> nn.Module:
-    cache = GraphCache(module, type(module).__name__, strict, passes, dynamic, Graph)
+    cache = Whole(module, type(module).__name__, strict, passes, dynamic, Graph)
     traced: nn.Module = object.__new__(_class_for(ModuleTracing(cache)))
     object.__setattr__(traced, "__dict__", module.__dict__)
     return traced
@@ -43,10 +43,10 @@ def traced_module(
 class ModuleTracing(Traced):
     """The graphs of a module's calls, and those of its `forward`, under one set of counters."""
 
-    def __init__(self, cache: GraphCache) -> None:
+    def __init__(self, cache: Whole) -> None:
         self._cache = self.last_used = cache
         self.plain: Any = cache.function
-        self._forward: GraphCache | None = None
+        self._forward: Whole | None = None
 
     @property
     def _latest(self) -> Entry | None:

@@ -73,6 +73,13 @@ def local_count(code: CodeType) -> int:
     return len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
 
 
+def locals_of(frame: FrameType) -> list[Any]:
+    """By position, with None for one that is not set. `f_locals` would write to the cells."""
+    first = frame_word(frame) + LOCALS_OFFSET
+    words = range(first, first + frame.f_code.co_nlocals)
+    return [None if WORDS[word] == NULL else OBJECTS[word] for word in words]
+
+
 # Bytecode
 
 _JUMPS = frozenset(dis.hasjrel)

@@ -13,6 +13,13 @@ FunctionBase = _C._FunctionBase
 VariableBase = _C._LegacyVariableBase
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_ENTRY: Any = torch.nn.Module._wrapped_call_impl  # It is `__call__`, and calls that.
+# What lies between the call of a module and its `forward`.
+MODULE_PLUMBING = [
+    MODULE_ENTRY.__code__,
+    MODULE_CALL,
+    *filter(inspect.iscode, MODULE_CALL.co_consts),
+]
 # It runs whenever a hook of `register_backward_hook` is put on a result.
 OLD_BACKWARD_HOOK = torch.nn.Module._maybe_warn_non_full_backward_hook
 GRAD_NAMES = ("grad", "_grad")
@@ -88,6 +95,11 @@ def housekeeping_code() -> list[Any]:
         functions += [guard.GenerationTracker.tag, guard.ExactWeakKeyDictionary.__setitem__]
     codes = [function.__code__ for function in functions]
     return codes + [each for code in codes for each in code.co_consts if inspect.iscode(each)]
+
+
+def starts_compiler(code: Any) -> bool:
+    """Whether this is what `torch.compile` has made of a function."""
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
 def tensor_functions() -> list[Any]:

@@ -84,6 +84,7 @@ class Recorder(torch_ops.DispatchMode):
         self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.
         self.paused = 0
         self.inference: set[bool] = set()  # Whether the ops ran in inference mode.
+        self.on_step_aside: Callable[[], None] = lambda: None  # The rest of the call is Python.
         self._reads_data = False
         self._running = 0  # Ops, one inside the other.
         self._backward = torch_autograd.backward_number()
@@ -138,6 +139,9 @@ class Recorder(torch_ops.DispatchMode):
         if self._running or torch_autograd.backward_number() != self._backward:
             return False  # Torch would put the mode back.
         torch_ops.remove_mode(self)
+        if symbolic.slot.recorder is self:
+            symbolic.slot.recorder = None
+            self.on_step_aside()
         return True
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
+from eagertrace.tracing.sources import own_code
 from eagertrace.tracing.watch.objects import (
     ABSENT,
     class_dict,
@@ -134,7 +135,7 @@ def cell(holder: types.CellType, _: Any) -> Any:
 
 
 def definition(function: types.FunctionType, _: Any) -> tuple[Any, ...]:
-    return function.__code__, function.__defaults__, function.__kwdefaults__
+    return own_code(function.__code__), function.__defaults__, function.__kwdefaults__
 
 
 def inherited(cls: type, key: tuple[type, str]) -> Any:
