@@ -130,10 +130,22 @@ def _others():
     yield "reflected", lambda x: aten.reflection_pad1d(x, [2, 1]), [row]
 
 
+def _templates():
+    def convolve(x, weight):
+        return F.conv2d(x, weight, padding=1, groups=x.shape[1] // weight.shape[1])
+
+    yield "convolution", convolve, [floats(1, 32, 16, 16), floats(32, 32, 3, 3)]
+    yield "depthwise", convolve, [floats(1, 16, 8, 8), floats(16, 1, 3, 3)]
+    yield "deep_product", torch.mm, [floats(8, 2048), floats(2048, 16)]
+    yield "many_keys", F.scaled_dot_product_attention, [floats(1, 1, n, 16) for n in (9, 400, 400)]
+    yield "pooling", lambda x: F.avg_pool2d(x, 3), [floats(1, 16, 9, 9)]
+
+
 def cases():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        found = {name: (function, args) for name, function, args in [*_declared(), *_others()]}
+        plain = *_declared(), *_others(), *_templates()
+        found = {name: (function, args) for name, function, args in plain}
         for name, function, args in _differentiated():
             seed = torch.randn_like(function(*args))
             found[f"{name}_backward"] = with_gradient(function), [seed, *args]
