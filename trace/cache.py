@@ -23,6 +23,7 @@ from eagertrace.tracing.explain import Stats, Story, message
 from eagertrace.tracing.guards.binding import MISS
 from eagertrace.tracing.record.recorder import Recorder, ignored
 from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.replaced import ReplacedWeights
 from eagertrace.tracing.watch.arguments import signature
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import Obstacle
@@ -106,6 +107,7 @@ class GraphCache:
         self._hot: tuple[Entry, ...] = ()  # Tried first. There is nothing more to count for them.
         self._buckets: dict[Hashable, Bucket] = {}
         self._lessons = Lessons(dynamic)
+        self._replaced = ReplacedWeights()
         self._budget = Budget(self.stats)
         self._has_told_of_changes = False
         self._skip = 0  # Calls to run eagerly without a look.
@@ -169,6 +171,7 @@ class GraphCache:
         if entry.hits == 1:
             for attempts in (bucket.obstacles, bucket.attempts(entry.numbers)):
                 attempts.wasted = attempts.wait = 0
+            self._replaced.collect()
         if not entry.has_earned and entry.hits >= self._budget.price_of_compiling:
             entry.has_earned = True
             entry.plan.set_compiled(True)
@@ -299,7 +302,7 @@ class GraphCache:
         outdated = [
             each for each in bucket.entries if not each.hits and each.lessons < entry.lessons
         ]
-        self._drop([*own[: 1 - MAX_VARIANTS], *outdated])
+        self._drop([*own[: 1 - MAX_VARIANTS], *outdated, *self._replaced.orphans(self.entries)])
         bucket.entries = [*bucket.entries, entry]
         self._drop(self.entries[:-MAX_GRAPHS])
         if self.stats.captures:
@@ -317,6 +320,7 @@ class GraphCache:
     def _forget(self, entry: Entry, _: object) -> None:
         """The model that this graph served has died, and its weights should go with it."""
         self._drop([entry])
+        self._replaced.has_garbage = True
         if self.latest is entry:
             self.latest = None
 

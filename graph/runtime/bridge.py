@@ -108,6 +108,9 @@ def _emit_enter(b: Builder, table: Register) -> None:
             get = b.imported(f"get_{getter}_data", getters[getter])
             with b.when(b.call(get, [handle, slots + i], I32) != 0):
                 b.ret(_python(b, "PyErr_NoMemory"))
+            if kind == READ:
+                with b.when(slots[i] == 0):  # Its memory was released, as a sharded weight's is.
+                    b.ret(_python(b, "PyErr_NoMemory"))
     with b.loop(count - 1) as i, b.when(table[1 + i] == NUMBER):
         slots[i] = _python(b, "PyFloat_AsDouble", arguments[1 + i], returns=F64).bitcast(I64)
     thread = b.variable(0)

@@ -17,6 +17,7 @@ from eagertrace.ops.variables.scope import Condition
 from eagertrace.tracing.guards import differences, fast_checks
 from eagertrace.tracing.guards.numbers import ComputedInput, NumberWriter
 from eagertrace.tracing.guards.source import ReplaySource, unless
+from eagertrace.tracing.watch.places import Place
 
 MISS: Any = object()  # What a replay returns when it does not apply. Nothing has happened then.
 Replayer = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -62,6 +63,10 @@ class Binding:
         """Have this called when a model dies without which there can be no replay."""
         alive = [model for each in self._models if (model := each()) is not None]
         self._models = [weakref.ref(model, callback) for model in alive]
+
+    @property
+    def pinned_places(self) -> list[Place]:
+        return self._source.plan.pinned_places
 
     def take_examples(self) -> Examples:
         """Only once, so that they are not kept alive."""
