@@ -2,7 +2,10 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
+
+from eagertrace.ops.warning import TraceWarning
 
 STAGES = ("recorded", "optimized", "regions", "loops", "program", "llvm")
 
@@ -12,6 +15,7 @@ def show(stage: str, text: Callable[[], object]) -> None:
     wanted = os.environ.get("EAGERTRACE_PRINT", "").replace(",", " ").split()
     if unknown := set(wanted) - {"all", *STAGES}:
         known = ", ".join(STAGES)
-        raise ValueError(f"EAGERTRACE_PRINT takes all, or some of {known}; not {min(unknown)!r}.")
+        message = f"EAGERTRACE_PRINT takes all, or some of {known}; not {min(unknown)!r}."
+        warnings.warn(message, TraceWarning, stacklevel=1)  # The same place, so it shows once.
     if stage in wanted or "all" in wanted:
         print(f"# {stage}\n{text()}\n", file=sys.stderr)

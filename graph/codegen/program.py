@@ -94,8 +94,9 @@ class Program:
                 + (symbols[addend] if isinstance(addend, Kernel) else f"{addend!s:.40}")
                 for slot, addend in arguments
             ]
+            most = threads if isinstance(threads, Expr) else max(threads, 1)
             lines += ["barrier"] * waits
-            lines.append(f"{symbols[kernel]}({', '.join(words)})  # threads: {threads!s:.40}")
+            lines.append(f"{symbols[kernel]}({', '.join(words)})  # threads: {most!s:.40}")
         return "\n".join(lines)
 
 

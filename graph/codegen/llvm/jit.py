@@ -115,12 +115,18 @@ def compile_all(
             require(spec, define)
         if modules:
             texts = [str(module) for module in modules.values()]
-            show("llvm", lambda: "\n\n".join(texts))
+            show("llvm", lambda: "\n\n".join(map(_titled, modules, texts)))
             images = object_code.object_code(texts, isa)
             with signals_deferred():
                 for (spec, module), image in zip(modules.items(), images):
                     codes[spec] = _compiled[spec, isa] = _load(module, image, codes)
     return codes
+
+
+def _titled(spec: Hashable, text: str) -> str:
+    """A module's text, under a comment that names the function which wrote it."""
+    emit = getattr(spec, "emit", None)
+    return f"; {emit.__module__}.{emit.__qualname__}\n{text}" if emit else text
 
 
 def assembly(module: Module) -> str:

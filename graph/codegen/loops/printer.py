@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from eagertrace.graph.codegen.loops.fusion import Group, Loop
+from eagertrace.graph.codegen.loops.nests import Instruction
 from eagertrace.graph.codegen.loops.statements import Access, Buffer, Storage
+from eagertrace.graph.codegen.loops.steps import loaded_buffers, pruned
 
 _Names = dict[Buffer, int]
 
@@ -13,29 +15,32 @@ _Names = dict[Buffer, int]
 def loops_text(groups: Sequence[Group]) -> str:
     """An access reads `arena2[offset, size:stride, ...]`, with the outermost axis first."""
     names: _Names = collections.defaultdict(itertools.count().__next__)
-    return "\n".join(line for group in groups for line in _group_lines(group, names))
+    loaded, lines = loaded_buffers(groups), []
+    for group in groups:
+        lines.append(_heading(group))
+        for loop in [group] if isinstance(group, Loop) else group.loops:
+            lines += _body(pruned(loop, loaded), names)
+    return "\n".join(lines)
 
 
-def _group_lines(group: Group, names: _Names) -> Iterator[str]:
-    nodes = ", ".join(node.name for node in group.nodes if node is not None)
+def _heading(group: Group) -> str:
+    nodes = ", ".join(dict.fromkeys(node.name for node in group.nodes if node is not None))
     if isinstance(group, Loop):
         reduced = f", reducing {group.depth}" if group.is_reduction else ""
-        yield f"loop over {group.total}{reduced}:  # {nodes}"
-        yield from _body(group, names)
-        return
+        return f"loop over {group.total}{reduced}:  # {nodes}"
     kernels = ", ".join(step.kernel.name for step in group.template.steps)
-    yield f"{kernels}{', then for each result:' if group.loops else ''}  # {nodes}"
-    for loop in group.loops:
-        yield from _body(loop, names)
+    epilogue = ", then for each result:" if group.loops else ""
+    return f"{kernels}{epilogue}  # {nodes}"
 
 
-def _body(loop: Loop, names: _Names) -> Iterator[str]:
-    for number, (primitive, _, operands, access) in enumerate(loop.instructions):
-        arguments = [f"v{operand}" for operand in operands]
-        arguments += [_access_text(access, names)] if access is not None else []
-        yield f"    v{number} = {primitive}({', '.join(arguments)})"
-    for target, number in loop.stores.items():
-        yield f"    {_access_text(target, names)} = v{number}"
+def _body(code: Sequence[Instruction], names: _Names) -> Iterator[str]:
+    for number, (primitive, _, operands, access) in enumerate(code):
+        values = [f"v{operand}" for operand in operands]
+        memory = [] if access is None else [_access_text(access, names)]
+        if primitive == "store":
+            yield f"    {memory[0]} = {values[0]}"
+        else:
+            yield f"    v{number} = {primitive}({', '.join(values + memory)})"
 
 
 def _access_text(access: Access, names: _Names) -> str:

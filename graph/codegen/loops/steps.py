@@ -53,15 +53,19 @@ class Awaited(NamedTuple):
 
 
 def steps_of(groups: Sequence[Group]) -> list[Step]:
-    loaded = {buffer for group in groups for buffer in group.loaded()}
+    loaded = loaded_buffers(groups)
     steps = []
     for group in groups:
         if isinstance(group, KernelGroup):
             nodes = group.nodes
             steps += [step._replace(nodes=nodes) for step in _template_steps(group, loaded)]
-        elif code := _pruned(group, loaded):
+        elif code := pruned(group, loaded):
             steps.append(_transposition(group, code) or _loop_step(group, code))
     return steps
+
+
+def loaded_buffers(groups: Sequence[Group]) -> set[Buffer]:
+    return {buffer for group in groups for buffer in group.loaded()}
 
 
 def _transposition(loop: Loop, code: list[Instruction]) -> Step | None:
@@ -71,7 +75,7 @@ def _transposition(loop: Loop, code: list[Instruction]) -> Step | None:
     return step and step._replace(nodes=loop.nodes)
 
 
-def _pruned(loop: Loop, loaded: set[Buffer]) -> list[Instruction]:
+def pruned(loop: Loop, loaded: set[Buffer]) -> list[Instruction]:
     """The loop's instructions and stores, without those that have no effect."""
     code = loop.instructions + [
         Instruction("store", target.buffer.dtype, (value,), target)
@@ -193,7 +197,7 @@ def _inner_axes(
 def _template_steps(group: KernelGroup, loaded: set[Buffer]) -> list[Step]:
     filled, stores = {}, []
     for awaited, loop in zip(group.template.results, group.loops):
-        code = _pruned(loop, loaded)
+        code = pruned(loop, loaded)
         _lend_destination(awaited.access, loop, code)
         stores += [each.detail for each in code if each.primitive == "store"]
         # A single column has no stride of its own, and no cut beyond the total has one either.
