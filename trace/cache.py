@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.pipeline import Passes
+from eagertrace.graph.variants import remember
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
@@ -84,10 +85,7 @@ class Bucket:
 
 
 def _recently_used(known: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
-    found = known[key] = known.pop(key, None) or make()
-    if len(known) > MAX_KINDS:
-        known.pop(next(iter(known)), None)
-    return found
+    return remember(known, key, known.get(key) or make(), MAX_KINDS)
 
 
 class GraphCache:

@@ -19,13 +19,13 @@ from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.probing import probed, rehearsal, written_tensors
 from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops.checks import CheckFailed
+from eagertrace.ops.containers import tensors_in
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import CREATION, leaves
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.decorator import trace
 from eagertrace.tracing.explain import TraceError, message
-from eagertrace.tracing.record.modules import tensors_in
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.record.tape import Tape

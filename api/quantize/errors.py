@@ -10,10 +10,10 @@ from torch import Tensor
 
 from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.progress import counted, working
+from eagertrace.ops.containers import tensors_in
 from eagertrace.quantize.model_calls import ModelCall
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.simulation import Quantizing, Simulation, Site
-from eagertrace.tracing.record.modules import tensors_in
 
 
 class Report(dict[str, float]):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from eagertrace.graph.ir.signature import Slot, build, describe
-from eagertrace.tracing.record.modules import tensors_in
+from eagertrace.ops.containers import tensors_in
 
 
 class ModelCall(NamedTuple):
@@ -51,7 +51,7 @@ class Example(NamedTuple):
 
     @staticmethod
     def of(call: ModelCall) -> Example:
-        keywords = [name for name, value in call.kwargs.items() if list(tensors_in(value))]
+        keywords = [name for name, value in call.kwargs.items() if tensors_in(value)]
         options = {name: value for name, value in call.kwargs.items() if name not in keywords}
         starts_with_dict = bool(call.args) and isinstance(call.args[0], Mapping)
         return Example(len(call.args), starts_with_dict, keywords, options)

@@ -17,6 +17,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.in_place import make_pure
+from eagertrace.ops.containers import tensors_in
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op
 from eagertrace.ops.settings import SharedSetting
@@ -34,7 +35,6 @@ from eagertrace.tracing.compare import Keeping
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
-from eagertrace.tracing.record.modules import tensors_in
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.watch.footprint import Footprint, footprint_of

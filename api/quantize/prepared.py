@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
+from eagertrace.graph.variants import remember
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.graph_function import GraphFunction
@@ -184,10 +185,7 @@ class Prepared(nn.Module):
         def find() -> tuple[GraphFunction, bool, Obstacle | None]:
             types = [(name, x.shape, x.dtype, x.device) for name, x in state_of(model).items()]
             key = modes, id(model), call.key(), *types
-            variants = self._programs.pop(key, [])
-            self._programs[key] = variants
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.popitem(last=False)
+            variants = remember(self._programs, key, self._programs.get(key, []), MAX_PROGRAMS)
             program = next((each for each in variants if each.footprint.holds()), None)
             if program is not None and not anew:
                 return program, False, None

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.ir.stand_ins import Fields, NamedItems, Record
+from eagertrace.ops.containers import MAX_DEPTH, items_of
 
-MAX_DEPTH = 40
 MAX_PARTS = 20_000
 PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
@@ -83,7 +83,7 @@ def describe(
         if is_beyond or isinstance(value, _WHOLE) or callable(value):
             return other(value)
         kind = next((kind for kind, cls in _CONTAINERS.items() if isinstance(value, cls)), "object")
-        items, fields, cls = _items(value), _fields(value), type(value)
+        items, fields, cls = items_of(value), _fields(value), type(value)
         if (kind == "object" and not fields) or len(items) + len(fields) > budget:
             return other(value)
         around.add(id(value))
@@ -99,12 +99,6 @@ def describe(
         return nest
 
     return visit(whole)
-
-
-def _items(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict):
-        return dict(value.items())
-    return dict(enumerate(value)) if isinstance(value, tuple | list) else {}
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -195,7 +189,9 @@ class Signature:
             if not isinstance(tree, Nest):
                 return self._match(tree, value, path, feed)
             is_data = tree.kind == "object" and dataclasses.is_dataclass(value)
-            known, given = (tree.fields, _fields(value)) if is_data else (tree.items, _items(value))
+            known, given = (
+                (tree.fields, _fields(value)) if is_data else (tree.items, items_of(value))
+            )
             if tree.kind == "tuple":
                 given = dict(zip(known, given.values()))
             for key in filter(given.__contains__, known):

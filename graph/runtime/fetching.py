@@ -15,6 +15,7 @@ from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in, edit, opt
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.extraction import extract
 from eagertrace.graph.runtime.feeding import Runner
+from eagertrace.graph.variants import remember
 from eagertrace.ops.symbolic import is_observed
 
 COMPILE_AFTER = 2  # Runs as recorded that earn a part of an optimised graph its own compile.
@@ -87,9 +88,8 @@ class Session:
         key = tuple(fetches), tuple(feed)
         request = self._requests.get(key)
         if request is None:
-            if len(self._requests) >= MAX_REQUESTS:
-                self._requests.pop(next(iter(self._requests)), None)
-            request = self._requests[key] = Request(self, fetches, list(feed))
+            request = Request(self, fetches, list(feed))
+            remember(self._requests, key, request, MAX_REQUESTS)
         return request(list(feed.values()))
 
     def run_whole(self, feed: Mapping[str, Any]) -> Sequence[Any]:

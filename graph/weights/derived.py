@@ -12,6 +12,7 @@ from torch import Tensor
 from eagertrace.graph.ir.nodes import Node, Value, exact_key
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights.snapshots import Snapshot, SnapshotCheck, can_follow, snapshot
+from eagertrace.ops.containers import flatten
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import Op, map_leaves
 
@@ -38,7 +39,7 @@ class Derived:
         self.function, self.args = function, args
         self.sources: dict[int, Tensor] = {}  # By their ids.
         self.depth = 1
-        for arg in _flatten(args):
+        for arg in flatten(args):
             if isinstance(arg, Derived):
                 self.sources |= arg.sources
                 self.depth = max(self.depth, arg.depth + 1)
@@ -83,7 +84,7 @@ def derive(function: Callable[..., Tensor], *args: Any) -> Derived:
     Equal recipes are one object. `function` counts by identity, so pass no fresh closure.
     """
     # `weight.data = weight.data.T` changes no byte, so the layout is part of the recipe.
-    layouts = tuple(TensorType.of(arg) for arg in _flatten(args) if isinstance(arg, Tensor))
+    layouts = tuple(TensorType.of(arg) for arg in flatten(args) if isinstance(arg, Tensor))
     key = (function, exact_key(args), layouts, torch.get_default_dtype())
     return _shared.setdefault(key, Derived(function, args))
 
@@ -128,12 +129,6 @@ def derive_output(value: Value, recipes: dict[Value, Any]) -> Derived:
 def _call_op(op: Op, index: int | None, *args: Any) -> Tensor:
     result = op.run(dict(zip(op.defaults, args)))
     return result if index is None else result[index]
-
-
-def _flatten(items: Sequence[Any]) -> list[Any]:
-    return [
-        x for item in items for x in (_flatten(item) if type(item) in (list, tuple) else [item])
-    ]
 
 
 class Constants:

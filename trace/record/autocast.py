@@ -16,6 +16,7 @@ from torch import Tensor
 
 from eagertrace.ops import autocast
 from eagertrace.ops.autocast import State
+from eagertrace.ops.containers import flatten
 from eagertrace.ops.private import torch_autocast, torch_modes, torch_ops
 from eagertrace.ops.registry import Op
 from eagertrace.tracing.watch.listener import After
@@ -92,8 +93,7 @@ def _copied(value: Any) -> Any:
 
 
 def _leaves(args: Any, kwargs: Any) -> Iterator[Any]:
-    for value in (*args, *kwargs.values()):
-        yield from value if isinstance(value, list | tuple) else (value,)
+    return flatten((args, kwargs))
 
 
 def _may_call_ops(overload: Any, args: Any, kwargs: Any) -> bool:

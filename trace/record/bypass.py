@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from eagertrace.ops.containers import SEQUENCES, tensors_in
 from eagertrace.ops.private import torch_catalog
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.tape import Tape, Unrecordable
@@ -65,7 +66,7 @@ class Bypass:
             only_metadata = name.endswith(("_as", "_as_", "_like")) or name.startswith("new_")
             if name == "new_tensor" or name == "new":
                 args, only_metadata = args[1:], False
-            if not only_metadata and (tensors := list(_tensors((*args, *kwargs.values())))):
+            if not only_metadata and (tensors := _tensors((*args, *kwargs.values()))):
                 self.consumed.difference_update(map(id, tensors))
                 for tensor in _surely_read(name, args, kwargs):
                     self._check_values(name, tensor)
@@ -94,7 +95,7 @@ class Bypass:
     def _after_call(self, name: str, tensors: list[Tensor], result: Any) -> None:
         """A tensor that no op took, and that did not simply come back, was read by value."""
         unconsumed = [tensor for tensor in tensors if id(tensor) not in self.consumed]
-        returned = {id(tensor) for tensor in _tensors((result,))} if unconsumed else ()
+        returned = {id(tensor) for tensor in _tensors(result)} if unconsumed else ()
         for tensor in unconsumed:
             if id(tensor) not in returned:
                 self._check_values(name, tensor)
@@ -116,13 +117,13 @@ def _is_count(argument: Any) -> bool:
     return type(argument) is int and argument > 0
 
 
-def _surely_read(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+def _surely_read(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Those that an op may take as well: the second `i` of `x[i, [i]]` or `tensor_split(i, i)`."""
     if name == "tensor_split":
         return _tensors([*args[1:], kwargs.get("tensor_indices_or_sections")])
     if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple | list):
-        return _tensors(part for part in args[1] if not isinstance(part, Tensor))
-    return iter(())
+        return _tensors([part for part in args[1] if not isinstance(part, Tensor)])
+    return []
 
 
 def _unseen(action: str) -> Unrecordable:
@@ -133,13 +134,5 @@ def _unseen(action: str) -> Unrecordable:
     )
 
 
-def _tensors(items: Any) -> Iterator[Tensor]:
-    pending = list(items)
-    seen = set()
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, list | tuple) and id(item) not in seen:
-            seen.add(id(item))
-            pending += item
+def _tensors(value: Any) -> list[Tensor]:
+    return tensors_in(value, SEQUENCES)  # Torch's functions take no dicts of tensors.

@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from eagertrace.graph.ir.graph import ModuleCalls
 from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.containers import tensors_in
 from eagertrace.tracing.record.tape import Tape
-
-_NESTING = 3  # How deep in a module's result its tensors are looked for.
 
 
 class _ModuleCall:
@@ -106,12 +105,3 @@ class Modules:
                 kind = type(call.module).__name__
                 calls = graph.modules.setdefault(call.path, ModuleCalls(kind, []))
                 calls.results.append(list(map(name, call.values)))
-
-
-def tensors_in(result: Any, nesting: int = _NESTING) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result]
-    if not nesting or not isinstance(result, tuple | list | dict):
-        return []
-    items = dict.values(result) if isinstance(result, dict) else result
-    return [tensor for item in items for tensor in tensors_in(item, nesting - 1)]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagertrace.ops.containers import MAX_DEPTH
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, namespace_place
 from eagertrace.tracing.watch.objects import (
@@ -23,7 +24,6 @@ from eagertrace.tracing.watch.objects import (
 from eagertrace.tracing.watch.places import Known, Reader
 
 MAX_ITEMS = 20_000
-MAX_DEPTH = 40
 MAX_OBJECT_ITEMS = 2_000
 
 Path = tuple[tuple[Any, Reader, Any], ...]  # Each step is an owner, a reader and a key.
