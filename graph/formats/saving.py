@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from eagertrace.graph.formats import schema, tensors
 from eagertrace.graph.formats.files import FilePath, FormatError, place, replacing, standing_alone
 from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.inference import on_meta
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import file_name
 from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Slot
@@ -167,10 +167,7 @@ def _meets_condition(node: Node) -> bool:
         return True
 
     def stand_in(leaf: Any) -> Any:
-        if type(leaf) is not Value or leaf.is_number:
-            return leaf
-        strides: Any = leaf.type.strides
-        return torch.empty_strided(leaf.shape, strides, dtype=leaf.dtype, device="meta")
+        return on_meta(leaf.type) if type(leaf) is Value and not leaf.is_number else leaf
 
     positional, keywords = node.op.split(map_leaves(stand_in, node.args))
     return condition(*positional, **keywords)

@@ -1,5 +1,9 @@
-"""What a call on graph values returns. Recorded nodes need none of this: they were seen."""
+"""The types of nodes that passes and users add. Recorded nodes need none of this: they were seen.
 
+Torch's own kernel is the authority. It is run on miniatures, or on tensors without data.
+"""
+
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +30,7 @@ def infer(op: Op, args: Args) -> tuple[list[TensorType], list[Value | None], boo
     if op.kind is POINTWISE and all(v.type.has_layout or v.is_number for v in operands):
         return [pointwise_type(op, args)], [None], False
     known = all(v.dtype and v.shape is not None and None not in hint(v.shape) for v in operands)
-    result = _on_meta(op, args) if known and not holds(op.data_shaped, args) else None
+    result = _run_on_meta(op, args) if known and not holds(op.data_shaped, args) else None
     if result is None:
         count, unpacks = _declared_count(op, args)
         types = [_rough_type(op, operands)] * count
@@ -48,18 +52,37 @@ def pointwise_type(op: Op, args: Args) -> TensorType:
     return TensorType(result.dtype, shape, strides, result.device)
 
 
+def pointwise_dtype(op: Op, args: Args) -> torch.dtype:
+    """Its dtype alone. The run is on the host, wherever the operands are."""
+    with torch_modes.without_autocast():
+        return op.run(map_leaves(lambda leaf: _miniature(leaf, "cpu"), args)).dtype
+
+
+def clone_type(type: TensorType) -> TensorType:
+    if not type.has_layout:
+        return type
+    return dataclasses.replace(type, strides=torch.empty_like(on_meta(type)).stride(), offset=0)
+
+
+def on_meta(type: Any) -> Tensor:
+    """A tensor of this shape and dtype that has no data. It has the strides if they are known."""
+    if type.has_layout:
+        return torch.empty_strided(type.shape, type.strides, dtype=type.dtype, device="meta")
+    return torch.empty(type.shape, dtype=type.dtype, device="meta")
+
+
 def _broadcast(shapes: list[tuple[Any, ...]]) -> tuple[Any, ...]:
     return broadcast(*shapes) if varies(shapes) else np.broadcast_shapes(*shapes)
 
 
-def _miniature(leaf: Any) -> Any:
+def _miniature(leaf: Any, device: str | None = None) -> Any:
     if not isinstance(leaf, Value):
         return hint(leaf)
     if leaf.type.strides is None:
         return 1.0
     shape, seen = [min(size, 2) for size in hint(leaf.shape)], hint(leaf.type.strides)
     strides = [new if old else 0 for new, old in zip(_dense_strides(shape, shape, seen), seen)]
-    memory = torch.ones(max(math.prod(shape), 1), dtype=leaf.dtype, device=leaf.device)
+    memory = torch.ones(max(math.prod(shape), 1), dtype=leaf.dtype, device=device or leaf.device)
     return memory.as_strided(shape, strides)
 
 
@@ -73,15 +96,13 @@ def _dense_strides(
     return tuple(dense)
 
 
-def _on_meta(op: Op, args: Args) -> Any:
+def _run_on_meta(op: Op, args: Args) -> Any:
     """Run the kernel on tensors without data, which also reports shapes that do not fit."""
     if op.whole and op.may_raise:
         return None  # A user's kernel may read values.
 
     def stand_in(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
-        return leaf
+        return on_meta(leaf.type) if isinstance(leaf, Value) else leaf
 
     try:
         return op.run(map_leaves(stand_in, args))

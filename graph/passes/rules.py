@@ -11,8 +11,8 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Declined, Graph
+from eagertrace.graph.ir.inference import clone_type
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import REGISTRY, Op
 
@@ -169,7 +169,7 @@ def _rewrite_in_place(graph: Graph, node: Node, rewrite: Rewrite) -> bool | Skip
     """Show `x.relu_()` as the `relu` in `x.copy_(relu(x.clone()))`."""
     (target,) = node.written
     op, args = node.functional() or (node.op, node.args)
-    type = _fresh_type(target.type)
+    type = clone_type(target.type)
     # The copy keeps what a backward pass may need of the value that is written over.
     copy = graph.add(ops.clone, ops.clone.bind(target), [type], before=node)
     pure = graph.add(op, args, [type], before=node)
@@ -184,14 +184,6 @@ def _rewrite_in_place(graph: Graph, node: Node, rewrite: Rewrite) -> bool | Skip
         graph.remove(node.previous)
     graph.remove(copy)
     return answer
-
-
-def _fresh_type(type: Any) -> TensorType:
-    """The type of a clone."""
-    if not type.has_layout:
-        return type
-    like = torch.empty_strided(type.shape, type.strides, device="meta")
-    return dataclasses.replace(type, strides=torch.empty_like(like).stride(), offset=0)
 
 
 def _store(graph: Graph, target: Value, value: Value, before: Node | None) -> Node:

@@ -15,6 +15,7 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.inference import pointwise_dtype
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.operators import Operators
 from eagertrace.graph.ir.types import TensorType
@@ -106,8 +107,8 @@ class _TorchMath:
         """Every operand is a scalar, or has the parameter's shape."""
         types = [leaf.value.type for leaf in args.values() if isinstance(leaf, _TorchArray)]
         like = max(types, key=lambda type: (type.device != _HOST, len(type.shape or ())))
-        dtype = op.run(map_leaves(_miniature, args)).dtype
         args = map_leaves(lambda leaf: leaf.value if isinstance(leaf, _TorchArray) else leaf, args)
+        dtype = pointwise_dtype(op, args)
         node = self._add(op, args, [TensorType(dtype, like.shape, like.strides, like.device)])
         return _TorchArray(self, node.output)
 
@@ -117,9 +118,3 @@ class _TorchMath:
 
     def fence(self) -> None:
         pass
-
-
-def _miniature(leaf: Any) -> Any:
-    if not isinstance(leaf, _TorchArray):
-        return leaf
-    return torch.ones([1] * len(leaf.value.shape), dtype=leaf.dtype, device=_HOST)
