@@ -3,15 +3,15 @@
 import copy
 
 import torch
+from compiled import compiled_graphs
 from harness import assert_same
 
 from eagertrace import trace
-from eagertrace.tracing.traced import tracing_of
 
 
 def left_to_torch(traced):
     """Why ops of the latest graph do not run natively, if any does not."""
-    compiled = tracing_of(traced)._cache.latest.plan.compiled
+    (compiled,) = compiled_graphs(traced)
     names = {node.op.name for node in compiled if all(v.base is None for v in node.outputs)}
     others = names - {"native", "size"}
     return others and (others, [line for line in compiled.log if "torch" in line or "not" in line])

@@ -70,6 +70,7 @@ class WithGradients:
         self._views: Run | None = None
         self._torch_ops: Run | None = None
         self._lines: list[str] = []
+        self.compiled: list[Graph] = []
 
     def run(self, *inputs: Any) -> Any:
         if self._torch_ops is not None:
@@ -110,7 +111,7 @@ class WithGradients:
     def _use_torch_ops(self, refusal: Refusal) -> None:
         graph = optimize(self._graph, [remove_dead_code])
         self._torch_ops = AsRecorded(graph, self._options, autograd=True).run
-        self.why_not_inference, self._function = refusal, None
+        self.why_not_inference, self._function, self.compiled = refusal, None, []
         self._lines = [f"it runs as torch ops under autograd, because {refusal.reason}", *graph.log]
 
     def _successor(self, earlier: Differentiable | None, inputs: Sequence[Any]) -> Differentiable:
@@ -149,7 +150,7 @@ class WithGradients:
         results, kept = keeping.outputs[: len(graph.outputs)], keeping.outputs[len(graph.outputs) :]
         keeping.outputs = [*results, *result_memories(results, skeleton), *kept]
         forward = Compiled(keeping, self._options)
-        self._lines = forward.explain()
+        self._lines, self.compiled = forward.explain(), forward.compiled
         rerun = functools.partial(Rerun, again, len(graph.inputs), recomputes=True)
         return Differentiable(graph, skeleton, forward.run, rerun)
 
@@ -160,6 +161,7 @@ class WithGradients:
         forward = Compiled(partition.forward(ports), self._options)
         nodes = amount(len(skeleton.segments), "node")
         self._lines = [f"autograd takes it as {nodes}", *forward.explain()]
+        self.compiled = forward.compiled
         handovers = []
         for segment, held in enumerate(partition.held_by_segment()):
             restorer = functools.partial(generate, partition.saved(segment), autograd=False)
@@ -175,6 +177,7 @@ class WithGradients:
         backward = Compiled(partition.backward(request), options)
         lines = [f"in its backward, {line}" for line in backward.explain()]
         self._lines = list(dict.fromkeys([*self._lines, *lines]))
+        self.compiled = [*self.compiled, *backward.compiled]
         return CompiledBackward(backward.run, list(partition.joint.passes[request].gradients))
 
 

@@ -37,8 +37,8 @@ def native_regions(graph: Graph) -> list[Region]:
     _detach_draws(graph)
     owners = view_owners(graph, _is_plain_view)
     builders, refused = partition(graph, owners, lambda: RegionBuilder(owners))
-    refused = {node: reason for node, reason in refused.items() if not _is_incidental(node)}
-    for (name, why), count in count_reasons(refused).items():
+    graph.left_to_torch = {node: why for node, why in refused.items() if not _is_incidental(node)}
+    for (name, why), count in count_reasons(graph.left_to_torch).items():
         graph.log.append(f"native: {count} × {name} left to torch, because {why}")
     return [_finished(builder, results) for builder, results in builders.items()]
 

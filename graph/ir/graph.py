@@ -65,6 +65,7 @@ class Graph:
         self.modules: dict[str, ModuleCalls] = {}  # By path.
         self.log: list[str] = []  # What each pass did, and what it declined to do.
         self.declined: dict[str, Declined] = {}  # What some of those lines stand for, in full.
+        self.left_to_torch: dict[Node, str] = {}  # Once it is compiled: why each is not native.
         self.lineage = Lineage()
         self.interface = Interface()
         self.is_recorded = False  # Then every value's type is known.

@@ -29,11 +29,17 @@ class RunPlan(Protocol):
     def run(self) -> Run:
         """Gives the outputs, or what `failed(error)` gives, with nothing changed."""
 
+    @property
+    def compiled(self) -> Sequence[Graph]:
+        """The graphs that call its machine code: the forward one, and then any backward ones."""
+
     def explain(self) -> list[str]: ...
 
 
 class AsRecorded:
     """One call of a torch kernel for each node. It takes no time to prepare."""
+
+    compiled: Sequence[Graph] = ()
 
     def __init__(self, graph: Graph, options: Options, *, autograd: bool = False) -> None:
         self.run: Run = generate(graph, autograd=autograd, failed=options.failed)
@@ -47,7 +53,8 @@ class Compiled:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph, self._options = graph, options
-        self.compiled = compiled = compile_graph(graph, options.passes)
+        compiled = compile_graph(graph, options.passes)
+        self.compiled = [compiled]
         self._function = generate(compiled, autograd=False, failed=options.failed)
         self._overlaps = overlap_check(graph)
         self._has_non_finite = non_finite_check(graph)
@@ -81,4 +88,4 @@ class Compiled:
 
     def explain(self) -> list[str]:
         exceptions = [f"calls {which} run as recorded" for which in self._exceptions]
-        return [*self.compiled.log, *exceptions]
+        return [*self.compiled[0].log, *exceptions]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,9 +60,8 @@ class Replay:
         return self._shown[is_under_autograd]
 
     @property
-    def compiled(self) -> Graph | None:
-        """The graph that calls its machine code, once it has any and if it needs no gradients."""
-        return self._plan.compiled if isinstance(self._plan, Compiled) else None
+    def compiled(self) -> Sequence[Graph]:
+        return () if self._plan is None else self._plan.compiled
 
     def explain(self) -> list[str]:
         if self._plan is not None and self.is_compiled:

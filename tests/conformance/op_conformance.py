@@ -13,10 +13,12 @@ from concurrent.futures.process import BrokenProcessPool
 
 import op_cases
 import torch
+from compiled import has_native_backward, left_to_torch, native_programs
 from observing import assert_agree, is_dense, map_tensors, observe, tensors_in
 
 import eagertrace as et
 from eagertrace.graph.autodiff import limits
+from eagertrace.tracing.traced import tracing_of
 
 WANTED_SHARE = 0.95  # Of the entries that eager can run on the device, these must replay.
 MOST_EXCUSED = 2  # Cases, in a whole run with the default seed and samples.
@@ -89,12 +91,11 @@ def _check_case(entry, case, device, chance, functions, report):
         return {"eager", *outcomes}
     if case.way == "backward after":  # The first backward of a replay is compiled afterwards.
         compare(case.replayed, "with its backward compiled")
-    story = function.explain()
     # Only a function's first graph is compiled at once.
-    assert "not compiled yet" not in story or function.stats.captures > 1, story
-    if re.search("in its backward, .*arena" if case.way == "backward after" else "arena of", story):
+    assert tracing_of(function)._latest.plan.is_compiled or function.stats.captures > 1
+    if (has_native_backward if case.way == "backward after" else native_programs)(function):
         outcomes.add("native")
-        if "left to torch" not in story.replace("plain_gradient left to torch", ""):
+        if left_to_torch(function).keys() <= {"plain_gradient"}:
             compare(_with_specials(entry, case, chance), "on special values")
     return {"replayed", *outcomes}
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from compiled import native_programs
 from support import as_if_trained, floats, replays_like_eager
 from torch import nn
 from torch.testing import assert_close
@@ -44,7 +45,7 @@ def test_model_follows_its_weights():
 
 def test_mix_of_devices():
     traced = replays_like_eager(lambda x: busy(busy(busy(x).cuda()).cpu()), floats(4, 5))
-    assert is_graphed(traced) and "native" in traced.explain()
+    assert is_graphed(traced) and native_programs(traced)
 
 
 def test_random_stream_is_eagers():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiled import native_programs
 from torch import nn
 
 from eagertrace import trace
@@ -60,7 +61,7 @@ def test_many_functions_traced_and_dropped():
         traced = trace(function, strict=True)
         for _ in range(2):
             traced(torch.ones(2, 4))
-        assert "native" in traced.explain()
+        assert native_programs(traced)
 
     assert_flat(use_and_drop, 1000 if FULL else 60)
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from compiled import left_to_torch
 from tiled import check, isa  # noqa: F401
 from torch import nn, randn
 
@@ -16,7 +17,7 @@ def assert_native_and_equal(fn, *args):
     for _ in range(2):
         torch.testing.assert_close(traced(*args), fn(*args), equal_nan=True)
     assert traced.stats.replays == 1
-    assert "left to torch" not in traced.explain()
+    assert not left_to_torch(traced)
 
 
 @pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])

@@ -5,6 +5,7 @@ import pydoc
 
 import pytest
 import torch
+from compiled import is_all_native
 from harness import assert_same
 
 import eagertrace as et
@@ -89,7 +90,7 @@ def test_fused_with_a_neighbour(op):
         traced = et.trace(chain, strict=True)
         for _ in range(2):
             assert_same(outcome(traced, args), outcome(chain, args))
-        fused += "an arena of" in traced.explain() and "left to torch" not in traced.explain()
+        fused += is_all_native(traced)
     assert fused or torch.get_default_device().type != "cpu"
 
 

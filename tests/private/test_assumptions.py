@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import native_programs
 from logged import Log
 from torch import nn
 from torch.testing import assert_close
@@ -77,7 +78,7 @@ def test_after_a_mismatch_it_runs_without(owner, attribute, wrong, name, forget,
         traced = follows_every_change()
     (warning,) = caught
     assert warning.category is et.TraceWarning and "it does not know" in str(warning.message)
-    assert ("native" in traced.explain()) == (name != "frames")
+    assert bool(native_programs(traced)) == (name != "frames")
 
 
 def follows_every_change():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiled import native_programs
 
 import eagertrace as et
 
@@ -25,4 +26,4 @@ def test_graph_may_be_much_longer_than_the_stack_is_deep(shape):
     finally:
         sys.setrecursionlimit(limit)
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-4)
-    assert traced.stats.replays == 1 and "an arena of" in traced.explain()
+    assert traced.stats.replays == 1 and native_programs(traced)

@@ -3,6 +3,7 @@
 import collections
 import os
 
+from compiled import native_programs
 from hypothesis import HealthCheck, given, settings
 from random_programs import programs
 from stages import check_stages
@@ -25,4 +26,4 @@ def test_every_stage_agrees_with_eager():
         recent.append(check_stages(program))
 
     check()
-    assert sum("an arena of" in traced.explain() for traced in recent) > len(recent) / 2
+    assert sum(native_programs(traced) > 0 for traced in recent) > len(recent) / 2

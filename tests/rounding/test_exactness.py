@@ -6,6 +6,7 @@ import platform
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import left_to_torch, native_programs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -21,8 +22,8 @@ def replayed(function, *inputs):
     traced = et.trace(function, strict=True)
     traced(*inputs)
     result = traced(*inputs)
-    assert traced.stats.replays and "an arena of" in traced.explain()
-    assert "left to torch" not in traced.explain()
+    assert traced.stats.replays and native_programs(traced)
+    assert not left_to_torch(traced)
     return result
 
 
@@ -95,7 +96,7 @@ def test_equal_elements_do_not_deviate(name, dtype):
         traced(x)
         for number in (0.1, 1000.1, -1e9, 1e30 / 3, limits.min, limits.max / 3, limits.tiny):
             assert not traced(x.fill_(number)).any(), number
-        assert "an arena of" in traced.explain()
+        assert native_programs(traced)
 
 
 @DTYPES

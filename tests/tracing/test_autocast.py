@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import left_to_torch, native_programs
 from torch import nn
 from torch.testing import assert_close
 
@@ -86,8 +87,8 @@ def test_ops_that_autocast_does_not_change_stay_native():
     with torch.autocast("cpu"):
         for x in torch.rand(3, 4, 3):
             traced(x)
-    assert "an arena of" in traced.explain()
-    assert "left to torch" not in traced.explain()
+    assert native_programs(traced)
+    assert not left_to_torch(traced)
 
 
 def losses(wrap, blocks, whole_step, *, fused=False, clears=False, eager_steps=0):

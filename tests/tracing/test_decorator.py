@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from compiled import compiled_graphs
 from support import floats, replays_like_eager
 from torch import nn
 from torch.testing import assert_close
@@ -147,7 +148,7 @@ def test_large_graphs_that_are_not_replayed_soon_end_the_captures():
         for size in [*range(1, 11)] * 2:
             traced(torch.ones(size))
     assert counts(traced) == (4, 4, 12)
-    assert "not compiled yet" in traced.explain()
+    assert not compiled_graphs(traced)
 
 
 def test_graphs_are_bounded(monkeypatch):

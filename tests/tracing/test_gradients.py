@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from compiled import native_programs
 from support import floats, replays_like_eager
 from torch import nn
 from torch.testing import assert_close
@@ -24,7 +25,7 @@ def gradients(result, model, **options):
 
 def test_fast_until_a_backward_comes(model):
     traced, x = replays_like_eager(model, floats(4, 3)), torch.randn(4, 3)
-    assert "under autograd" not in traced.explain()
+    assert native_programs(traced)
     assert_close(gradients(traced(x), model), gradients(model(x), model))
     assert "a backward has followed" in traced.explain()
     assert_close(gradients(traced(x), model), gradients(model(x), model))

@@ -1,6 +1,7 @@
 """The jobs of benchmarks/jobs.py follow eager's loss, and settle into one native program."""
 
 import pytest
+from compiled import native_programs
 from jobs import JOBS, train
 
 import eagertrace as et
@@ -15,4 +16,4 @@ def test_job_follows_eager(name, steps, captures, tolerance):
     losses, _, step = train(JOBS[name], et.trace(strict=True), steps)
     assert losses == pytest.approx(expected, rel=tolerance)
     assert (step.stats.captures, step.stats.replays) == (captures, steps - captures - 1)
-    assert step.explain().count("nodes in") == 1
+    assert native_programs(step) == 1

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import has_native_backward, left_to_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -47,7 +48,7 @@ def agrees(scenario, build=dense):
             optimizer.zero_grad()
             model(x).sin().sum().backward()
             optimizer.step()
-        assert model is net or "in its backward, native" in traced.explain()
+        assert model is net or has_native_backward(traced)
         result = scenario(model, net, x.clone())
         outcomes.append(
             (result, net.state_dict(), [p.grad for p in net.parameters()], torch.rand(1))
@@ -66,7 +67,7 @@ def test_calls_share_one_backward(build):
             second.sum().backward()
         return first, first.stride()
 
-    assert "left to torch" not in agrees(scenario, build).explain() or build is dense
+    assert not left_to_torch(agrees(scenario, build)) or build is dense
 
 
 @pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
@@ -142,7 +143,7 @@ def in_training():
     model = et.trace(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh()))
     for _ in range(4):
         model(torch.randn(3, 4)).sum().backward()
-    assert "in its backward, native" in model.explain()
+    assert has_native_backward(model)
     return model
 
 
@@ -224,7 +225,7 @@ def test_hooks_run_between_the_same_ops_as_in_eager():
             model(x).sin().sum().backward()
         return order
 
-    assert "in its backward, native" in agrees(scenario, mixed).explain()
+    assert has_native_backward(agrees(scenario, mixed))
 
 
 def test_hooks_that_come_after_the_call_fire_in_eagers_order():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from compiled import has_native_backward
 from observing import assert_agree, observe
 from torch import nn
 
@@ -48,7 +49,7 @@ def test_a_native_backward_after_the_call():
         seed = torch.tensor(torch.inf)
         found, wanted = (torch.autograd.grad(f(x), weight, seed)[0] for f in (traced, peak))
         assert torch.equal(found == 0, wanted == 0)
-    assert "in its backward, native" in traced.explain()
+    assert has_native_backward(traced)
 
 
 def test_a_late_backward_finds_the_maximum_that_it_has_recomputed():

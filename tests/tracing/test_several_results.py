@@ -7,6 +7,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import has_native_backward
 from torch import nn
 from torch.testing import assert_close
 
@@ -32,7 +33,7 @@ def agrees(forward, scenario, rounds=4, is_native=True):
                 seen.append((scenario(function, x), x.grad, [w.grad for w in net.parameters()]))
         outcomes.append(seen)
     assert_close(*outcomes)
-    assert not is_native or "in its backward, native" in function.explain()
+    assert not is_native or has_native_backward(function)
     return function
 
 
@@ -190,4 +191,4 @@ def test_a_language_model_with_its_cache():
             losses[-1].backward()
             optimizer.step()
     assert_close(losses[:5], losses[5:])
-    assert "in its backward, native" in model.explain()
+    assert has_native_backward(model)

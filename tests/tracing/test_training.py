@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import native_programs
 from torch import nn, optim
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
@@ -83,7 +84,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_stock_optimizers(make):
-    assert follows_eager(make).explain().count("nodes in") == 1  # One native program.
+    assert native_programs(follows_eager(make)) == 1
 
 
 @pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
