@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from typing import Any
@@ -22,6 +23,7 @@ from eagertrace.ops.samples import (
     call,
     floats,
 )
+from eagertrace.ops.variables.expressions import surely
 
 
 def _attention_samples() -> list[Call]:
@@ -57,11 +59,22 @@ def scaled_dot_product_attention(
     )
 
 
-@functools.lru_cache(maxsize=64)
-def hides_nan(dtype: torch.dtype, keys: int) -> bool:
-    """With fewer keys than lanes and no mask, torch may take a row of NaN for a masked one."""
-    query, key = (torch.ones(1, 1, n, 1, dtype=dtype, device="cpu") for n in (1, min(keys, 64)))
-    return not scaled_dot_product_attention.kernel(query * math.nan, key, key).isnan().item()
+def hides_nan_below(dtype: torch.dtype, keys: Any) -> int:
+    """With fewer keys than lanes and no mask, torch may take a row of NaN for a masked one.
+
+    Gives the least number of keys for which it does not, or 0 if there are never so few.
+    """
+    limit = _fewest_keys_that_show_nan(dtype)
+    return 0 if surely(lambda: keys >= limit) else limit
+
+
+@functools.cache
+def _fewest_keys_that_show_nan(dtype: torch.dtype) -> int:
+    def shows_nan(keys: int) -> Any:
+        query, key = (torch.ones(1, 1, n, 1, dtype=dtype, device="cpu") for n in (1, keys))
+        return scaled_dot_product_attention.kernel(query * math.nan, key, key).isnan().item()
+
+    return bisect.bisect(range(65), False, 1, key=shows_nan)
 
 
 @scaled_dot_product_attention.stands_for("_scaled_dot_product_flash_attention_for_cpu")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.attention import hides_nan
+from eagertrace.ops.attention import hides_nan_below
 from eagertrace.ops.formula import Array, Math, along, centre
 from eagertrace.ops.registry import OTHER, aten
 
@@ -107,9 +107,14 @@ def _swapped(x: Array) -> Array:
     return x.permute([0, 1, 3, 2])
 
 
+def has_few_scores(query: Any, key: Any) -> bool:
+    batch, heads, length, _ = query.shape
+    return batch * heads * length * key.shape[2] <= _MOST_SCORES
+
+
 def _scores(math: Math, query: Array, key: Array, is_causal: bool, mask: Any, scale: float) -> Any:
     """None where torch's kernel is the better one."""
-    if query.shape[:2] != key.shape[:2] or query.size([0, 1, 2]) * key.shape[2] > _MOST_SCORES:
+    if query.shape[:2] != key.shape[:2] or not has_few_scores(query, key):
         return None
     scores = math.matmul(query, _swapped(key)) * scale
     if is_causal:
@@ -126,11 +131,12 @@ def _(math: Math, query: Array, key: Array, value: Array, *args: Any) -> Any:
     if (scores := _scores(math, query, key, is_causal, mask, scale)) is None:
         return NotImplemented
     # A row that is masked whole gives zeros.
-    skips_nan = mask is None and hides_nan(query.dtype, key.shape[2])
-    largest = math.where(skips_nan and scores != scores, -torch.inf, scores).amax(3)
+    limit = hides_nan_below(query.dtype, key.shape[2]) if mask is None else 0
+    skips_nan = limit > 0 and math.full([], key.shape[2], dtype=torch.int64) < limit
+    largest = math.where(limit > 0 and skips_nan & (scores != scores), -torch.inf, scores).amax(3)
     is_masked = largest == -torch.inf
     largest = math.where(is_masked, 0, largest)
-    weights = math.where(skips_nan and is_masked, 0, math.exp(scores - largest))
+    weights = math.where(limit > 0 and skips_nan & is_masked, 0, math.exp(scores - largest))
     total = weights.sum(3)
     total = math.where(total == 0, 1, total)
     normaliser = largest + math.log(total)

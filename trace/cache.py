@@ -300,6 +300,8 @@ class GraphCache:
         outdated = [
             each for each in bucket.entries if not each.hits and each.lessons < entry.lessons
         ]
+        for each in outdated:  # They have had no chance.
+            bucket.attempts(each.numbers).wasted = 0
         self._drop([*own[: 1 - MAX_VARIANTS], *outdated, *self._replaced.orphans(self.entries)])
         bucket.entries = [*bucket.entries, entry]
         self._drop(self.entries[:-MAX_GRAPHS])

@@ -6,12 +6,14 @@ from collections.abc import Hashable
 
 from eagertrace.graph.autodiff.limits import Refusal
 from eagertrace.graph.autodiff.with_gradients import Gradients
+from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import Passes, built_in, edit
 from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.ops.checks import CheckFailed, check, check_shape
+from eagertrace.ops.sizes import check_size, size
 from eagertrace.ops.variables.text import by_origins
 from eagertrace.tracing.explain import Story
 from eagertrace.tracing.record.joint import differentiate
@@ -103,7 +105,7 @@ class Entry:
             reason = f"its replay raises {self.failure[0].__name__}"
             return Obstacle(reason, f"{latest}. This is a bug in eagertrace.", first_line)
         suspect = self._suspects()[0]
-        if suspect.op is check_shape:
+        if suspect.op is check_shape or _checks_only_sizes(suspect, self.plan.captured):
             reason = "it needs a size that depends on values to be a constant"
             advice = "Keep the shape fixed, with torch.where or by multiplying with the mask."
         else:
@@ -121,6 +123,13 @@ class Entry:
     def _faulted(self, error: Exception) -> None:
         obstacle = Obstacle(f"compiling it failed with {error!r}", "This is a bug in eagertrace.")
         self.story.give_up(obstacle, "is replayed as recorded")
+
+
+def _checks_only_sizes(node: Node, graph: Graph) -> bool:
+    """Whether it is a condition, and the numbers that the graph reads for it are all sizes."""
+    late = {v for number in node.numbers for v in number.variables if v.stage}
+    sizes = {each.output.defines for each in graph if each.op is size}
+    return node.op is check_size and late <= sizes
 
 
 def _is_named(node: Node, failure: str) -> bool:

@@ -54,7 +54,7 @@ class Request:
             self.runs_to_compile = COMPILE_AFTER
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
-        if self.runs_to_compile == 0:
+        if self.runs_to_compile == 0 and not is_observed():
             part = self.runner.graph
             optimized = optimize(part, self.passes)
             self.runner = Runner(part, optimized)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from eagertrace.ops.layer_gradients import has_few_scores
 from eagertrace.ops.shapes.common import (
     Layout,
     Shape,
@@ -212,6 +213,7 @@ def _(query: Layout, key: Layout, value: Layout, *options: Any) -> Shapes:
 def _(grad: Layout, query: Layout, key: Layout, value: Layout, *rest: Any) -> Shapes:
     have_shape(_attended(query, key, value, rest[4]), grad, rest[0])
     have_shape(query.shape[:3], rest[1])
+    has_few_scores(query, key)  # Its formula needs the answer, which makes this a condition.
     return [query.shape, key.shape, value.shape]
 
 

@@ -53,11 +53,8 @@ def _one_level(number: Any, part: Callable[[Any], str]) -> str:
     def enclosed(item: Any) -> str:
         written = part(item)
         is_call = type(item) is Applied and item.function not in (*_INFIX, *_PREFIX)
-        return (
-            written
-            if is_call or written.replace(".", "_").isalnum() or written.isidentifier()
-            else f"({written})"
-        )
+        is_word = written.replace(".", "").replace("_", "").isalnum()
+        return written if is_call or is_word or type(item) is Variable else f"({written})"
 
     if type(number) is Polynomial:
         return _polynomial_text(number, enclosed)

@@ -19,7 +19,7 @@ from eagertrace.ops.private import torch_tensors
 
 
 def _fenced_arena(size):
-    return SimpleNamespace(tensor=fenced([size], [1], torch.uint8))
+    return SimpleNamespace(size=size, tensor=fenced([size], [1], torch.uint8))
 
 
 @torch.no_grad()

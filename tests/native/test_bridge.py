@@ -26,6 +26,6 @@ def test_a_stamp_reads_nothing_after_a_difference():
 @pytest.mark.parametrize("slot", [bridge.READ, bridge.WRITTEN])
 def test_a_program_does_not_start_on_what_is_no_tensor(slot):
     frame = array.array("q", [0] * 6)
-    launch = bridge.launcher([bridge.READ, slot], holds_gil=True)
+    launch = bridge.launcher([bridge.READ, slot])
     with pytest.raises(TypeError):
         launch(frame.buffer_info()[0], torch.ones(1), None)

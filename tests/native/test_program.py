@@ -106,9 +106,9 @@ def test_a_torch_op_that_changes_its_layout_is_still_read_rightly():
     x = torch.randn(4, 19)
     graph, _ = lowered(lambda x: x.cumprod(0) * 2, x)
     native = graph.nodes[-1].op.kernel
-    torch.testing.assert_close(native(x.T.contiguous().T)[0], x * 2)
-    with pytest.raises(RuntimeError, match=r"was f32\[4, 19\].* is now f32\[3, 19\]"):
-        native(x[1:])
+    torch.testing.assert_close(native(x.T.contiguous().T, ())[0], x * 2)
+    with pytest.raises(RuntimeError, match=r"should be f32\[4, 19\].* is f32\[3, 19\]"):
+        native(x[1:], ())
 
 
 @pytest.mark.parametrize(("seen", "other"), [(1.5, 2.5), (0.0, -0.0), (torch.nan, 1.0)])
@@ -131,7 +131,7 @@ def test_indices_are_checked_before_anything_is_written():
     assert node.op.may_raise and node.op.raises_first
     feed = dict(zip(graph.inputs, (state, torch.tensor([1, 4]))))
     with pytest.raises(IndexError):
-        node.op.kernel(*map(feed.get, node.inputs))
+        node.op.kernel(*map(feed.get, node.inputs), ())
     assert not state.any()
 
 

@@ -191,10 +191,12 @@ def test_it_follows_the_models_python():
 
     traced = et.trace(prepared, strict=True)
     with torch.no_grad():
-        for is_training, scale in [(True, 2.0), (False, 2.0), (False, 3.0)] * 2:
-            expected = model.train(is_training)(x, scale)
-            assert_close(traced.train(is_training)(x, scale), expected)
-    assert traced.stats.replays == 3
+        for _ in range(3):
+            before = traced.stats.replays
+            for is_training, scale in [(True, 2.0), (False, 2.0), (False, 3.0)]:
+                expected = model.train(is_training)(x, scale)
+                assert_close(traced.train(is_training)(x, scale), expected)
+    assert traced.stats.replays == before + 3
 
 
 def test_layers_that_are_not_quantized_train_as_before():

@@ -16,7 +16,7 @@ class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.ops, self.results, self.used, self.told = [], {}, {}, []
-        self.ignored, self.intercepts = {Tape.__torch_dispatch__.__code__}, {}
+        self.ignored, self.intercepts, self.paused = {Tape.__torch_dispatch__.__code__}, {}, 0
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -41,6 +41,9 @@ class Tape(TorchDispatchMode):
 
     def step_aside(self):
         return True
+
+    def lose_track(self):
+        pass
 
     def torch_call(self, function, args, kwargs):
         self.told.append(function.__name__)
@@ -91,6 +94,7 @@ class Traced:
         assert "fault" not in getattr(self.obstacle, "advice", ""), self.obstacle
         if self.binding is not None:
             inputs, self.fixed, outputs, _ = self.binding.take_examples()
+            self.names = list(inputs)
             self.graphs.append((self.binding, tape.runner(inputs.values(), outputs)))
             self.stats.captures += 1
         return result

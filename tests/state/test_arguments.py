@@ -11,6 +11,7 @@ import torch
 from state.reference import Tape, Traced
 from torch import nn
 
+from eagertrace.tracing.guards.assembly import bind
 from eagertrace.tracing.guards.binding import MISS
 from eagertrace.tracing.watch.arguments import signature
 from eagertrace.tracing.watch.lessons import Lessons
@@ -35,7 +36,7 @@ def test_tensors_are_named_after_the_way_to_them():
 
     x, batch = ones(), Batch(ones(), {"mask": [1, ones()]})
     args, kwargs = (x, batch, Point(x, ones())), {"bias": ones()}
-    names = Watch(function, args, kwargs, Tape(), Lessons()).arguments
+    names = Watch(function, args, kwargs, Tape(), Lessons()).arguments.tensors
     assert list(names) == ["x", "batch.values", "batch.extra['mask'][1]", "rest[0].y", "bias"]
 
 
@@ -147,7 +148,7 @@ def test_a_tensor_that_keeps_being_replaced_becomes_an_input():
     for n in range(5):
         state.bias = ones() * n
         assert traced(ones())[0] == n + 1
-    assert (traced.stats.captures, traced.binding.names) == (2, ["x", "state.bias"])
+    assert (traced.stats.captures, traced.names) == (2, ["x", "state.bias"])
 
 
 def test_a_trainer_as_argument_is_not_searched():
@@ -174,7 +175,7 @@ def test_the_binding_keeps_no_argument_alive():
     watch = Watch(lambda batch: batch.values + 1, (batch,), {}, tape, Lessons())
     with tape:
         result = watch.run()
-    binding = watch.finish(result, [batch.values])
+    binding = bind(watch, result, [batch.values])
     binding.take_examples()
     references = [weakref.ref(each) for each in (batch, batch.values, result)]
     gc.disable()
@@ -198,12 +199,12 @@ def test_without_guards_state_is_no_obstacle(capsys):
     watch = Watch(noisy, (ones(),), {"scale": 2}, tape, Lessons(), guards=False)
     with tape:
         result = watch.run()
-    binding = watch.finish(result, list(tape.used.values()))
-    _, fixed, outputs = binding.take_examples()
-    assert (binding.names, list(fixed), len(outputs)) == (["x"], ["state.bias"], 1)
+    binding = bind(watch, result, list(tape.used.values()))
+    inputs, fixed, outputs, _ = binding.take_examples()
+    assert (list(inputs), list(fixed), len(outputs)) == (["x"], ["state.bias"], 1)
     assert "add" in tape.told
-    x = ones()
-    assert binding.layout.inputs((x, 2), {})[0] is x
-    assert binding.layout.result(["out"], (), {"x": x, "scale": 2}) == {"sum": "out", "x": x}
+    x, unguarded = ones(), binding.unguarded()
+    assert unguarded.inputs((x, 2), {})[0] is x
+    assert unguarded.call(lambda x: ["out"], (), {"x": x, "scale": 2}) == {"sum": "out", "x": x}
     with pytest.raises(TypeError, match=r"expected the arguments \(x, scale\)"):
-        binding.layout.inputs((x,), {})
+        unguarded.inputs((x,), {})

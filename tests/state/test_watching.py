@@ -18,6 +18,9 @@ from state.reference import Tape, Traced
 from torch import nn
 
 from eagertrace.ops.private import cpython_private
+from eagertrace.ops.variables.text import by_origins
+from eagertrace.tracing.guards.assembly import bind
+from eagertrace.tracing.guards.numbers import ComputedInput
 from eagertrace.tracing.watch import access, frames
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import RAISED, Obstacle
@@ -82,6 +85,8 @@ def test_the_listener_gets_results_and_failures():
 def test_an_intercept_can_pause_and_read_through_a_helper():
     group, steps, results = {"rate": 0.5, "betas": (0.1, 0.2), "nesterov": False}, [], []
 
+    numbers = []
+
     def update():
         steps.append(len(steps))
         return "updated"
@@ -89,22 +94,23 @@ def test_an_intercept_can_pause_and_read_through_a_helper():
     def intercept(frame):
         watch.pause()
         found = watch.watched(lambda: (group["nesterov"], group)[1])
-        watch.live_number(found, "rate")
-        watch.live_number(found, "betas", 1)
+        numbers.append(watch.watched_number(lambda: found["rate"]))
+        numbers.append(watch.watched_number(lambda: found["betas"][1]))
         return lambda result: (results.append(result), watch.resume())
 
     tape = Tape()
     tape.intercepts = {update.__code__: intercept}
     watch = watch_of(lambda: (update(), settings.gain), tape=tape)
-    binding = watch.finish(watch.run(), [])
+    binding = bind(watch, watch.run(), [])
     assert results == ["updated"]
-    assert binding.names == ["group['rate']", "group['betas'][1]"]
-    group.update(rate=3, betas=(0.3, 0.4))
+    assert list(map(by_origins, numbers)) == ["group['rate']", "group['betas'][1]"]
+    binding.computed += map(ComputedInput, numbers)
+    group.update(rate=3.0, betas=(0.3, 0.4))
     assert binding.replay(lambda *numbers: results.append(numbers) or [], (), {}) == ("updated", 2)
     assert results[1] == (3, 0.4)
     group.update(nesterov=True, rate=None)
     assert binding.differences((), {}) == [
-        "group['rate']  a number -> None",
+        "group['rate']  any float -> None",
         "group['nesterov']  False -> True",
     ]
 
@@ -121,7 +127,7 @@ def test_gradients_that_backward_leaves_are_stored():
     watch = watch_of(step, X, tape=tape)
     with tape:
         watch.run()
-    binding = watch.finish(None, list(tape.used.values()))
+    binding = bind(watch, None, list(tape.used.values()))
     assert watch.obstacle is None
     assert binding.take_examples()[2] == [weight.grad]
     for gradient in (torch.randn(2), torch.randn(2)):
@@ -230,7 +236,7 @@ def test_the_recorders_obstacle_gets_the_users_line():
     tape = Tape()
     tape.torch_call = lambda *_: watch.refuse(Obstacle("it is refused", ""))
     watch = watch_of(function, X, tape=tape)
-    assert watch.finish(watch.run(), []) is None
+    assert bind(watch, watch.run(), []) is None
     assert watch.obstacle.where == (__file__, function.__code__.co_firstlineno + 1)
 
 
@@ -349,7 +355,7 @@ def test_threads_capture_at_once():
         tape = Tape()
         tape.ignored.add(meet.__code__)
         watch = watch_of(lambda: (meet(), own.value, meet())[1], tape=tape)
-        return watch.finish(watch.run(), [])
+        return bind(watch, watch.run(), [])
 
     owners = [SimpleNamespace(value=n) for n in range(3)]
     with ThreadPoolExecutor(3) as pool:

@@ -4,12 +4,16 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import io
+import logging
 import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
 from state.reference import Traced
+
+from eagertrace import trace
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -65,22 +69,30 @@ STORES = {
         "a.get()",
     ),
 }
-OTHER_WRITES = {
+EFFECTS = {
     "counter": ("a = {'n': 0}", "a['n'] += 1", "a"),
     "in-place operator": ("a = []", "b = a; b += [x]", "a"),
     "set": ("a = set()", "a.add(len(a))", "a"),
+    "default dict": ("a = collections.defaultdict(list)", "a[0].append(1)", "a"),
+    "finalizer": ("a = []\nclass A:\n def __del__(self): a.append(1)", "A()", "a"),
+    "cache of no size": ("a = []; g = functools.lru_cache(0)(lambda: a.append(1))", "g()", "a"),
+}
+OTHER_WRITES = {
+    "flag": ("a = {'on': False}", "a['on'] = not a['on']", "a"),
+    "in-place repetition": ("a = [1]", "b = a; b *= 2", "a"),
+    "member taken out": ("a = set(range(9))", "a.discard(len(a) - 1)", "a"),
     "append from C": ("a = []", "[*map(a.append, [x])]", "a"),
     "class counter": ("class A: n = 0", "A.n += 1", "A.n"),
-    "default dict": ("a = collections.defaultdict(list)", "a[0].append(1)", "a"),
+    "default dict": ("a = collections.defaultdict(list)", "a[0].insert(0, 1)", "a"),
     "order": ("a = collections.OrderedDict(p=1, q=2)", "a.move_to_end(next(iter(a)))", "a"),
     "context variable": (
         "a = contextvars.ContextVar('a', default=1)",
         "a.set(a.get() + 1)",
         "a.get()",
     ),
-    "finalizer": ("a = []\nclass A:\n def __del__(self): a.append(1)", "A()", "a"),
+    "finalizer": ("a = []\nclass A:\n def __del__(self): a.insert(0, 1)", "A()", "a"),
     "seed": ("", "torch.manual_seed(1); return torch.rand(2)", "torch.rand(1)"),
-    "cache of no size": ("a = []; g = functools.lru_cache(0)(lambda: a.append(1))", "g()", "a"),
+    "cache of no size": ("a = []; g = functools.lru_cache(0)(lambda: a.insert(0, 1))", "g()", "a"),
     "shape": ("a = zero + 0", "a.unsqueeze_(0)", "a"),
 }
 
@@ -92,6 +104,27 @@ def test_the_store_is_replayed(name):
     assert traced.stats.replays >= 3, (traced.obstacle, traced.explained)
 
 
+@pytest.mark.parametrize("name", EFFECTS)
+def test_the_effect_is_replayed(name):
+    traced, seen = run(*EFFECTS[name], trace)
+    assert seen == run(*EFFECTS[name], lambda step: step)[1]
+    assert traced.stats.replays >= 3, traced.explain()
+
+
+@pytest.mark.parametrize("body", ["print(n, file=stream)", "stream.write(f'{n}')", "log.error(n)"])
+@pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
+def test_replacing_the_write_of_a_stream_is_guarded(body):
+    stream, log, state = io.StringIO(), logging.Logger("own"), SimpleNamespace(gain=1)
+    log.addHandler(logging.StreamHandler(stream))
+    scope = {"stream": stream, "log": log, "state": state}
+    exec(f"def step(x, n):\n {body}\n return x * state.gain", scope)
+    traced, x = trace(scope["step"]), torch.ones(())
+    assert [traced(x, 7) for _ in range(4)] == [1] * 4
+    assert (stream.getvalue().count("7"), traced.stats.replays >= 2) == (4, True)
+    stream.write = lambda text: setattr(state, "gain", state.gain + ("7" in text))
+    assert [traced(x, 7) for _ in range(3)] == [2, 3, 4]
+
+
 @pytest.mark.parametrize("name", OTHER_WRITES)
 def test_the_write_is_an_obstacle(name):
     traced, seen = run(*OTHER_WRITES[name], Traced)
@@ -100,14 +133,14 @@ def test_the_write_is_an_obstacle(name):
 
 
 def test_a_refused_write_names_its_line():
-    clock = SimpleNamespace(step=0)
+    clock = SimpleNamespace(is_odd=False)
 
     def tick():
-        clock.step += 1
+        clock.is_odd = not clock.is_odd
 
     traced = Traced(tick)
     traced()
-    assert traced.obstacle.reason == "it changes clock.step"
+    assert traced.obstacle.reason == "it changes clock.is_odd"
     assert traced.obstacle.where == (__file__, tick.__code__.co_firstlineno + 1)
     assert traced.obstacle.may_settle
 
@@ -138,7 +171,7 @@ def test_stores_go_into_each_new_argument():
         assert traced(torch.tensor([7]), cache) is cache
         assert (cache.layers[0].keys.tolist(), len(cache.layers), cache.length) == ([n, 7], 2, 1)
     assert traced.stats.replays == 2
-    assert traced.binding.names == ["x", "cache.layers[0].keys"]
+    assert traced.names == ["x", "cache.layers[0].keys"]
 
 
 def test_a_miss_of_the_graph_stores_nothing():

@@ -44,24 +44,24 @@ def test_returned_loss_and_array():
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "captures"),
     [
-        lambda x: x.argmax().item() + 1,
-        lambda x: 1 - x.argmax().item(),
-        lambda x: {x.argmax().item(): 1},
-        lambda x: (x.argmax().item(), 1)[0],
-        lambda x: x[best_action(x)],
-        lambda x: (1, str(best_action(x))),
-        lambda x: best_action(x).real,
-        lambda x: best_action(x) or 7,
-        lambda x: sum(map(best_action, [x, x])),
+        (lambda x: x.argmax().item() + 1, 1),
+        (lambda x: 1 - x.argmax().item(), 1),
+        (lambda x: {x.argmax().item(): 1}, 2),
+        (lambda x: (x.argmax().item(), 1)[0], 1),
+        (lambda x: x[best_action(x)], 2),
+        (lambda x: (1, str(best_action(x))), 1),
+        (lambda x: best_action(x).real, 1),
+        (lambda x: best_action(x) or 7, 2),
+        (lambda x: sum(map(best_action, [x, x])), 2),
     ],
 )
-def test_value_that_is_used_is_checked(function):
+def test_value_that_is_used_is_read_again_or_checked(function, captures):
     traced = trace(function, strict=True)
     for x in torch.eye(2)[[0, 0, 0, 1, 1, 0]]:
         assert traced(x) == function(x)
-    assert traced.stats.captures == 2
+    assert traced.stats.captures == captures
 
 
 def masked_by_an_array(x):
@@ -103,10 +103,16 @@ def new_class(x):
     return Local
 
 
-SCHEDULER = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
-
-
 @pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_scheduler_is_no_obstacle():
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD([torch.ones(1)], 1), 0.5)
+    traced = trace(lambda: scheduler.step(), strict=True)
+    for step in range(1, 9):
+        traced()
+        assert scheduler.get_last_lr() == [0.5**step]
+    assert traced.stats.replays >= 4
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
@@ -116,7 +122,6 @@ SCHEDULER = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
         (lambda x: torch.from_numpy(np.ones(3)).add_(x).sum(), "shares memory"),
         (new_class, "defines the class Local"),
         (lambda x: x * new_class(x).gain, "defines the class Local"),
-        (lambda x: SCHEDULER.step(), r"scheduler.step\(\) after"),
         (lambda x: torch.vmap(torch.sin)(x), "torch.func"),
         (lambda x: torch.func.grad(torch.sum)(x), "torch.func"),
         (lambda x: checkpoint(torch.sin, x, use_reentrant=False), "activation checkpointing"),
@@ -129,13 +134,13 @@ def test_refusals_say_what_to_do(function, cause):
 
 def test_warning_names_the_check_that_fails():
     def function(x):
-        x = x[x > 0]
+        x = x[x > 0].unfold(0, 2, 1).unbind()[-1]
         return x * x.isfinite().all().item()
 
     traced = trace(function)
-    with pytest.warns(et.TraceWarning, match=r"shape depends on values.*\n.*x\[x > 0\]"):
-        for count in range(5):
-            traced(torch.arange(9.0) - count)
+    with pytest.warns(et.TraceWarning, match=r"depends on values.*\n.*x\[x > 0\]"):
+        for count in range(9):
+            traced(torch.arange(19.0) - count)
 
 
 def test_lazy_module_settles():
@@ -152,9 +157,9 @@ def test_graph_that_has_never_run_settles(is_optimized):
     graph = et.capture(model, torch.ones(3))
     graph = graph.optimize() if is_optimized else graph
     traced = trace(lambda x: graph(x) + graph.run("0", {"input": x}), strict=True)
-    for x in torch.randn(4, 3):
+    for x in torch.randn(5, 3):
         assert_close(traced(x), model(x) + model[0](x))
-    assert traced.stats.replays == 2
+    assert traced.stats.captures == 1 and traced.stats.replays >= 2
 
 
 def test_adam_with_a_closure_follows_the_rate():

@@ -11,9 +11,9 @@ from traitlets.config import Config
 import eagertrace as et
 from eagertrace import ops
 
-CELL = """import random, torch, eagertrace as et
+CELL = """import time, torch, eagertrace as et
 double = et.trace(lambda x: x * 2)
-jitter = et.trace(lambda x: x * random.random())
+jitter = et.trace(lambda x: x * time.time())
 """
 
 

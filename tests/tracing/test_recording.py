@@ -54,10 +54,11 @@ def gradient_through_packing(x, lengths):
 )
 def test_values_that_torch_reads_without_an_op_are_checked(function):
     traced = trace(function, strict=True)
-    for lengths in [[4, 3, 1, 1, 1], [3, 3, 2, 1, 1], [2, 2, 2, 2, 2]] * 2:
+    for lengths in [[4, 3, 1, 1, 1], [3, 3, 2, 1, 1], [2, 2, 2, 2, 2]] * 3:
         arguments = torch.randn(5, 5), torch.tensor(lengths)
         torch.testing.assert_close(traced(*arguments), function(*arguments))
-    assert traced.stats.replays == 3
+    assert traced.stats.captures <= 4  # The first graph makes way for one whose sizes may vary.
+    assert traced.stats.replays == 9 - traced.stats.captures
 
 
 def test_tensor_that_torch_fills_through_a_pointer_is_a_literal():

@@ -106,6 +106,11 @@ def test_gradients_for_text_of_any_length(make):
     assert not left_to_torch(sweep(gradients_of(make()), text, LENGTHS))
 
 
+def test_gradients_of_attention_leave_long_texts_to_torch():
+    sizes = [*LENGTHS[:4], (2, 400), (2, 411), (2, 390), (2, 380)]
+    assert left_to_torch(sweep(gradients_of(Attention(causal)), text, sizes, captures=3))
+
+
 @layers(**CONVOLUTIONS)
 def test_gradients_for_pictures_of_any_size(make):
     model = make()

@@ -234,6 +234,7 @@ class Notes:
 
     def before_growing(self, owner: Known) -> None:
         """Keep its length, in case the call asks for that later."""
+        self._note_bound(owner)
         key = native_base(owner.cls)
         if (places.length, owner, key) not in self.places:
             self.places[places.length, owner, key] = Place(
@@ -257,8 +258,19 @@ class Notes:
         if not known.whole:
             known.whole = True
             self.note(contents, known)
-            if issubclass(known.cls, collections.deque):
-                self.note(places.field, known, collections.deque.maxlen)
+            self._note_bound(known)
+
+    def _note_bound(self, known: Known) -> None:
+        if issubclass(known.cls, collections.deque):
+            self.note(places.field, known, collections.deque.maxlen)
+
+    def as_it_was(self, known: Known) -> Any:
+        """A copy of a container from outside, without what the call has appended to it."""
+        copy = known.value.copy()
+        if known in self.deferred.appended:
+            copy.clear()
+            copy.extend(self.places[contents, known, None].value)
+        return copy
 
     def token(self, key: Any) -> tuple[Any, ...] | int | None:
         """A stand-in for a key that finds the same entry on every call, if there is one."""

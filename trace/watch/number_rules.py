@@ -74,12 +74,12 @@ def operand(notes: Notes, value: Any, *, is_indexed: bool = False) -> Any:
     elif known in notes.lines or not notes.guards:
         return UNKNOWN  # The call has changed it, and a replay reads it before any change.
     elif is_indexed or type(value) is np.ndarray:
-        return variables.container(known)
+        return variables.container(known, notes.as_it_was(known))
     else:
         added = ()
     if added is UNKNOWN or type(value) is dict or not PLAIN_CLASSES.issuperset(map(type, value)):
         return UNKNOWN
-    args = variables.container(known), added
+    args = variables.container(known, notes.as_it_was(known)), added
     return variables.scope.applied(numbers_in, args, value.copy())
 
 

@@ -80,9 +80,9 @@ class Variables:
     def _has_varied(self, place: Place) -> bool:
         return self.lessons.varies(places.path_to(place.owner, place.key), place.value)
 
-    def container(self, known: Known) -> Variable:
+    def container(self, known: Known, value: Any) -> Variable:
         if known not in self.containers:
-            self.containers[known] = self.scope.variable(known.value.copy(), places.name_of(known))
+            self.containers[known] = self.scope.variable(value, places.name_of(known))
         return self.containers[known]
 
     def find_sizes(self, known: Known) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from typing import NamedTuple
 
@@ -26,8 +25,8 @@ from eagertrace.graph.codegen.llvm import elementary, jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import BOOL, I32, Index, Register
 from eagertrace.graph.ir.nodes import Node
-from eagertrace.ops.attention import hides_nan
-from eagertrace.ops.variables.expressions import is_one, minimum, surely, typical
+from eagertrace.ops.attention import hides_nan_below
+from eagertrace.ops.variables.expressions import is_one, minimum, typical
 
 # The tiles of a block share each piece of the keys and values while it is in the nearest cache.
 _MOST_TILES, _KEYS_IN_A_SLAB = 8, 96
@@ -87,7 +86,7 @@ def attention(node: Node, plan: Planner) -> None:
         features**-0.5 if scale is None else scale,
         node.args["is_causal"],
         None if mask is None else mask.dtype,
-        _hides_nan_below(dtype, keys) if mask is None else 0,
+        hides_nan_below(dtype, keys) if mask is None else 0,
         has_tiles or not is_one(value.strides[3]) or features % value_width != 0,
     )
     padded_keys = ceil_div(keys, key_width) * key_width
@@ -116,11 +115,6 @@ def attention(node: Node, plan: Planner) -> None:
         batch * heads * (queries + 8) * padded_keys * (2 * features + 30) // target.lanes(element)
     )
     plan.step(Kernel(_emit, (spec,)), arguments, work)
-
-
-def _hides_nan_below(dtype: torch.dtype, keys: int) -> int:
-    limit = bisect.bisect(range(_FEW_KEYS), False, 1, key=lambda n: not hides_nan(dtype, n))
-    return 0 if surely(lambda: keys >= limit) else limit
 
 
 def _with_strides(operand: Operand) -> list[Operand | int]:
