@@ -31,6 +31,9 @@ class Budget:
             self.streak, self._replays_before_streak = 0, self._stats.replays
         self.streak += 1
 
+    def use_up(self) -> None:
+        self._paid_at = self._stats.replays + CREDIT * PAYING_REPLAYS
+
     def charge_capture(self, nodes: int, *, has_learnt: bool) -> None:
         """One that has found something to vary is no sign that captures are in vain."""
         full = CREDIT * PAYING_REPLAYS

@@ -209,6 +209,14 @@ class GraphCache:
             attempts.give_up()
             self._give_up(obstacle)
             return False
+        if bucket.entries and bucket.entries[-1].has_met_another_loop and not self.story.strict:
+            # Recording it for each length would cost more than its body, as a part, falls short.
+            differences = self._differences(bucket.entries[-1:], args, kwargs)
+            self._give_up(bucket.entries[-1].why_none_serves(differences))
+            self._drop([entry for entry in bucket.entries if not entry.hits])
+            self._budget.use_up()
+            self._has_told_of_changes = True
+            return False
         if self._budget.has_credit:
             return True
         if self.story.strict and (self._budget.streak < HOPELESS_CALLS or not self.stats.captures):

@@ -20,6 +20,9 @@ from eagertrace.tracing.record.joint import differentiate
 from eagertrace.tracing.record.recording import Recording
 from eagertrace.tracing.watch.listener import Obstacle
 
+LONG_LOOP = 500  # Nodes.
+REPEATS = 8  # Of the average op of a line, in a graph that is mostly a loop.
+
 
 class Entry:
     def __init__(
@@ -68,6 +71,16 @@ class Entry:
             node.op is check_shape or type(node.args.get("expected")) in (int, list)
             for node in self.checks
         )
+
+    @property
+    def has_met_another_loop(self) -> bool:
+        """Whether it is a long loop, unrolled, and has only met calls that go another way."""
+        condition, nodes = self.binding.failed_condition, self.plan.captured.nodes
+        is_pinned = condition is not None and condition.pinned is not None
+        has_branched = self.failure is not None and not self.may_have_met_other_values
+        if self.hits or not (is_pinned or has_branched) or len(nodes) < LONG_LOOP:
+            return False
+        return len({(node.source, node.module, node.op) for node in nodes}) * REPEATS < len(nodes)
 
     def why_it_failed(self) -> list[str]:
         """The error of the latest replay. Native code cannot tell which of its checks failed."""

@@ -14,7 +14,8 @@ from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.registry import VIEW
 from eagertrace.tracing.cache import Bucket, GraphCache
 from eagertrace.tracing.entry import Entry
-from eagertrace.tracing.parts.registry import Parts, PythonCall
+from eagertrace.tracing.parts.registry import Parts
+from eagertrace.tracing.parts.routing import PythonCall
 from eagertrace.tracing.parts.survey import MIN_OPS
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.sources import Line

@@ -33,6 +33,9 @@ class Client(Protocol):
 
     def found(self, function: FunctionType, owner: Any) -> None: ...
 
+    def found_loop(self, function: FunctionType, owner: Any) -> None:
+        """This function runs as Python, and has a loop."""
+
 
 class _Running:
     """A frame that started during the survey."""
@@ -47,7 +50,8 @@ class _Running:
 class _Facts(NamedTuple):
     code: CodeType
     may_be_part: bool
-    operators: int
+    has_loop: bool
+    operators: int  # No event tells of the ops that they may come to, but a capture will.
     lines: set[Line]
 
 
@@ -125,12 +129,14 @@ class Survey:
         blamed = [self._client.blamed[line] for line in facts.lines & self._client.blamed.keys()]
         if facts.operators and done.ops < MIN_OPS and _has_tensor([result, *_locals(frame)]):
             done.ops += facts.operators
-        if done.ops >= MIN_OPS and facts.may_be_part and not done.has_obstacle:
+        if done.ops >= MIN_OPS and facts.may_be_part:
             function, owner = cpython_private.function_of(frame), _owner(code, _locals(frame))
             # Another module of the same class may never come to that line.
             is_clear = not blamed or (owner is not None and id(owner) not in blamed)
-            if is_clear and self._client.may_trace(function, owner):
+            if is_clear and not done.has_obstacle and self._client.may_trace(function, owner):
                 callees = {(id(function), id(owner)): [function, owner, 1]}
+            elif facts.has_loop:
+                self._client.found_loop(function, owner)
         if caller is not None:
             caller.ops += done.ops
             caller.has_obstacle |= done.has_obstacle or bool(blamed)
@@ -141,7 +147,10 @@ class Survey:
         is_plumbing = is_ours or id(code) in _PLUMBING
         may_be_part = not is_plumbing and not _calls_itself(frame, code) and can_divert(code)
         lines = {(code.co_filename, line or 0) for *_, line in code.co_lines()}
-        facts = self._facts[id(code)] = _Facts(code, may_be_part, _operators(code), lines)
+        names = [name for _, name, _ in cpython_private.instructions(code)]
+        has_loop = any("BACKWARD" in name for name in names)
+        operators = names.count("BINARY_OP") * (MIN_OPS if has_loop else 1)
+        facts = self._facts[id(code)] = _Facts(code, may_be_part, has_loop, operators, lines)
         return facts
 
     def _pass_on(self, callees: dict[Hashable, list[Any]], caller: _Running | None) -> None:
@@ -165,12 +174,6 @@ def _is_op(function: Any) -> bool:
 def _names_op(name: str) -> bool:
     is_query = name in _SIZES or name.startswith(("is_", "__"))
     return not is_query and hasattr(torch.ops.aten, name)
-
-
-def _operators(code: CodeType) -> int:
-    """How many ops its operators may come to. No event tells of those, but a capture will."""
-    names = [name for _, name, _ in cpython_private.instructions(code)]
-    return names.count("BINARY_OP") * (MIN_OPS if "FOR_ITER" in names else 1)
 
 
 def _calls_itself(frame: FrameType, code: CodeType) -> bool:
