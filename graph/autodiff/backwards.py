@@ -11,7 +11,7 @@ from eagertrace.ops.private.torch_autograd import backward_number
 
 
 class CompiledBackward(NamedTuple):
-    run: Run  # Gives None if a check fails.
+    run: Run  # Gives the error if one of its checks or ops fails.
     ports: list[int]  # Of the gradients that it gives.
 
 
@@ -36,10 +36,9 @@ _MOST_CREDIT = 16
 
 class Backwards:
     def __init__(self) -> None:
-        self.compiled: dict[GradientRequest, CompiledBackward] = {}
-        self.missing: dict[
-            GradientRequest, None
-        ] = {}  # Those that have come, and are yet to be compiled.
+        # A request has several if its sizes have failed the conditions of the first.
+        self.compiled: dict[GradientRequest, list[CompiledBackward]] = {}
+        self.missing: dict[GradientRequest, None] = {}  # Those that are yet to be compiled.
         self.refusal: Refusal | None = None  # Set once detours cost more than is gained.
         self.fail: Callable[[], None] | None = None  # Raises if the running pass has failed.
         self._credit: float = _MOST_CREDIT

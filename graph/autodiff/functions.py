@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagertrace.graph.autodiff.backwards import CHANGED, DIFFERENTIATED, UNUSUAL, Backwards, Detour
+from eagertrace.graph.autodiff.backwards import (
+    CHANGED,
+    DIFFERENTIATED,
+    UNUSUAL,
+    Backwards,
+    CompiledBackward,
+    Detour,
+)
 from eagertrace.graph.autodiff.handover import Handover, Wiring, union
 from eagertrace.graph.autodiff.joint_graph import GradientRequest
 from eagertrace.graph.autodiff.layouts import made_dense
@@ -28,6 +35,7 @@ from eagertrace.graph.autodiff.segments import accumulated
 from eagertrace.graph.autodiff.trial import Skeleton
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.runtime.python import Run
+from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.private import torch_autograd, torch_modes
 from eagertrace.ops.private.torch_autograd import backward_number
 from eagertrace.ops.private.torch_tensors import is_ordinary, read_pointer, version_of
@@ -209,16 +217,29 @@ class _Part:
             return {}
         if detour is None:
             request = GradientRequest(self.wiring.number, tuple(layouts), unwanted)
-            if (compiled := backwards.compiled.get(request)) is None:
+            found = self._compiled(backwards.compiled.get(request, ()), given)
+            if isinstance(found, dict):
+                backwards.count(None)
+                return found
+            if isinstance(found, CheckFailed):
                 backwards.missing[request] = None
                 return self._as_in_eager(node, seeds, unwanted)
-            saved = *self.call.numbers.values(), *self.aliases, *self.held
-            if self._is_unchanged() and (found := compiled.run(*given, *saved)) is not None:
-                backwards.count(None)
-                return dict(zip(compiled.ports, found))
         finished = self._as_in_eager(node, seeds, unwanted)
         backwards.count(detour or CHANGED)
         return finished
+
+    def _compiled(
+        self, candidates: Sequence[CompiledBackward], seeds: list[Tensor]
+    ) -> ByPort | Exception | None:
+        """The gradients from the first of these whose conditions hold, or else what went wrong."""
+        if candidates and not self._is_unchanged():
+            return None
+        found: Any = _NOT_COMPILED
+        for compiled in candidates:
+            found = compiled.run(*seeds, *self.call.numbers.values(), *self.aliases, *self.held)
+            if not isinstance(found, Exception):
+                return dict(zip(compiled.ports, found))
+        return found
 
     def _as_in_eager(self, node: Any, seeds: list[Any], unwanted: Sequence[int]) -> ByPort:
         segment = self.wiring.segment
@@ -266,6 +287,7 @@ class Replayed(torch.autograd.Function):
 
 
 _apply = torch_autograd.plain_apply(Replayed)
+_NOT_COMPILED = CheckFailed("no backward has been compiled for it")
 _NONE: tuple[int, ...] = ()
 with torch.inference_mode(False):
     _EMPTY = torch.empty(0, dtype=torch.float32, device="cpu")

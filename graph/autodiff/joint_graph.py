@@ -17,6 +17,7 @@ from eagertrace.graph.autodiff.subgraphs import Subgraphs
 from eagertrace.graph.autodiff.trial import Skeleton
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.variables.expressions import same
 
 # Cheaper than a trip through memory, and the same to the bit anywhere: `max` looks for its equal.
 _EXACT = (ops.add, ops.sub, ops.mul, ops.neg, ops.relu, ops.clone)
@@ -28,6 +29,11 @@ class GradientRequest(NamedTuple):
     segment: int
     layouts: tuple[Layout | None, ...]  # For each entry, None if it got no gradient.
     unwanted: tuple[int, ...]  # Ports among the exits.
+
+    def seed_layouts(self, skeleton: Skeleton) -> dict[int, Layout]:
+        """By port, for the entries that got a gradient."""
+        entries = zip(skeleton.segments[self.segment].entries, self.layouts)
+        return {port: layout for port, layout in entries if layout is not None}
 
 
 class BackwardPass(NamedTuple):
@@ -55,7 +61,7 @@ Differentiate = Callable[[Graph, Sequence[Any], bool, Collection[GradientRequest
 
 
 class Partition:
-    """The forward hands over what eager saves, less what is quicker to compute again.
+    """The forward hands over its sizes and what eager saves, less what is quicker to compute again.
 
     Joints of one graph give the same forward, so a later joint's backward fits an earlier one's.
     """
@@ -67,7 +73,8 @@ class Partition:
         self._has_convolutions = any(node.op is ops.conv2d for node in joint.forward)
         self._stems = self._find_stems()
         slots = [segment.slots for segment in joint.skeleton.segments]
-        self._held = [self._stems_of(each) for each in slots]
+        self._sizes = [node.output for node in joint.forward if node.defines_variable]
+        self._held = [[*self._sizes, *self._stems_of(each)] for each in slots]
         self.handed = list(dict.fromkeys(itertools.chain(*self._held)))
 
     def forward(self, weights: Sequence[int]) -> Graph:
@@ -95,7 +102,9 @@ class Partition:
         """It takes the seeds, the numbers, the segment's origins, and what the segment holds."""
         seeds, gradients, nodes = self.joint.passes[request]
         origins = [self._visible[port] for port in self.joint.skeleton.origins_of(request.segment)]
-        checks = [node for node in nodes if node.op.guards]
+        # A later joint may have conditions that the one of the forward did not have.
+        checks = [node for node in self.joint.forward if node.op is ops.check_size]
+        checks += [node for node in nodes if node.op.guards]
         given = [*seeds, *self._numbers, *origins]
         return self._from_held(request.segment, given, list(gradients.values()), checks)
 
@@ -135,7 +144,7 @@ class Partition:
         return {root: stems[root] for root in saved}
 
     def _may_repeat(self, node: Node) -> bool:
-        if node.op not in _EXACT or node.may_raise or node.args.get("alpha", 1) != 1:
+        if node.op not in _EXACT or node.may_raise or not same(node.args.get("alpha", 1), 1):
             return False
         position, writers = self._subgraphs.positions, self._subgraphs.writers
         later = (each for value in node.inputs for each in writers.get(value.root, ()))

@@ -3,16 +3,19 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from eagertrace import ops
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
-from eagertrace.ops.registry import VIEW
+from eagertrace.ops.registry import VIEW, holds
 from eagertrace.ops.variables.expressions import hint
 
 FEWEST_NODES = 4  # Fewer do not repay an autograd node that is written in Python.
 _MINOR_NODES, _MINOR_ELEMENTS = 8, 1 << 16  # A graph with no more than both takes microseconds.
+_COPIED_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)  # A call keeps such inputs.
 
 WHOLE_STEP = "Trace the whole training step, backward included, or use torch.no_grad() to infer."
 
@@ -42,8 +45,12 @@ def why_not_hidden(graph: Graph) -> Refusal | None:
         return Refusal("a pass has derived one of its weights")
     if not all(v.is_number or v.type.has_layout for v in (*graph.inputs, *graph.constants)):
         return Refusal("one of its tensors is not plain memory")
-    if graph.scope is not None:
-        return Refusal("its sizes or numbers vary")
+    if any(node.defines_variable and node.op is not ops.size for node in graph):
+        return Refusal("Python computes with a number from one of its tensors")
+    if any(value.defines is not None for value in graph.outputs):
+        return Refusal("it returns a size that depends on values")
+    if node := _with_unsteady_size(graph):
+        return Refusal(f"the size of {node.op.name}'s result depends on floats or weights")
     for node in graph:
         if node.op.foreign:
             return Refusal(f"the effects of {node.op.name} are unknown")
@@ -53,7 +60,7 @@ def why_not_hidden(graph: Graph) -> Refusal | None:
             return Refusal(f"{node.op.name} reads the storage of an argument or a weight")
         if any(value.device and value.device.type != "cpu" for value in node.outputs):
             return Refusal("it does not run on the CPU")
-    dtypes = [value.dtype for node in _computing(graph) for value in node.outputs if value.dtype]
+    dtypes = [value.dtype for node in computing(graph) for value in node.outputs if value.dtype]
     uncovered = [dtype for dtype in dtypes if dtype not in TYPES]
     if 2 * len(uncovered) > len(dtypes):
         return Refusal(f"native code does not cover {uncovered[0]}", "Compute in float32.")
@@ -64,23 +71,38 @@ def why_not_inference(graph: Graph) -> Refusal | None:
     """Why it cannot run as if no backward were to come."""
     if any(node.has_outside_effects for node in graph):
         return Refusal("it draws numbers or changes tensors, as in training")
+    if node := next((node for node in graph if node.op.whole and node.is_opaque), None):
+        return Refusal(f"{node.op.name} may save other tensors at other sizes")
     return why_not_hidden(graph)
+
+
+def _with_unsteady_size(graph: Graph) -> Node | None:
+    """A node whose result could have other sizes if the graph ran again for its backward."""
+    unsteady = {*graph.constants, *(v for v in graph.inputs if v.dtype not in _COPIED_DTYPES)}
+    for node in graph:
+        if node.is_opaque and holds(node.op.data_shaped, node.args):
+            masks = [value for value in node.inputs if value.dtype is torch.bool]
+            if any(value.root in unsteady for value in masks or node.inputs):
+                return node
+        if node.is_random or any(value.root in unsteady for value in node.inputs):
+            unsteady.update(value.root for value in (*node.outputs, *node.written))
+    return None
 
 
 def why_not_native(graph: Graph) -> Refusal | None:
     """Why a compiled forward and backward would gain nothing."""
-    if len(_computing(graph)) < FEWEST_NODES:
+    if len(computing(graph)) < FEWEST_NODES:
         return Refusal("it has too few ops to gain", "Trace more of the model, or the whole step.")
     return None
 
 
 def is_minor(graph: Graph) -> bool:
     """Whether it is too small for its speed to matter."""
-    nodes = _computing(graph)
+    nodes = computing(graph)
     values = {value for node in nodes for value in (*node.inputs, *node.outputs)}
     elements = sum(math.prod(hint(value.shape or ())) for value in values)
     return len(nodes) <= _MINOR_NODES and elements <= _MINOR_ELEMENTS
 
 
-def _computing(graph: Graph) -> list[Node]:
-    return [node for node in graph if node.op.kind is not VIEW]
+def computing(graph: Graph) -> list[Node]:
+    return [node for node in graph if node.op.kind is not VIEW and not node.op.on_sizes]

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.graph.autodiff.layouts import in_channels_last, is_planar
+from eagertrace.graph.autodiff.limits import computing
 from eagertrace.graph.autodiff.shared_results import is_computed_with
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import CREATION, POINTWISE, VIEW, Op
+from eagertrace.ops.variables.expressions import hint
 
 # A tensor of its own costs as much as copying so many elements. Smaller weights share one.
 _ALLOCATION = 4096
@@ -48,7 +50,7 @@ def passing_sources(graph: Graph) -> dict[Value, bool]:
 
     Those are the inputs, tensors with a history, and counters. A large input is taken for a weight.
     """
-    made = _size(value for node in graph if node.op.kind is not VIEW for value in node.outputs)
+    made = _size(value for node in computing(graph) for value in node.outputs)
     found = {}
     for value in (*graph.inputs, *graph.constants):
         if value.is_number:
@@ -80,7 +82,7 @@ def plan_recomputation(graph: Graph) -> Recomputation:
     outputs = list(forward.outputs)
     shared = collections.defaultdict(list)  # By dtype.
     for value in _worth_keeping(forward):
-        if value.node is None and _is_row_major(value):
+        if value.node is None and not value.type.varies and _is_row_major(value):
             shared[value.dtype].append(value)
             continue
         outputs.append(_copy(value, has_convolutions and not value.is_outside and is_planar(value)))
@@ -114,7 +116,7 @@ def _worth_keeping(graph: Graph) -> list[Value]:
 
 def _smallest_copy(view: Value) -> Value:
     """A few rows of a long table are kept by themselves."""
-    is_expanded = any(size > 1 and not step for size, step in zip(view.shape, _strides(view)))
+    is_expanded = any(size > 1 and not step for size, step in zip(hint(view.shape), _strides(view)))
     if is_expanded and view.node is not None:
         return _smallest_copy(view.node.inputs[0])
     return view if _size([view]) + _ALLOCATION < _size([view.root]) else view.root
@@ -156,11 +158,11 @@ def _values(graph: Graph) -> list[Value]:
 
 
 def _size(values: Iterable[Value]) -> int:
-    return sum(math.prod(value.shape) for value in values)
+    return sum(math.prod(hint(value.shape or ())) for value in values)
 
 
 def _strides(value: Value) -> tuple[int, ...]:
-    return value.type.strides or ()
+    return hint(value.type.strides or ())
 
 
 def _is_row_major(value: Value) -> bool:

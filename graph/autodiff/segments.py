@@ -39,6 +39,9 @@ class Segment(NamedTuple):
     needs: list[int]  # For each exit, a bit for each node on the way that can run only once.
     slots: list[int]
 
+    def wanted(self, unwanted: Collection[int]) -> set[int]:
+        return set(self.exits).difference(unwanted)
+
 
 class AutogradGraph:
     """The nodes that one run of a graph has left, and their segments, from the results back."""

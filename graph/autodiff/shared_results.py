@@ -29,7 +29,10 @@ def without_shared_results(
     twins = {value.name: value for node in core for value in node.outputs}
     twins |= {value.name: value for value in (*core.inputs, *core.constants)}
     core.outputs = [twins[value.name] for value in outputs]
-    return core, subgraphs.between([*graph.inputs, *outputs], graph.outputs)
+    views = subgraphs.between([*graph.inputs, *outputs], graph.outputs)
+    if any(node.op.kind is not VIEW and not node.defines_variable for node in views):
+        raise StaysUnderAutograd(OVERLAPPING)  # A size of theirs is read from another tensor.
+    return core, views
 
 
 def _stems(results: list[Value], live: set[Value]) -> list[Value]:

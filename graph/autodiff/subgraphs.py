@@ -6,7 +6,9 @@ from typing import Any
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import NUMBER, SIZE
 from eagertrace.ops.registry import map_leaves
+from eagertrace.ops.variables.expressions import expressions_in
 
 
 class Subgraphs:
@@ -16,6 +18,8 @@ class Subgraphs:
         self._graph = graph
         self.positions = {node: position for position, node in enumerate(graph)}
         self.writers = collections.defaultdict[Value, list[Node]](list)  # By root.
+        values = *graph.inputs, *(value for node in graph for value in node.outputs)
+        self._defining = {value.defines: value for value in values if value.defines is not None}
         for node in graph:
             for value in node.written:
                 self.writers[value.root].append(node)
@@ -25,8 +29,11 @@ class Subgraphs:
     ) -> Graph:
         """A graph from these inputs to these outputs, with the nodes `also` in any case."""
         part = Graph(self._graph.name)
-        part.is_recorded = self._graph.is_recorded
-        twins = {value: part.add_input(value.type, value.name) for value in given}
+        part.is_recorded, part.scope = self._graph.is_recorded, self._graph.scope
+        twins = {}
+        for value in given:
+            twins[value] = part.add_input(NUMBER if value.type is SIZE else value.type, value.name)
+            twins[value].defines = value.defines
 
         def twin(leaf: Any) -> Any:
             if type(leaf) is not Value:
@@ -40,15 +47,16 @@ class Subgraphs:
             types = [value.type for value in node.outputs]
             new = part.add(node.op, map_leaves(twin, node.args), types, name=node.name)
             new.unpacks, new.grad_enabled = node.unpacks, node.grad_enabled
-            new.module, new.source = node.module, node.source
+            new.module, new.source, new.is_opaque = node.module, node.source, node.is_opaque
             for old, value in zip(node.outputs, new.outputs):
                 value.base = None if old.base is None else twins.get(old.root)
+                value.defines = old.defines
                 twins.setdefault(old, value)
         part.outputs = list(map(twin, wanted))
         return part
 
     def _needed(self, known: set[Value], wanted: Sequence[Value], nodes: set[Node]) -> list[Node]:
-        pending = [*wanted, *(value for node in nodes for value in node.inputs)]
+        pending = [*wanted, *(value for node in nodes for value in self._operands(node))]
         while pending:
             value = pending.pop()
             if value not in known:
@@ -56,5 +64,17 @@ class Subgraphs:
                 for node in (value.node, *self.writers.get(value, ())):
                     if node is not None and node not in nodes:
                         nodes.add(node)
-                        pending += node.inputs
+                        pending += self._operands(node)
         return sorted(nodes, key=self.positions.__getitem__)
+
+    def _operands(self, node: Node) -> list[Value]:
+        """Its inputs, and the values that its expressions are worked out from."""
+        found = list(node.inputs)
+        pending = node.numbers if self._defining else []
+        while pending:
+            number = pending.pop()
+            if number in self._defining:
+                found.append(self._defining[number])
+            else:
+                pending += expressions_in(number.operands)
+        return found

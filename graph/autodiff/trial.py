@@ -51,9 +51,8 @@ class Trial:
         self._sources = list(map(edge_of, self.stand_ins))
 
     def run(self) -> Skeleton:
-        slots = weakref.WeakValueDictionary[
-            int, SavedSlot
-        ]()  # Eager drops those that no result needs.
+        # Eager drops those that no result needs.
+        slots = weakref.WeakValueDictionary[int, SavedSlot]()
         versions: list[int] = []
         ports = {id(tensor): port for port, tensor in enumerate(self.stand_ins)}
         whole: set[int] = set()
@@ -107,9 +106,7 @@ def on_any_constants(graph: Graph) -> Run:
 
 
 @contextlib.contextmanager
-def saving(
-    pack: Callable[[Tensor], SavedSlot], unpack: Callable[[SavedSlot], Tensor]
-) -> Iterator[None]:
+def saving(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> Iterator[None]:
     """Have autograd save through these, and the same tensors whatever the caller's settings are."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

@@ -33,7 +33,7 @@ from eagertrace.graph.runtime.python import Run, generate
 from eagertrace.ops.private.torch_autograd import have_hooks
 
 _MOST_REQUESTS = 8  # For one segment. Each costs a recording and a compile.
-_TOO_VARIED = Refusal("its backward passes ask for ever other gradients")
+_TOO_VARIED = Refusal("its backward passes keep asking for other gradients, layouts or sizes")
 _FOLLOWED = Refusal("a backward has followed one of its calls")
 
 
@@ -139,7 +139,8 @@ class WithGradients:
         assert earlier is None or earlier.skeleton == partition.joint.skeleton
         function = earlier if earlier and earlier.saves else self._saving(graph, partition)
         for request in requests:
-            function.backwards.compiled[request] = self._backward(partition, request)
+            backward = self._backward(partition, request)
+            function.backwards.compiled.setdefault(request, []).append(backward)
             function.backwards.missing.pop(request, None)
         return function
 
@@ -173,7 +174,7 @@ class WithGradients:
 
     def _backward(self, partition: Partition, request: GradientRequest) -> CompiledBackward:
         # One that fails leaves the work to torch's ops, which raise in their own words.
-        options = Options(self._options.passes, failed=lambda error: None)
+        options = Options(self._options.passes, failed=lambda error: error.with_traceback(None))
         backward = Compiled(partition.backward(request), options)
         lines = [f"in its backward, {line}" for line in backward.explain()]
         self._lines = list(dict.fromkeys([*self._lines, *lines]))
@@ -190,7 +191,8 @@ def _is_outdated(function: Differentiable) -> bool:
 
 def _requests(function: Differentiable) -> list[GradientRequest]:
     requests = list(function.backwards.missing)
-    segments = [request.segment for request in (*requests, *function.backwards.compiled)]
+    compiled = [request for request, each in function.backwards.compiled.items() for _ in each]
+    segments = [request.segment for request in (*requests, *compiled)]
     if max(collections.Counter(segments).values(), default=0) > _MOST_REQUESTS:
         raise StaysUnderAutograd(_TOO_VARIED)
     return requests

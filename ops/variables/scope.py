@@ -29,6 +29,7 @@ _DIFFERENCES: dict[Any, Bounds] = {
     operator.ge: (0, math.inf),
     operator.gt: (1, math.inf),
 }
+COMPARISONS = frozenset(_OPPOSITES)
 
 
 class Condition(NamedTuple):

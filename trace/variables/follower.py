@@ -101,9 +101,9 @@ class Follower:
         if self.running is not None and not self.running.is_lost:
             self.running.events.append(event)
         else:
-            self._without_its_caller(event)
+            self.without_its_caller(event)
 
-    def _without_its_caller(self, event: Event) -> None:
+    def without_its_caller(self, event: Event) -> None:
         """The C code that chose this op is unknown. It may have looked at any size."""
         is_elementwise = shape_rule_of(event.op) is pointwise or event.op.name in _COPIES
         if not is_elementwise:
@@ -172,7 +172,7 @@ class Follower:
         """Make the call again on stand-ins, unless one just like it has been. Gives its numbers."""
         if call.backward is not None:
             shadow = Shadow(self.types, call.events, skips=True)
-            shadow.passed_over = self._without_its_caller
+            shadow.passed_over = self.without_its_caller
             call.backward.run(shadow)
             return shadow.finish()
         key = self._key(call)

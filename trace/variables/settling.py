@@ -85,9 +85,7 @@ class Settling:
     def _read_sizes(self, value: Value, variables: Any, maker: Node, before: Node) -> None:
         for dim, variable in enumerate(variables):
             if isinstance(variable, Expr):
-                self._define(
-                    variable, self._add(ops.size, (value, dim), maker, before, SIZE).output
-                )
+                self.define(variable, self._add(ops.size, (value, dim), maker, before, SIZE).output)
         self._add(ops.check_shape, (value, list(value.shape)), maker, before)
         self._add(CHECK_STRIDES, (value, list(value.type.strides or ())), maker, before)
 
@@ -99,7 +97,7 @@ class Settling:
         node.grad_enabled = node.previous.grad_enabled  # It has no use for a mode of its own.
         return node
 
-    def _define(self, number: Expr, value: Value) -> None:
+    def define(self, number: Expr, value: Value) -> None:
         value.defines, self._defined[number] = number, value
         if type(number) is Variable:
             self.graph.rename(value.node or value, number.name if value.node else number.origin)
@@ -124,7 +122,7 @@ class Settling:
             self._read(waiting.popleft(), None)
         for settled in set(returned) - self._defined.keys():
             constant = self._add(ops.calculate, ("+", [settled.hint, 0]), None, None, SIZE)
-            self._define(settled, constant.output)
+            self.define(settled, constant.output)
         return [self._defined[variable] for variable in returned]
 
     def _check_instead(self, variable: Variable, copy: Value) -> None:
@@ -147,13 +145,24 @@ class Settling:
     def _read(self, variable: Variable, before: Node | None) -> None:
         copy = self.readings[variable]
         node = self._add(_READERS[type(variable.hint) is list], (copy,), copy.node, before, SIZE)
-        self._define(variable, node.output)
+        self.define(variable, node.output)
         self._check_stage(variable.stage, node, before)
 
-    def _check_stage(self, stage: int, like: Node, before: Node | None) -> None:
+    def _check_stage(self, stage: int, like: Node | None, before: Node | None) -> None:
         for test, line, _ in self._conditions.pop(stage, ()):
             message = f"{by_origins(test)} no longer holds"
-            self._add(ops.check_size, (test, message), like, before).source = line or like.source
+            check = self._add(ops.check_size, (test, message), like, before)
+            check.source = line or check.source
+
+    def start_with(self, sizes: dict[Expr, tuple[Value, int]]) -> None:
+        """For a graph with no guards: it reads these sizes and checks its conditions by itself."""
+        first = next(iter(self.graph), None)
+        for variable, place in sizes.items():
+            self.define(variable, self._add(ops.size, place, None, first, SIZE).output)
+        self.place_conditions([])
+        self._check_stage(0, None, first)
+        self._resolve()
+        self.scope.close()
 
     def take_inputs(self) -> list[Expr]:
         """Read the inputs' sizes at the start. Gives the other numbers, which become inputs."""
@@ -179,12 +188,12 @@ class Settling:
                 continue
             seen.add(number)
             if number in in_inputs:
-                self._define(
+                self.define(
                     number, self._add(ops.size, in_inputs[number], None, first, SIZE).output
                 )
             elif number.stage or type(number) is Polynomial or number.variables <= in_inputs.keys():
                 pending += expressions_in(number.operands)
             else:
                 given.append(number)
-                self._define(number, graph.add_input(NUMBER, by_origins(number)[:80]))
+                self.define(number, graph.add_input(NUMBER, by_origins(number)[:80]))
         return given
