@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 
@@ -16,6 +15,7 @@ from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.extraction import extract
 from eagertrace.graph.runtime.feeding import Runner
 from eagertrace.graph.variants import remember
+from eagertrace.ops.private import system
 from eagertrace.ops.symbolic import is_observed
 
 COMPILE_AFTER = 2  # Runs as recorded that earn a part of an optimised graph its own compile.
@@ -77,7 +77,7 @@ class Session:
         self.graph, self.version = graph, graph.version
         self._requests: dict[Hashable, Request] = {}
 
-    @functools.cached_property
+    @system.cached_property
     def whole(self) -> Runner:
         unoptimized = self.graph.lineage.unoptimized or self.graph.lineage.origin
         return Runner(unoptimized, self.graph) if unoptimized else Runner(self.graph)

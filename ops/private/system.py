@@ -12,11 +12,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 IS_WINDOWS = sys.platform == "win32"
+_T = TypeVar("_T")
 
 # Forks
 
@@ -35,6 +36,13 @@ def new_lock() -> threading.RLock:
     lock = threading.RLock()
     _locks.add(lock)
     return lock
+
+
+def cached_property(function: Callable[[Any], _T]) -> functools.cached_property[_T]:  # noqa: TID251
+    """That of Python 3.11 has a lock, which a forked child could wait for forever."""
+    found = functools.cached_property(function)  # noqa: TID251
+    vars(found)["lock"] = new_lock()
+    return found
 
 
 def _open_locks() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.checks import CheckFailed
-from eagertrace.ops.private import torch_modes
+from eagertrace.ops.private import system, torch_modes
 from eagertrace.ops.variables.expressions import Expr, evaluated
 from eagertrace.ops.variables.scope import Condition
 from eagertrace.tracing.guards import differences, fast_checks
@@ -86,7 +85,7 @@ class Binding:
         numbers.sizes()
         numbers.inputs(self.computed)
 
-    @functools.cached_property
+    @system.cached_property
     def replay(self) -> Replayer:
         """`replay(run, args, kwargs)` gives the result of a call, or MISS if a guard fails.
 
@@ -180,7 +179,7 @@ class Unguarded:
         values = self._source.plan.values_without_arguments()
         return [evaluated(each.number, values) for each in self._computed if each.layout is None]
 
-    @functools.cached_property
+    @system.cached_property
     def _function(self) -> Replayer:
         source, numbers = self._source, NumberWriter(self._source)
         lines = [*source.loads(guarded=False), *numbers.sizes()]
