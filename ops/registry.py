@@ -104,6 +104,7 @@ class Op:
         self.signature = signature or inspect.signature(kernel)
         parameters = self.signature.parameters.values()
         self.defaults: Args = {p.name: p.default for p in parameters}
+        self._required = {p.name for p in parameters if p.default is p.empty}
         self.keyword_only = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         returns = _annotation_text(self.signature.return_annotation)
         self.unpacks = returns.lower().startswith(("tuple", "list"))  # It returns a sequence.
@@ -218,7 +219,7 @@ class Op:
             len(given) < len(args) + len(kwargs)
             or len(bound) > len(self.defaults)
             or len(args) > len(bound) - len(self.keyword_only)
-            or any(value is inspect.Parameter.empty for value in bound.values())
+            or not given.keys() >= self._required
         ):
             try:
                 self.signature.bind(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The user's line behind an op, a warning or an error."""
 
+import functools
 import inspect
 import linecache
 import os
@@ -47,9 +48,14 @@ def _is_users(frame: FrameType) -> bool:
 
 def is_library(frame: FrameType) -> bool:
     """Whether it runs code of torch, eagertrace or the standard library."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return _is_library(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+
+@functools.lru_cache(1024)
+def _is_library(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
-        return frame.f_code.co_filename.startswith(_STANDARD)
+        return file.startswith(_STANDARD)
     return package in ("torch", "eagertrace")
 
 

@@ -13,7 +13,7 @@ from eagertrace.graph.ir.types import NUMBER, TensorType
 from eagertrace.ops.fallback import out_of_place
 from eagertrace.ops.registry import CREATION, Args, Op, holds, leaves
 from eagertrace.ops.state import initialized
-from eagertrace.ops.variables.expressions import Expr, expressions_in
+from eagertrace.ops.variables.expressions import Expr, expressions_in, varies
 
 
 class Recipe(Protocol):
@@ -199,7 +199,8 @@ class Node:
 
     @property
     def varies(self) -> bool:
-        return bool(self.numbers)
+        types = (value.type.numbers for value in (*self.inputs, *self.outputs))
+        return varies(*self.args.values(), *types)
 
     @property
     def defines_variable(self) -> bool:

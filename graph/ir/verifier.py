@@ -24,7 +24,8 @@ def verify(graph: Graph) -> None:
                 raise InvalidGraph(f"{node.name} uses {value.name} before it is defined")
             if node not in value.uses:
                 raise InvalidGraph(f"{value.name} does not list its use by {node.name}")
-        writers.update(value.root for value in node.written)
+        for value in node.written:
+            writers[value.root] += 1
         for value in node.outputs:
             if value.node is not node or value in defined:
                 raise InvalidGraph(f"{value.name} is defined twice")
@@ -32,7 +33,7 @@ def verify(graph: Graph) -> None:
     for value in defined:
         if value.base is not None and value.root not in defined:
             raise InvalidGraph(f"{value.name} is a view of {value.root.name}, which is gone")
-        if value.writers != writers[value]:
+        if value.writers != writers.get(value, 0):
             raise InvalidGraph(f"{value.name} has a wrong count of writers")
         if not nodes.issuperset(value.uses):
             raise InvalidGraph(f"{value.name} lists a use by a node that is gone")

@@ -22,7 +22,7 @@ def fold_constants(graph: Graph) -> bool:
     escaping = graph.escaping()
     changed = False
     for node in graph:
-        if not _may_fold(node, escaping):
+        if any(value.root.data is None for value in node.inputs) or not _may_fold(node, escaping):
             continue
         recipes = {value: recipe(value) for value in node.inputs}
         derived = [found for found in recipes.values() if isinstance(found, Derived)]

@@ -17,6 +17,8 @@ def narrow_rows(graph: Graph) -> bool:
         return False  # It would count from the start of a storage that has shrunk.
     changed, escaping = False, graph.escaping()
     for node in reversed(graph.nodes):
+        if any(user.op.kind is not VIEW for value in node.outputs for user in value.uses):
+            continue  # That user takes all rows.
         operands = _operands_with_rows(node)
         if not operands or node.output.is_written or node.output in escaping:
             continue

@@ -107,7 +107,8 @@ class Executable:
 
 def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callable[..., Any]:
     program, slots = executable.program, executable.slots
-    kinds = [_kind(value, node) for value in node.inputs] + [bridge.WRITTEN] * len(node.outputs)
+    targets = set(node.written)
+    kinds = [_kind(value, targets) for value in node.inputs] + [bridge.WRITTEN] * len(node.outputs)
     formats = "".join("d" if type(number.hint) is float else "q" for number in slots)
     scope: dict[str, Any] = {
         "frame": executable.frame,
@@ -147,7 +148,7 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
             wanted = layout(value.type)
             found = f"{name}.shape, {name}.stride(), {name}.dtype"
             lines.append(f"if ({found}) != ({wanted}) or not read({name}):")
-            lines.append(f"    {name} = conform({name}, {wanted}, {value in node.written})")
+            lines.append(f"    {name} = conform({name}, {wanted}, {value in targets})")
     for name, value in zip(results, node.outputs):
         lines.append(f"{name} = empty({layout(value.type)})")
     most, shared, private, holds_gil = map(
@@ -155,7 +156,7 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
         (program.threads, program.shared_bytes, program.private_bytes, program.holds_gil),
     )
     values = ", ".join(map(numbers.name, slots))
-    written = [name for name, value in zip(inputs, node.inputs) if value in node.written]
+    written = [name for name, value in zip(inputs, node.inputs) if value in targets]
     lines += [
         f"threads = {1 if most == '1' else f'team_size({most})'}",
         "address, room, words, arena = frame.held",
@@ -173,10 +174,10 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
     return scope.pop("native")  # Left in its own globals, it would wait for the cycle collector.
 
 
-def _kind(value: Value, node: Node) -> int:
+def _kind(value: Value, written: set[Value]) -> int:
     if value.is_number:
         return bridge.NUMBER
-    return bridge.WRITTEN if value in node.written else bridge.READ
+    return bridge.WRITTEN if value in written else bridge.READ
 
 
 def _conform(tensor: Tensor, shape: Any, strides: Any, dtype: Any, is_written: bool) -> Tensor:

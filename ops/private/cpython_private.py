@@ -193,13 +193,16 @@ class _Ordinary:
     pass
 
 
+_ORDINARY_DEALLOCATOR = _slot_of(id(_Ordinary), _DEALLOCATOR)
+_flags_of = type.__dict__["__flags__"].__get__
+
+
 def is_immutable(cls: type) -> bool:
-    return bool(type.__dict__["__flags__"].__get__(cls) & _IMMUTABLE)
+    return bool(_flags_of(cls) & _IMMUTABLE)
 
 
 def is_written_in_python(cls: type) -> bool:
-    mine, ordinary = (_slot_of(id(each), _DEALLOCATOR) for each in (cls, _Ordinary))
-    return mine == ordinary and not is_immutable(cls)
+    return not is_immutable(cls) and _slot_of(id(cls), _DEALLOCATOR) == _ORDINARY_DEALLOCATOR
 
 
 # Words that change whenever something does. Each lies inside the object that it speaks for.

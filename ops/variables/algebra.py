@@ -27,6 +27,7 @@ class Algebra:
         self._made: dict[Hashable, Any] = {}
         self._known: dict[Expr, Bounds] = {}  # By the `primitive` part of a polynomial.
         self._bounds: dict[Expr, Bounds] = {}  # What has been worked out from those so far.
+        self._simplified: dict[Hashable, Any] = {}  # And what has been simplified with them.
 
     def applied(self, function: Any, args: tuple[Any, ...], value: Any) -> Any:
         """`function(*args)`, which gave `value` in the recorded call."""
@@ -52,10 +53,14 @@ class Algebra:
 
     def simplified(self, function: Any, args: tuple[Any, ...]) -> Any:
         """`function(*args)`, for one of Python's operators or functions of numbers."""
+        key = function, *map(_key, args)
+        if key in self._simplified:  # Each layer of a model asks what the one before has.
+            return self._simplified[key]
         value = function(*hint(args))
         if type(value) is int and all(map(is_integer, args)):
             found = self._on_integers(function, *args) if len(args) <= 2 else None
             if found is not None:
+                self._simplified[key] = found
                 return found
         return self.applied(function, args, value)
 
@@ -146,6 +151,7 @@ class Algebra:
         if new != old:
             self._known[part] = new
             self._bounds.clear()
+            self._simplified.clear()
 
     def bounds(self, number: Any) -> Bounds:
         if not isinstance(number, Expr):

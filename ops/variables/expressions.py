@@ -38,11 +38,12 @@ def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
 class Expr:
     """Within a scope, expressions that are written alike are one object."""
 
-    __slots__ = ("hint", "number", "scope", "stage", "variables")
+    __slots__ = ("hint", "number", "scope", "stage", "typical", "variables")
 
     def __init__(self, scope: Any, hint: Any, variables: frozenset[Variable]) -> None:
         self.scope = scope
         self.hint = hint  # Its value in the recorded call.
+        self.typical: Any = None  # What `typical` gives, once it has been asked.
         self.variables = variables
         self.number: int = next(scope.numbers)  # Orders them by age.
         # 0 if it is known before the graph runs. Else the graph has to read so many numbers first.
@@ -134,6 +135,7 @@ class Polynomial(Expr):
 
 
 _NUMBERS = (Expr, int, float)
+_SEQUENCES = (list, tuple)
 _TYPICAL = 32  # The least that a variable is taken to be, where code is tuned for its size.
 
 
@@ -143,9 +145,12 @@ def _variables_of(items: tuple[Any, ...]) -> frozenset[Variable]:
 
 def hint(item: Any) -> Any:
     """The value in the recorded call, also of a list or tuple. It is for choices of speed alone."""
-    if isinstance(item, Expr):
-        return item.hint
-    return type(item)(map(hint, item)) if type(item) in (list, tuple) else item
+    cls = type(item)
+    if cls is int:
+        return item
+    if cls is tuple or cls is list:
+        return cls([each if type(each) is int else hint(each) for each in item])
+    return item.hint if isinstance(item, Expr) else item
 
 
 def evaluated(item: Any, values: Mapping[Any, Any]) -> Any:
@@ -162,6 +167,12 @@ def typical(number: Any) -> Any:
     """A size to tune for. The recorded call's may have been unusually small."""
     if not isinstance(number, Expr):
         return number
+    if number.typical is None:
+        number.typical = _typical(number)
+    return number.typical
+
+
+def _typical(number: Expr) -> Any:
     sizes = {v: max(v.hint, _TYPICAL) for v in number.variables if type(v.hint) is int}
     try:
         return evaluated(number, sizes)
@@ -173,9 +184,10 @@ def expressions_in(item: Any) -> Iterator[Expr]:
     """Those in nested lists and tuples."""
     if isinstance(item, Expr):
         yield item
-    elif isinstance(item, list | tuple):
+    elif isinstance(item, _SEQUENCES):
         for each in item:
-            yield from expressions_in(each)
+            if type(each) is not int:
+                yield from expressions_in(each)
 
 
 def varies(*items: Any) -> bool:
@@ -186,16 +198,18 @@ def same(a: Any, b: Any) -> bool:
     """Whether two numbers, or nested tuples of them, are written alike, and so always equal."""
     if a is b:
         return True
+    if type(a) is int and type(b) is int:
+        return a == b
     if isinstance(a, Expr) or isinstance(b, Expr):
         return False
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+    if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES):
         return len(a) == len(b) and all(map(same, a, b))
     return bool(a == b)
 
 
 def is_one(size: Any) -> bool:
     """A size that varies is treated as any other that is not 1, even if it happens to be."""
-    return not isinstance(size, Expr) and size == 1
+    return (type(size) is int or not isinstance(size, Expr)) and size == 1
 
 
 def exact_quotient(a: Any, b: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -230,7 +231,7 @@ class Recorder(torch_ops.DispatchMode):
         if op.overload is aten.lift_fresh.default:
             if not args:
                 self.arrays.record(result, is_copied=self.bypass.copies_data)
-        elif torch.Tag.data_dependent_output in op.overload.tags and len(args) == 1:
+        elif _gives_number(op) and len(args) == 1:
             if not self.bypass.only_validates:
                 self.tape.check(args["input"], result)
             self._follow(Event(op, args, None, result))
@@ -439,6 +440,11 @@ class Recorder(torch_ops.DispatchMode):
         self.attempt(
             self.compounds.leave_op, self.watch.changed_reads, op, args, kwargs, name, result
         )
+
+
+@functools.cache
+def _gives_number(op: Op) -> bool:
+    return torch.Tag.data_dependent_output in op.overload.tags
 
 
 def _run(op: Op, args: Any, kwargs: Any, state: autocast.State) -> Any:

@@ -17,6 +17,7 @@ from eagertrace.graph.ir.signature import Signature
 from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.runtime.python import Run
 from eagertrace.ops.private.torch_tensors import version_of
+from eagertrace.ops.settings import COLLECTOR
 from eagertrace.ops.variables.scope import Scope
 from eagertrace.ops.variables.text import by_origins
 from eagertrace.tracing.guards.assembly import bind
@@ -73,6 +74,7 @@ class Recording:
         return with_effects
 
 
+@COLLECTOR.held(False)  # The notes are all in use until this ends.
 def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | None:
     """The recording of a call that has returned, or None if the watcher has an obstacle.
 

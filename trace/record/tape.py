@@ -19,6 +19,8 @@ from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing.sources import user_line
 
 MAX_NODES = 250_000
+_PLAIN = frozenset({int, float, bool, type(None)})
+_UNRECORDABLE = (torch.ScriptObject, torch.UntypedStorage, list, tuple)
 
 
 class Unrecordable(Exception):
@@ -68,7 +70,9 @@ class Tape:
         return map_leaves(self._operand, args)
 
     def _operand(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage | list | tuple):
+        if type(leaf) in _PLAIN:
+            return leaf
+        if isinstance(leaf, _UNRECORDABLE):
             raise Unrecordable(
                 f"it gives an op a {type(leaf).__name__}", "A graph cannot hold one."
             )

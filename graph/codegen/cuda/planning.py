@@ -50,8 +50,9 @@ class _CudaRegion:
 
 def plan_cuda_graphs(graph: Graph) -> None:
     """Rewrite the graph in place, and add to its log why any node stayed outside."""
-    if on_device := list(filter(_device, graph)):
-        decompose_updates(graph, on_device)
+    if not (on_device := list(filter(_device, graph))):
+        return
+    decompose_updates(graph, on_device)
     for device in dict.fromkeys(filter(None, map(_device, graph))):
         _plan_device(graph, device)
 

@@ -104,7 +104,7 @@ class Builder:
     def constant(self, numbers: float | Sequence[float], type: Type) -> Register:
         """One number in every lane of `type`, or a vector of the given numbers."""
         element = type.scalar
-        if isinstance(numbers, int | float):
+        if isinstance(numbers, (int, float)):
             text = literal(numbers, element)
             return Register(self, type, text if type.lanes == 1 else f"splat ({element} {text})")
         if len(numbers) == 1:
@@ -118,15 +118,21 @@ class Builder:
 
     def convert(self, operand: Source, type: Type) -> Register:
         """Give a number or a scalar exactly this type. Elements are never cast silently."""
-        value = self.splat(self.value(operand, type), type.lanes)
+        value = operand if isinstance(operand, Register) else self.constant(operand, type)
+        if value.type == type:
+            return value
+        value = self.splat(value, type.lanes)
         if value.type != type:
             raise TypeError(f"expected {type}, not {value.type}")
         return value
 
     def unify(self, *operands: Source, lanes: int = 1) -> list[Register]:
         """Bring operands to one type. Numbers alone are 64-bit integers."""
-        types = [operand.type for operand in operands if isinstance(operand, Register)] or [I64]
-        common = types[0].vector(max(lanes, *(type.lanes for type in types)))
+        first = None
+        for operand in operands:
+            if isinstance(operand, Register):
+                first, lanes = first or operand.type, max(lanes, operand.type.lanes)
+        common = (first or I64).vector(lanes)
         return [self.convert(operand, common) for operand in operands]
 
     def splat(self, value: Register, lanes: int) -> Register:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,8 @@ class Type(NamedTuple):
     pointee: Type | None = None
 
     def vector(self, lanes: int) -> Type:
+        if lanes == self.lanes:
+            return self
         return Type(self.kind, self.bits, lanes, self.pointee)
 
     @property
@@ -33,6 +36,7 @@ class Type(NamedTuple):
         element = "p0" if self.pointee else f"{'f' if self.kind == 'float' else 'i'}{self.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
+    @functools.cache  # noqa: B019 - there are few types.
     def __str__(self) -> str:
         if self.kind == "float":
             element = "float" if self.bits == 32 else "double"

@@ -8,6 +8,7 @@ cache. Sizes and strides are arguments, so one kernel serves every shape with th
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -45,7 +46,8 @@ class LoopNest(NamedTuple):
         return (1 << self.reduced + 1) - 2 + self.reduces_lanes
 
 
-def analyse(code: Sequence[Instruction], depth: int) -> tuple[list[int], list[int]]:
+@functools.lru_cache(256)  # The layers of a model have the same loops.
+def analyse(code: tuple[Instruction, ...], depth: int) -> tuple[list[int], list[int]]:
     """For each instruction: as bits, the axes along which it changes, and then its phase."""
     varies: list[int] = []
     phases: list[int] = []
@@ -61,7 +63,8 @@ def analyse(code: Sequence[Instruction], depth: int) -> tuple[list[int], list[in
     return varies, phases
 
 
-def carried(code: Sequence[Instruction], depth: int) -> list[int]:
+@functools.lru_cache(256)
+def carried(code: tuple[Instruction, ...], depth: int) -> list[int]:
     """The instructions whose values must wait in scratch memory for a later phase."""
     varies, phases = analyse(code, depth)
 
@@ -85,7 +88,7 @@ class Body:
     """Emits instructions, each at most once in a scope."""
 
     def __init__(
-        self, b: Builder, call: KernelCall, code: Sequence[Instruction], depth: int
+        self, b: Builder, call: KernelCall, code: tuple[Instruction, ...], depth: int
     ) -> None:
         self.b, self.code = b, code
         self.varies, self.phases = analyse(code, depth)
@@ -153,7 +156,7 @@ class Body:
         return load_lanes(address, stride, lanes, mask)
 
 
-def emit_loop(b: Builder, call: KernelCall, nest: LoopNest, code: Sequence[Instruction]) -> None:
+def emit_loop(b: Builder, call: KernelCall, nest: LoopNest, code: tuple[Instruction, ...]) -> None:
     sizes = [call.integer() for _ in range(1 + nest.reduced + nest.outer)]
     body = Body(b, call, code, nest.depth)
     scratch = {i: call.pointer(code[i].dtype) for i in carried(code, nest.depth)}

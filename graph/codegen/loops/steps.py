@@ -148,8 +148,9 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     floats = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point]
     itemsize = min(floats) if floats else max((dtype.itemsize for dtype in dtypes), default=8)
     lanes = target.vector_bytes // itemsize
-    work = loop.total // sizes[vector] * ((sizes[vector] + lanes - 1) // lanes) * code_cost(varying)
-    is_cheap, is_short = code_cost(varying) <= _CHEAP, _CHEAP < code_cost(varying) <= _SHORT
+    cost = code_cost(varying)
+    work = loop.total // sizes[vector] * ((sizes[vector] + lanes - 1) // lanes) * cost
+    is_cheap, is_short = cost <= _CHEAP, _CHEAP < cost <= _SHORT
     if loop.is_reduction and is_cheap and itemsize > 1 and typical(sizes[vector]) >= 16 * lanes:
         lanes *= 4  # Independent accumulators hide the latency of each.
     elif is_short and floats and target.registers >= 32 and typical(sizes[vector]) >= 32 * lanes:

@@ -132,12 +132,15 @@ class StatementWriter:
         target: Array | None,
         operands: Sequence[Array],
         order: Sequence[int],
-        *reduction: int,
+        depth: int = 1,
+        inner: int = 1,
     ) -> None:
         sources = tuple(access(operand, order) for operand in operands)
         written = None if target is None else access(target, order)
-        statement = Statement(primitive, written, sources, operands[0].count, *reduction)
-        self.statements.append(statement._replace(node=self.node))
+        total = operands[0].count
+        self.statements.append(
+            Statement(primitive, written, sources, total, depth, inner, self.node)
+        )
 
     def allocate(self, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int]) -> Array:
         if dtype not in TYPES:
