@@ -12,6 +12,7 @@ from eagertrace.ops.activations import gelu_switch
 from eagertrace.ops.formula import Array, Math, torch_gives
 from eagertrace.ops.losses import REDUCTIONS, class_weights
 from eagertrace.ops.registry import OTHER, POINTWISE, aten
+from eagertrace.ops.shapes.views import slice_bounds
 
 _hardswish_kernel = torch.ops.aten.hardswish_backward
 
@@ -191,12 +192,14 @@ def _(
 
 @aten(OTHER, "select_backward")
 def _(math: Math, grad: Array, shape: Sequence[int], dim: int, index: int) -> Array:
-    return _among_zeros(math, grad.unsqueeze(dim), dim, index % shape[dim])
+    return _among_zeros(math, grad.unsqueeze(dim), dim, index + shape[dim] if index < 0 else index)
 
 
 @aten(OTHER, "slice_backward")
-def _(math: Math, grad: Array, shape: Sequence[int], dim: int, *bounds: int) -> Array:
-    start, _, step = slice(*bounds).indices(shape[dim])
+def _(
+    math: Math, grad: Array, shape: Sequence[int], dim: int, first: int, last: int, step: int
+) -> Array:
+    start, _ = slice_bounds(shape[dim], first, last)
     if step == 1:
         return _among_zeros(math, grad, dim, start)
     if not start < step <= 4 or grad.shape[dim] * step != shape[dim]:

@@ -81,8 +81,8 @@ def _with_unsteady_size(graph: Graph) -> Node | None:
     unsteady = {*graph.constants, *(v for v in graph.inputs if v.dtype not in _COPIED_DTYPES)}
     for node in graph:
         if node.is_opaque and holds(node.op.data_shaped, node.args):
-            masks = [value for value in node.inputs if value.dtype is torch.bool]
-            if any(value.root in unsteady for value in masks or node.inputs):
+            indices = [value for value in node.inputs if value.dtype in _COPIED_DTYPES]
+            if any(value.root in unsteady for value in indices or node.inputs):
                 return node
         if node.is_random or any(value.root in unsteady for value in node.inputs):
             unsteady.update(value.root for value in (*node.outputs, *node.written))

@@ -87,7 +87,18 @@ def selecting():
     return Net(function), lambda *size: (*sequences(*size), torch.randint(16, size))
 
 
-@pytest.mark.parametrize("build", [dense, convolutional, attending, positions, scaled, selecting])
+def picking():
+    def function(net, x):
+        hidden = net.first(x).tanh()
+        chosen = hidden[torch.arange(len(x)), x[..., 0].argmax(1)]
+        return net.second(chosen + hidden[:, -1] + hidden.unfold(1, 2, 1).mean((1, 3)))
+
+    return Net(function), sequences
+
+
+@pytest.mark.parametrize(
+    "build", [dense, convolutional, attending, positions, scaled, selecting, picking]
+)
 def test_one_forward_and_one_backward_serve_all_sizes(build):
     assert agrees(*build()).stats.captures == 2
 

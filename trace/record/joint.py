@@ -42,7 +42,8 @@ def differentiate(
     except Unfollowed as reason:
         _refuse(f"its sizes vary and cannot be followed through its backward ({reason})", _PAD)
     for node in joint.graph:
-        if node.op.kind is not VIEW and any(value.base is not None for value in node.outputs):
+        is_view = node.op.kind is VIEW or getattr(node.op.overload, "is_view", False)
+        if not is_view and any(value.base is not None for value in node.outputs):
             _refuse(f"{node.op.name} shares memory other than as a plain view")
     return joint
 

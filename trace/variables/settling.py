@@ -156,10 +156,10 @@ class Settling:
 
     def start_with(self, sizes: dict[Expr, tuple[Value, int]]) -> None:
         """For a graph with no guards: it reads these sizes and checks its conditions by itself."""
+        self.place_conditions([])
         first = next(iter(self.graph), None)
         for variable, place in sizes.items():
             self.define(variable, self._add(ops.size, place, None, first, SIZE).output)
-        self.place_conditions([])
         self._check_stage(0, None, first)
         self._resolve()
         self.scope.close()
