@@ -72,11 +72,13 @@ def is_composite(overload: Any) -> bool:
     return not any(has(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
 
 
-def remove_mode(mode: Any) -> None:
-    """Take a mode off this thread's stack, if it is on top."""
+def remove_mode(mode: Any) -> bool:
+    """Take a mode off this thread's stack, if it is on top. Tell whether it was."""
     count = _C._len_torch_dispatch_stack()
-    if count and _C._get_dispatch_stack_at(count - 1) is mode:
+    is_on_top = count > 0 and _C._get_dispatch_stack_at(count - 1) is mode
+    if is_on_top:
         _C._pop_torch_dispatch_stack(None)
+    return is_on_top
 
 
 @contextlib.contextmanager

@@ -423,9 +423,17 @@ class Recorder(torch_ops.DispatchMode):
         updates = self.attempt(optimizers.describe, self.watch, optimizer, code)
         if updates is None:
             return None
-        return self._unwatched(
+        has_left = torch_ops.remove_mode(self)  # Its ops are many, and none is recorded.
+        ends = self._unwatched(
             "its optimizer", lambda _: optimizers.record(self.tape, self.history, updates)
         )
+
+        def update_ends(result: Any) -> None:
+            if has_left:
+                torch_ops.push_mode(self)
+            ends(result)
+
+        return update_ends
 
     # What ops tell
 

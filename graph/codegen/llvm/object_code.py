@@ -73,16 +73,20 @@ def _compile(text: str, target: Target) -> bytes:
 
 
 def new_machine(triple: str, cpu: str = "", features: str = "") -> llvm.TargetMachine:
-    _initialise_llvm()
+    _initialise_llvm(triple)
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=_OPTIMISATION_LEVEL, jit=True
     )
 
 
 @functools.cache
-def _initialise_llvm() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _initialise_llvm(triple: str) -> None:
+    if triple == llvm.get_process_triple():  # The other targets would take up 6 MB.
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 @contextlib.contextmanager
