@@ -3,9 +3,10 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 DEVICE ?= cpu
 VERSIONS ?= 3.11:2.13.0 3.12:2.13.0 3.13:2.14.1 3.14:2.14.1
+LOWEST = $(shell grep -oE '(numpy|llvmlite|safetensors|pygraphviz|onnx)>=[0-9.]+' pyproject.toml | tr '>' =)
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint types wheel browser conformance versions pytest bench tutorials lab
+.PHONY: demo test lint types wheel browser conformance versions lowest windows pytest bench tutorials lab
 
 demo: $(VENV)/.base
 	$(BIN)/python -m eagertrace demo
@@ -39,6 +40,16 @@ versions:
 		python=$${pair%:*}; torch=$${pair#*:}; \
 		$(MAKE) pytest PYTHON=python$$python TORCH=$$torch VENV=build/venvs/$$python-$$torch; \
 	done
+
+# They go in front of those that are installed. transformers refuses an older safetensors.
+lowest: $(VENV)/.test
+	$(BIN)/python -m pip install -q --upgrade --no-deps --target build/lowest $(LOWEST)
+	echo "import pytest; pytest.skip('too old', allow_module_level=True)" >build/lowest/transformers.py
+	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -q --ignore tests/test_tutorials.py $(TESTS)
+
+windows:
+	.ci/wine-python -W error -m eagertrace demo
+	.ci/wine-python -m pytest -q -p no:cacheprovider
 
 # Threads that spin while they wait would starve the other workers.
 pytest: $(VENV)/.test browser

@@ -55,11 +55,13 @@ def read_graph(graph: AnyGraph, path: FilePath, device: torch.device | str | Non
             return cast(AnyGraph, _GraphReader(graph, document, reader, target).finish())
     except FormatError as error:
         cause = str(error)
-    except (safetensors.SafetensorError, RuntimeError, MemoryError) as error:
+    except (safetensors.SafetensorError, RuntimeError, MemoryError, OSError) as error:
         detail = str(error).partition("\n")[0][:200]
         if isinstance(error, MemoryError) or is_out_of_memory(error):
             size = f"{os.path.getsize(path):,} bytes"
             raise MemoryError(f"{path} does not fit in memory: it has {size} ({detail}).") from None
+        if isinstance(error, OSError):
+            raise
         cause = f"it is truncated or damaged ({detail})"
     raise FormatError(f"{path} cannot be loaded: {printable(cause)}.")
 

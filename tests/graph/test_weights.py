@@ -6,7 +6,6 @@ import functools
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from support import as_if_trained
@@ -67,7 +66,7 @@ WRITES = {
     "in place": lambda weight: weight.mul_(2),
     "one element through data": lambda weight: weight.data[last(weight)].add_(3),
     "through numpy": lambda weight: weight.numpy().fill(0.1),
-    "through dlpack": lambda weight: np.from_dlpack(weight).fill(0.1),
+    "through dlpack": lambda weight: torch.from_dlpack(weight).fill_(0.1),
     "new data": lambda weight: setattr(weight, "data", weight * 2),
     "swapped": lambda weight: torch.utils.swap_tensors(weight, copy.deepcopy(weight).mul_(2)),
     "fused optimizer": fused_adam,
