@@ -41,6 +41,10 @@ class Skeleton(NamedTuple):
         return [slot for slot in self.segments[segment].slots if slot not in self.origins]
 
 
+class TrialFailed(Exception):
+    """One of the graph's checks or ops has raised on these inputs. Others may do."""
+
+
 class Trial:
     """One run on stand-ins for the inputs and constants. It leaves no trace."""
 
@@ -65,7 +69,10 @@ class Trial:
             return slot
 
         with saving(pack, lambda slot: slot.tensor):
-            self.results = self._run(*self.stand_ins)
+            try:
+                self.results = self._run(*self.stand_ins)
+            except Exception as error:
+                raise TrialFailed from error
         self.saved = {index: slot.tensor for index, slot in slots.items()}
         if any(version_of(tensor) != versions[index] for index, tensor in self.saved.items()):
             raise StaysUnderAutograd(OVERWRITES)

@@ -22,7 +22,7 @@ from eagertrace.graph.autodiff.limits import Refusal, StaysUnderAutograd
 from eagertrace.graph.autodiff.rebuild import Rerun
 from eagertrace.graph.autodiff.recompute import plan_recomputation
 from eagertrace.graph.autodiff.shared_results import without_shared_results
-from eagertrace.graph.autodiff.trial import Trial, on_the_side
+from eagertrace.graph.autodiff.trial import Trial, TrialFailed, on_the_side
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.passes.dead_code import remove_dead_code
@@ -79,7 +79,10 @@ class WithGradients:
             return torch.enable_grad()(self.run)(*inputs)
         function = self._function
         if function is None or _is_outdated(function):
-            function = self._function = self._updated(function, inputs)
+            try:
+                function = self._function = self._updated(function, inputs)
+            except TrialFailed:
+                return self._as_recorded()(*inputs)
             if function is None:
                 return self.run(*inputs)
         outputs = function(*inputs)
@@ -103,10 +106,15 @@ class WithGradients:
             self._use_torch_ops(*refused.args)
             if not limits.is_minor(self._graph):
                 self._gradients.slowed(*refused.args)
+        except TrialFailed:
+            raise
         except Exception as error:
             self._use_torch_ops(Refusal("compiling it failed"))
             self._faulted(error)
         return None
+
+    def _as_recorded(self) -> Run:
+        return AsRecorded(self._graph, self._options, autograd=True).run
 
     def _use_torch_ops(self, refusal: Refusal) -> None:
         graph = optimize(self._graph, [remove_dead_code])

@@ -292,3 +292,14 @@ def test_changes_before_every_backward_are_reported():
             loss = model(torch.randn(3000, 4)).sum()
             given_other_data(net, None)
             loss.backward()
+
+
+def test_a_call_that_raises_while_the_backward_is_due_changes_no_plan(recwarn):
+    net = nn.Sequential(nn.Embedding(9, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+    model = et.trace(net)
+    for _ in range(4):
+        model(torch.randint(9, [3])).sum().backward()
+        with pytest.raises(IndexError):
+            model(torch.full([3], 9))
+    assert "in its backward, native" in model.explain()
+    assert not any("bug" in str(warning.message) for warning in recwarn)
