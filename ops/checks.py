@@ -17,6 +17,8 @@ from eagertrace.ops.samples import call, floats
 class CheckFailed(RuntimeError):
     """A graph was run on values for which the recorded Python code might have gone another way."""
 
+    source: tuple[str, int] | None = None  # Of the check. Native code cannot tell which it was.
+
 
 @op(OTHER, may_raise=True, guards=True, samples=lambda: [call(floats(2) * 0 + 1, [1.0, 1.0])])
 def check(input: Tensor, expected: Any) -> None:

@@ -209,13 +209,7 @@ class GraphCache:
             attempts.give_up()
             self._give_up(obstacle)
             return False
-        if bucket.entries and bucket.entries[-1].has_met_another_loop and not self.story.strict:
-            # Recording it for each length would cost more than its body, as a part, falls short.
-            differences = self._differences(bucket.entries[-1:], args, kwargs)
-            self._give_up(bucket.entries[-1].why_none_serves(differences))
-            self._drop([entry for entry in bucket.entries if not entry.hits])
-            self._budget.use_up()
-            self._has_told_of_changes = True
+        if not self.story.strict and self._gives_up_on_loops(bucket, args, kwargs):
             return False
         if self._budget.has_credit:
             return True
@@ -229,6 +223,20 @@ class GraphCache:
             self._give_up(self._too_many_kinds(bucket, args, kwargs))
         return False
 
+    def _gives_up_on_loops(
+        self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """A recording for each length costs more than replaying the body, as a part, loses."""
+        values_vary = self._lessons.values_vary
+        failing = [x for x in bucket.entries if x.mostly_misses(values_vary=values_vary)]
+        loops = [entry for entry in failing if entry.is_unrolled]
+        if loops:
+            self._give_up(loops[-1].why_none_serves(self._differences(loops[-1:], args, kwargs)))
+            self._drop(loops)
+            self._budget.use_up()
+            self._has_told_of_changes = True
+        return bool(loops)
+
     def _too_many_kinds(
         self, bucket: Bucket, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Obstacle:
@@ -237,7 +245,8 @@ class GraphCache:
             return bucket.entries[-1].why_none_serves(differences)
         latest = "; ".join(differences[:3]) or "another model"
         advice = f"Most recently: {latest}. A kind of call that keeps coming is still traced."
-        return Obstacle("its calls differ too often for more graphs to pay", advice)
+        line = bucket.entries[-1].failed_line if bucket.entries else None
+        return Obstacle("its calls differ too often for more graphs to pay", advice, line)
 
     def _differences(
         self, entries: list[Entry], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -301,7 +310,8 @@ class GraphCache:
         is_promising = self.latest is None or (
             entry.is_general and entry.lessons > self.latest.lessons
         )
-        entry.plan.set_compiled(is_promising and not entry.reads_floats)
+        is_doubtful = entry.reads_floats or (entry.is_unrolled and bool(entry.checks))
+        entry.plan.set_compiled(is_promising and not is_doubtful)
         if self.latest is not None and not self.latest.hits:
             self.latest.plan.set_compiled(False)  # That call was not typical after all.
         own = [each for each in bucket.entries if each.numbers == entry.numbers]

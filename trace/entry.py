@@ -13,11 +13,13 @@ from eagertrace.graph.passes.pipeline import Passes, built_in, edit
 from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.replay import Replay
 from eagertrace.ops.checks import CheckFailed, check, check_shape
+from eagertrace.ops.private import system
 from eagertrace.ops.sizes import check_size, size
 from eagertrace.ops.variables.text import by_origins
 from eagertrace.tracing.explain import Story
 from eagertrace.tracing.record.joint import differentiate
 from eagertrace.tracing.record.recording import Recording
+from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import Obstacle
 
 LONG_LOOP = 500  # Nodes.
@@ -34,6 +36,7 @@ class Entry:
         self.hits = self.failures = 0
         self.has_earned = False  # Its compile time.
         self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
+        self.failed_line: Line | None = None  # That of its check, if it is known.
         self.story = story
         gradients = Gradients(
             recording.differentiable, differentiate, self._slowed, recording.followed_by
@@ -72,15 +75,19 @@ class Entry:
             for node in self.checks
         )
 
-    @property
-    def has_met_another_loop(self) -> bool:
-        """Whether it is a long loop, unrolled, and has only met calls that go another way."""
-        condition, nodes = self.binding.failed_condition, self.plan.captured.nodes
-        is_pinned = condition is not None and condition.pinned is not None
-        has_branched = self.failure is not None and not self.may_have_met_other_values
-        if self.hits or not (is_pinned or has_branched) or len(nodes) < LONG_LOOP:
-            return False
-        return len({(node.source, node.module, node.op) for node in nodes}) * REPEATS < len(nodes)
+    @system.cached_property
+    def is_unrolled(self) -> bool:
+        """Whether it is mostly one long loop."""
+        nodes = self.plan.captured.nodes
+        kinds = {(node.source, node.module, node.op) for node in nodes}
+        return len(nodes) >= max(LONG_LOOP, len(kinds) * REPEATS)
+
+    def mostly_misses(self, *, values_vary: bool) -> bool:
+        """Whether calls tend to go another way, and no further recording would be more general."""
+        condition = self.binding.failed_condition
+        if self.failure is None:
+            return not self.hits and condition is not None and condition.pinned is not None
+        return self.failures > self.hits and (values_vary or not self.may_have_met_other_values)
 
     def why_it_failed(self) -> list[str]:
         """The error of the latest replay. Native code cannot tell which of its checks failed."""
@@ -97,8 +104,8 @@ class Entry:
     def _suspects(self) -> list[Node]:
         """The checks that the latest failure may have come from."""
         text = self.failure[1] if self.failure else ""
-        named = [node for node in self.checks if _is_named(node, text)]
-        return named or self.checks
+        checks = [node for node in self.checks if node.source == self.failed_line] or self.checks
+        return [node for node in checks if _is_named(node, text)] or checks
 
     def why_none_serves(self, differences: list[str]) -> Obstacle:
         """Graphs like this one have been recorded again and again, and never replayed."""
@@ -129,6 +136,7 @@ class Entry:
     def _failed(self, error: Exception) -> None:
         self.failures += 1
         self.failure = type(error), str(error)
+        self.failed_line = error.source if isinstance(error, CheckFailed) else None
 
     def _slowed(self, refusal: Refusal) -> None:
         self.story.warn(Obstacle(*refusal), "replays at about eager's speed")

@@ -11,6 +11,7 @@ from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.parts.caches import Whole
+from eagertrace.tracing.parts.report import about_parts
 
 # A traced module's class keeps its `Traced` under this name, which no module has a use for.
 TRACING = "__eagertrace__"
@@ -62,7 +63,7 @@ class Traced:
         lines = [f"{cache.story.name}{place}: {stats.summary()}.", *cache.story.events]
         if (entry := self._latest) is not None:
             lines.append(_about(entry))
-        return Text("\n".join([*lines, *cache.parts.explain()]))
+        return Text("\n".join([*lines, *about_parts(cache.parts)]))
 
 
 class Text(str):

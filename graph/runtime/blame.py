@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import printable
+from eagertrace.ops.checks import CheckFailed
 
 
 def blame(name: str, nodes: Mapping[int, Node], offset: int) -> Callable[[Exception], None]:
@@ -21,6 +22,9 @@ def blame(name: str, nodes: Mapping[int, Node], offset: int) -> Callable[[Except
         place = error.__traceback__ and places.get(error.__traceback__.tb_lineno)
         if place:
             error.add_note(_note(name, *place))
+            *_, source, is_op = place
+            if is_op and isinstance(error, CheckFailed):
+                error.source = source
 
     return annotate
 

@@ -14,12 +14,10 @@ VariableBase = _C._LegacyVariableBase
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_ENTRY: Any = torch.nn.Module._wrapped_call_impl  # It is `__call__`, and calls that.
-# What lies between the call of a module and its `forward`.
-MODULE_PLUMBING = [
-    MODULE_ENTRY.__code__,
-    MODULE_CALL,
-    *filter(inspect.iscode, MODULE_CALL.co_consts),
-]
+# What lies between the call of a module and its `forward`, or of `backward` and the engine.
+PLUMBING = [MODULE_ENTRY.__code__, MODULE_CALL, *filter(inspect.iscode, MODULE_CALL.co_consts)]
+PLUMBING += [torch.Tensor.backward.__code__, torch.autograd.backward.__code__]
+PLUMBING += [torch.autograd.grad.__code__, torch.autograd.graph._engine_run_backward.__code__]
 # It runs whenever a hook of `register_backward_hook` is put on a result.
 OLD_BACKWARD_HOOK = torch.nn.Module._maybe_warn_non_full_backward_hook
 GRAD_NAMES = ("grad", "_grad")

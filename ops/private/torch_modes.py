@@ -19,6 +19,8 @@ below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 without_torch_function = _C.DisableTorchFunction
 torch_function_is_enabled = _C._is_torch_function_enabled
 torch_function_mode_count = _C._len_torch_function_stack
+_is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+_AUTOGRAD = _C.DispatchKey.AutogradFunctionality
 _forward_ad = torch.autograd.forward_ad
 _saved_hooks = _C._autograd._top_saved_tensors_default_hooks
 _MODULES: Any = torch.nn.modules.module
@@ -49,6 +51,11 @@ def is_transformed() -> bool:
         or (_C._len_torch_function_stack() and not _only_default_device())
         or (torch.is_grad_enabled() and (_saved_hooks(False) or torch.is_anomaly_enabled()))
     )
+
+
+def is_below_autograd() -> bool:
+    """As in the kernel of an op, or in a replay."""
+    return _is_excluded(_AUTOGRAD) and not torch.is_inference_mode_enabled()
 
 
 def _only_default_device() -> bool:

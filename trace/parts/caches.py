@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -14,10 +14,10 @@ from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.registry import VIEW
 from eagertrace.tracing.cache import Bucket, GraphCache
 from eagertrace.tracing.entry import Entry
-from eagertrace.tracing.parts.registry import Parts
-from eagertrace.tracing.parts.routing import PythonCall
+from eagertrace.tracing.parts.registry import LONG_LIFE, LOSSES, Callee, Parts
+from eagertrace.tracing.parts.routing import PythonCall, innermost
 from eagertrace.tracing.parts.survey import MIN_OPS
-from eagertrace.tracing.record.recorder import Recorder
+from eagertrace.tracing.record.recorder import Recorder, ignored
 from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.objects import is_model
@@ -28,9 +28,10 @@ FRUITLESS_CALLS = 16  # So many more eager calls than replays, and a part is lef
 class _WithParts(GraphCache):
     parts: Parts
     owner: int | None = None  # The id of the module or optimizer whose code it is.
+    _blamed: tuple[Line, ...] = ()
     _python_calls = 0
     _next_survey = 1
-    _surveyed = 0  # How often the parts had changed by the latest survey.
+    _losses = 0  # The count of the parts' losses at the latest survey.
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.stats.eager_calls += 1
@@ -47,11 +48,9 @@ class _WithParts(GraphCache):
     def _is_survey_due(self) -> bool:
         """They come ever more seldom, to find what only some calls run."""
         self._python_calls += 1
-        if self._python_calls >= self._next_survey:
-            self._next_survey = 4 * self._python_calls
-        elif self._surveyed == self.parts.changes:
+        if self._python_calls < self._next_survey and self._losses == self.parts.losses:
             return False
-        self._surveyed = self.parts.changes
+        self._next_survey, self._losses = 4 * self._python_calls, self.parts.losses
         return not self.story.strict
 
     def _record(self, recorder: Recorder) -> Any:
@@ -68,19 +67,25 @@ class _WithParts(GraphCache):
     def _go_on_as_python(self, call: PythonCall, recorder: Recorder) -> None:
         obstacle = recorder.watch.obstacle
         if obstacle is not None and not obstacle.may_settle:
-            self.parts.blame(obstacle.where or self._first_line(), self.owner)
-        call.start(surveys=True)
+            self._blame(obstacle)
+        call.start(surveys=not self._python_calls)
 
     def _give_up(self, obstacle: Obstacle) -> None:
         super()._give_up(obstacle)
-        self.parts.blame(obstacle.where or self._first_line(), self.owner)
+        self._blame(obstacle)
 
-    def _first_line(self) -> Line | None:
+    def _blame(self, obstacle: Obstacle) -> None:
+        line = obstacle.where or self._first_line()
+        if line not in self._blamed:
+            self._blamed, self._next_survey = (*self._blamed, line), 0
+        self.parts.blamed[line] = self.owner
+
+    def _first_line(self) -> Line:
         """An obstacle with no line of its own is in the function that any decorators wrap."""
         target = self.function
         target = inspect.unwrap(target.forward if isinstance(target, nn.Module) else target)
         code = getattr(target, "__code__", None)
-        return code and (code.co_filename, code.co_firstlineno)
+        return (code.co_filename, code.co_firstlineno) if code else ("", 0)
 
 
 class Whole(_WithParts):
@@ -88,7 +93,8 @@ class Whole(_WithParts):
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         super().__init__(function, *args)
-        self.parts = Parts(self.stats, functools.partial(Part, self.passes, self.graph_class))
+        make_part = functools.partial(Part, self.passes, self.graph_class)
+        self.parts = Parts(self.stats, self.story, make_part)
 
     def _record(self, recorder: Recorder) -> Any:
         takers = getattr(self.function, "__self__", self.function), *recorder.arguments[0][:1]
@@ -109,18 +115,23 @@ class Part(_WithParts):
         passes: Passes,
         graph_class: type[Graph],
         parts: Parts,
-        function: Callable[..., Any],
+        callee: Callee,
         owner: int | None,
     ) -> None:
-        super().__init__(function, function.__qualname__, False, passes, None, graph_class)
+        super().__init__(callee.plain, callee.name, False, passes, None, graph_class)
         self.parts, self.owner = parts, owner
         self.story.is_quiet = True  # The whole has warned.
         self.sightings = 0
         self.is_left = False  # To Python.
+        self._dead_graphs = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        replays = self.stats.replays
-        result = self.call(args, kwargs)
+        replays, caller = self.stats.replays, cast(PythonCall, innermost.call)
+        try:
+            caller.is_in_part = True
+            result = self.call(args, kwargs)
+        finally:
+            caller.is_in_part = False
         self.parts.stats.part_replays += self.stats.replays != replays
         return result
 
@@ -130,9 +141,20 @@ class Part(_WithParts):
         self.parts.left(self)
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.stats.eager_calls > self.stats.replays + FRUITLESS_CALLS:
+        has_given_up = self._blamed and not self.stats.replays
+        if has_given_up or self.stats.eager_calls > self.stats.replays + FRUITLESS_CALLS:
+            self._next_survey = 0  # This call is the last that can find what it calls.
             self.leave()
         return super()._eager(args, kwargs)
+
+    @ignored
+    def _forget(self, entry: Entry, reference: object) -> None:
+        """A model that was among its arguments has died. Some are made for each call."""
+        super()._forget(entry, reference)
+        self._dead_graphs += 1
+        if self._dead_graphs >= LOSSES and self.stats.replays < LONG_LIFE * self._dead_graphs:
+            self.parts.losses += not self.is_left
+            self.leave()
 
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
         super()._keep(bucket, entry, differences)

@@ -27,24 +27,24 @@ _STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Assert, a
 _STATEMENTS += (ast.If, ast.For, ast.While, ast.With, ast.Break, ast.Continue, ast.Return)  # type: ignore[assignment]
 _READS_FRAME = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
 _LOOP_IN = "the body of a loop in "
-_OURS = "DOT_"  # It is replaced by a dot, with which none of the user's names starts.
+_OURS = "_loop_"  # How the names start that are added. A function that has any is left as it is.
 _ITERATION = """
-DOT_body = DOT_switch
+_loop_body = {switch}
 try:
     ({inputs})
-except DOT_unset:
-    DOT_body = None
-if DOT_body is None:
+except _loop_unset:
+    _loop_body = None
+if _loop_body is None:
     pass
 else:
     try:
-        DOT_signal, DOT_value, {state} = DOT_body({inputs})
+        _loop_signal, _loop_value, {state} = _loop_body({inputs})
     except:
-        [{state}] = DOT_salvage({names!r}, [{state}])
+        [{state}] = _loop_salvage({names!r}, [{state}])
         raise
-    if DOT_signal == "return":
-        return DOT_value
-    if DOT_signal == "break":
+    if _loop_signal == "return":
+        return _loop_value
+    if _loop_signal == "break":
         break
 """
 
@@ -62,7 +62,7 @@ def outline(code: CodeType, like: FunctionType) -> tuple[FunctionType, list[Loop
     outliner = _Outliner(definition, {*code.co_varnames, *code.co_cellvars})
     outliner.outline_all()
     cells = dict(zip(code.co_freevars, like.__closure__ or ()))
-    cells |= {".unset": CellType(NameError), ".salvage": CellType(_salvage)}
+    cells |= {"_loop_unset": CellType(NameError), "_loop_salvage": CellType(_salvage)}
     cells |= {name: CellType(None) for name in outliner.bodies}
 
     def function(node: ast.FunctionDef, qualified_name: str) -> FunctionType:
@@ -84,10 +84,11 @@ def _can_move(definition: ast.FunctionDef) -> bool:
     nodes = list(ast.walk(definition))
     names = [x.id if isinstance(x, ast.Name) else getattr(x, "attr", "") for x in nodes]
     names += [x.arg or "" for x in nodes if isinstance(x, ast.arg | ast.keyword)]
-    is_mangled = any(x.startswith(("__", _OURS)) and not x.endswith("__") for x in names)
+    is_mangled = any(x.startswith("__") and not x.endswith("__") for x in names)
+    clashes = any(name.startswith(_OURS) for name in reads(definition) | assigns(definition))
     inner = [x for closure in _closures(definition.body) for x in ast.walk(closure)]
     is_shared = any(isinstance(node, ast.Nonlocal) for node in inner)
-    return not (is_mangled or is_shared or reads(definition) & _READS_FRAME)
+    return not (is_mangled or clashes or is_shared or reads(definition) & _READS_FRAME)
 
 
 def _closures(statements: list[ast.stmt]) -> list[ast.AST]:
@@ -132,14 +133,14 @@ class _Outliner:
         return sorted(needed | state, key=lambda name: (name not in first, name)), sorted(state)
 
     def _outline(self, loop: Loop, inputs: list[str], state: list[str]) -> None:
-        switch, start = f".loop{len(self.bodies)}", loop.body[0]
+        switch, start = f"{_OURS}{len(self.bodies)}", loop.body[0]
         parameters, results = ("".join(f"{name}, " for name in each) for each in (inputs, state))
         (body,) = _parsed(f"def body({parameters}): continue", start)
         declared = [x for x in self._statements if isinstance(x, ast.Global | ast.Nonlocal)]
         body.body[:0] = [*declared, *copy.deepcopy(loop.body)]
         self.bodies[switch] = _Exits(state).visit(body)
-        text = _ITERATION.format(inputs=parameters, state=results, names=tuple(state))
-        iteration = _parsed(text, loop, switch)
+        text = _ITERATION.format(switch=switch, inputs=parameters, state=results, names=state)
+        iteration = _parsed(text, loop)
         iteration[-1].body = loop.body
         loop.body = iteration
 
@@ -169,14 +170,12 @@ class _Exits(ast.NodeTransformer):
         return leaving
 
 
-def _parsed(text: str, at: ast.AST, switch: str = "") -> list[Any]:
+def _parsed(text: str, at: ast.AST) -> list[Any]:
     """Statements that are all at the place of another."""
     module = ast.parse(text)
     for node in ast.walk(module):
         if hasattr(node, "lineno"):
             ast.copy_location(node, at)
-        if isinstance(node, ast.Name) and node.id.startswith(_OURS):
-            node.id = switch if node.id == "DOT_switch" else node.id.replace(_OURS, ".")
     return module.body
 
 
@@ -184,12 +183,12 @@ def _code_of(definition: ast.FunctionDef, cells: list[str], like: CodeType) -> C
     (enclosing,) = _parsed("def enclosing(): pass", definition)
     enclosing.args.args = [ast.copy_location(ast.arg(name), definition) for name in cells]
     enclosing.body = [inner := copy.copy(definition)]
-    inner.name = ".outlined"  # Its own name may be that of a global.
+    inner.name = f"{_OURS}function"  # Its own name may be that of a global.
     module = syntax.compiled([enclosing], like)
     return next(code for code in syntax.nested_code(module) if code.co_name == inner.name)
 
 
-def _salvage(names: tuple[str, ...], before: list[Any]) -> list[Any]:
+def _salvage(names: list[str], before: list[Any]) -> list[Any]:
     """A body has raised. A handler has to find the variables as the body left them."""
     frames = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])][1:]
     bodies = [frame for frame in frames if frame.f_code.co_qualname.startswith(_LOOP_IN)]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from eagertrace.graph.ir.printer import amount, location, printable
-from eagertrace.tracing.explain import Stats
+from eagertrace.tracing.explain import Stats, Story
 from eagertrace.tracing.parts.diversions import diversion_of, undiverted
 from eagertrace.tracing.parts.loops import outline
 from eagertrace.tracing.parts.routing import innermost, key_of, route
 from eagertrace.tracing.record.recorder import ignored
 from eagertrace.tracing.sources import Line, own_code
+from eagertrace.tracing.watch.frames import fault
 from eagertrace.tracing.watch.objects import is_model
 
 MAX_PARTS = 1024  # Of one function.
@@ -30,6 +31,8 @@ class Callee:
     def __init__(self, function: FunctionType, on_death: Callable[[Any], None]) -> None:
         self.diversion = diversion_of(function, route)
         self.plain = undiverted(self.diversion.code, function)
+        self.name = function.__qualname__  # A decorator's wrapper has that of what it wraps.
+        self.named = getattr(inspect.unwrap(function), "__code__", self.diversion.code)
         self.parts: dict[int | None, Any] = {}  # By the id of the owner.
         self.is_used = True  # Since the last check.
         self.as_python = self.plain  # For the parts that are left. It may have its loops outlined.
@@ -39,19 +42,15 @@ class Callee:
 
 
 class Parts:
-    def __init__(self, stats: Stats, make_part: Callable[..., Any]) -> None:
-        self.stats, self._make_part = stats, make_part
+    def __init__(self, stats: Stats, story: Story, make_part: Callable[..., Any]) -> None:
+        self.stats, self._story, self._make_part = stats, story, make_part
         self.callees: dict[Hashable, Callee] = {}
         self.diverted: tuple[Callee, ...] = ()
         self.blamed: dict[Line, int | None] = {}
-        self.changes = 0  # That may have uncovered functions which no survey has reported.
+        self.losses = 0  # Each may have uncovered functions which no survey has reported.
+        self.modules = 0  # That Python has called in long calls, while no survey was running.
         self.calls = 0  # Of the whole, with functions diverted.
         self._losses = collections.Counter[CodeType]()
-
-    def blame(self, line: Line | None, owner: int | None) -> None:
-        line = line or ("", 0)
-        self.changes += line not in self.blamed
-        self.blamed[line] = owner
 
     def may_trace(self, function: FunctionType, owner: Any) -> bool:
         code = own_code(function.__code__)
@@ -72,10 +71,8 @@ class Parts:
         callee = self._callee_for(function)
         if callee.bodies is None:
             callee.bodies = []
-            callee.as_python, bodies = outline(callee.diversion.code, function) or (
-                callee.plain,
-                [],
-            )
+            outlined = outline(callee.diversion.code, function)
+            callee.as_python, bodies = outlined or (callee.plain, [])
             for body, switch in bodies:
                 callee.bodies.append(inner := self._callee_for(body))
                 inner.switch = switch, body
@@ -103,14 +100,13 @@ class Parts:
         if part is None:
             if len(callee.parts) >= MAX_PARTS or self._losses[callee.diversion.code] >= LOSSES:
                 return None
-            part = callee.parts[owner] = self._make_part(self, callee.plain, owner)
+            part = callee.parts[owner] = self._make_part(self, callee, owner)
             if owner is not None:
                 on_death = _weakly(self._owner_died, weakref.ref(callee), owner)
                 callee.references[owner] = weakref.ref(first, on_death)
         return part
 
     def left(self, part: Any) -> None:
-        self.changes += 1
         callee = self.callees.get(key_of(part.function.__code__, part.function))
         if callee is not None:
             self._undivert_if_idle(callee)
@@ -159,25 +155,10 @@ class Parts:
         dead += [part for body in callee.bodies or () for part in [*body.parts.values()]]
         if sum(part.stats.replays for part in dead) < LONG_LIFE:
             self._losses[callee.diversion.code] += 1
-            self.changes += self._losses[callee.diversion.code] <= LOSSES
+            self.losses += self._losses[callee.diversion.code] <= LOSSES
 
-    def explain(self) -> list[str]:
-        lines = [line for callee in [*self.callees.values()] for line in _about(callee)]
-        heading = f"Its parts were replayed {amount(self.stats.part_replays, 'time')}:"
-        return [heading, *(f"  {line}" for line in lines)] if lines else []
-
-
-def _about(callee: Callee) -> list[str]:
-    """Parts that were too small to gain are not told of."""
-    parts = [x for x in [*callee.parts.values()] if x.stats.eager_calls or x.latest is not None]
-    total, code = Stats(), callee.diversion.code
-    for name in Stats.__slots__:
-        setattr(total, name, sum(getattr(part.stats, name) for part in parts))
-    name = f"{code.co_qualname} ({location((code.co_filename, code.co_firstlineno))})"
-    models = f", of {len(parts)} models" if len(parts) > 1 else ""
-    reasons = dict.fromkeys(part.story.reason for part in parts if part.story.reason)
-    lines = [f"  {line}" for reason in reasons for line in reason.splitlines()]
-    return [f"{printable(name)}{models}: {total.summary()}.", *lines] if parts else []
+    def failed(self, error: Exception) -> None:
+        self._story.warn(fault(error), "may have parts that are not replayed")
 
 
 def _weakly(method: Any, *args: Any) -> Callable[[Any], None]:

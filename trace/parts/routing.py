@@ -10,6 +10,7 @@ from typing import Any
 
 from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.ops.private.cpython_checks import frames_are_known
+from eagertrace.ops.private.torch_modes import is_below_autograd
 from eagertrace.ops.symbolic import is_observed
 from eagertrace.tracing.parts.diversions import Diversion, diversion_of, undiverted
 from eagertrace.tracing.parts.survey import Survey
@@ -27,16 +28,16 @@ def key_of(code: CodeType, function: FunctionType) -> Hashable:
 class PythonCall:
     """A call of the whole or of a part, for as long as it runs as Python in this thread."""
 
-    __slots__ = ("_held", "_modules", "_outer", "cache", "outermost", "parts", "survey")
+    __slots__ = ("_held", "_outer", "cache", "is_in_part", "outermost", "parts", "survey")
 
     def __init__(self, parts: Any, cache: Any) -> None:
         self.parts, self.cache = parts, cache
+        self.is_in_part = False  # What is called then, is called by our own code.
         self.survey: Survey | None = None
         outer = innermost.call
         self._outer: PythonCall | None = outer
         self.outermost: Any = outer.outermost if outer and outer.parts is parts else None
         self._held: set[Diversion] = set()
-        self._modules = 0  # That have been called while no survey was running.
 
     def start(self, *, surveys: bool) -> None:
         innermost.call = self
@@ -76,9 +77,9 @@ class PythonCall:
         self.hold(diversion_of(torch_catalog.MODULE_ENTRY, route))
 
     def count_module(self) -> None:
-        """Surveys are taken up again after 1, 2, 4, 8... calls of modules."""
-        self._modules += 1
-        if self._modules.bit_count() == 1:
+        """Surveys are taken up again after 1, 4, 16, 64... calls of modules."""
+        count = self.parts.modules = self.parts.modules + 1
+        if count.bit_count() == 1 and count.bit_length() % 2:
             self._start_survey()
 
 
@@ -93,7 +94,7 @@ innermost = _Innermost()
 def route(code: CodeType, like: FunctionType, first: Any) -> Callable[..., Any]:
     """What the stub of a diverted function is to call."""
     call = innermost.call
-    if call is None or is_observed():
+    if call is None or call.is_in_part or is_observed() or is_below_autograd():
         return undiverted(code, like)
     parts = call.parts
     callee = parts.callees.get(key_of(code, like))

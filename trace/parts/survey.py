@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, Protocol
@@ -14,16 +15,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
-from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.parts.diversions import can_divert
-from eagertrace.tracing.sources import Line, own_code
+from eagertrace.tracing.sources import Line, is_library, own_code
 from eagertrace.tracing.watch.objects import is_model
 
 MIN_OPS = 3  # With fewer, a replay saves no more than its guards cost.
 LOOP_CALLS = 16  # A function that is called so often is reported before its caller has returned.
-QUIET_CALLS = 30_000  # The survey ends after so many calls of code that it has seen before.
+QUIET_CALLS = 20_000  # The survey ends after so many calls of code that it has seen before.
 _SIZES = {"size", "dim", "numel", "stride"}
-_PLUMBING = {id(code) for code in torch_catalog.MODULE_PLUMBING}
+_PLUMBING = {id(code) for code in torch_catalog.PLUMBING}
 
 
 class Client(Protocol):
@@ -36,32 +36,39 @@ class Client(Protocol):
     def found_loop(self, function: FunctionType, owner: Any) -> None:
         """This function runs as Python, and has a loop."""
 
-
-class _Running:
-    """A frame that started during the survey."""
-
-    __slots__ = ("callees", "frame", "has_obstacle", "ops")
-
-    def __init__(self, frame: FrameType) -> None:
-        self.frame, self.ops, self.has_obstacle = frame, 0, False
-        self.callees: dict[Hashable, list[Any]] = {}  # A function, its owner and a count of calls.
+    def failed(self, error: Exception) -> None: ...
 
 
 class _Facts(NamedTuple):
-    code: CodeType
+    """About one code object."""
+
+    reference: weakref.ref[CodeType]
+    is_ours: bool
     may_be_part: bool
     has_loop: bool
     operators: int  # No event tells of the ops that they may come to, but a capture will.
     lines: set[Line]
 
 
+_FACTS: dict[int, _Facts] = {}  # By the id of the code, since code objects compare by value.
+
+
+class _Running:
+    """A frame that started during the survey."""
+
+    __slots__ = ("callees", "facts", "frame", "has_obstacle", "ops")
+
+    def __init__(self, frame: FrameType, facts: _Facts) -> None:
+        self.frame, self.facts, self.ops, self.has_obstacle = frame, facts, 0, False
+        self.callees: dict[Hashable, list[Any]] = {}  # A function, its owner and a count of calls.
+
+
 class Survey:
     def __init__(self, client: Client, on_quiet: Callable[[], None]) -> None:
         self._client, self._on_quiet = client, on_quiet
         self._stack: list[_Running] = []
-        self._traced: FrameType | None = None  # A traced function, which sees to its own callees.
+        self._ours: FrameType | None = None  # Such as a traced function. It is not looked into.
         self._seen: set[int] = set()
-        self._facts: dict[int, _Facts] = {}  # By the id of the code.
         self._calls_left = QUIET_CALLS
         self._outer: Any = None
         self.is_running = False
@@ -93,16 +100,22 @@ class Survey:
                 sys.setprofile(self)
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call":
-            self._enter(frame)
-        elif self._traced is not None:
-            if event == "return" and frame is self._traced:
-                self._traced = None
-                self._count(MIN_OPS)
-        elif event == "c_call":
-            self._count(_is_op(argument))
-        elif event == "return" and self._stack and self._stack[-1].frame is frame:
-            self._leave(self._stack.pop(), argument)
+        try:
+            if event == "call":
+                self._enter(frame)
+            elif self._ours is not None:
+                if event == "return" and frame is self._ours:
+                    self._ours = None
+                    self._count(MIN_OPS * _is_traced_call(frame))
+            elif event == "c_call":
+                self._count(_is_op(argument))
+            elif event == "return" and self._stack and self._stack[-1].frame is frame:
+                self._leave(self._stack.pop(), argument)
+        except Exception as error:  # It would come out of the user's code.
+            self._stack.clear()
+            self.stop()
+            if not isinstance(error, RecursionError):
+                self._client.failed(error)
 
     def _count(self, ops: int) -> None:
         if self._stack:
@@ -111,26 +124,27 @@ class Survey:
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
         self._calls_left -= 1
-        if id(code) not in self._seen and self._traced is None:
+        if id(code) not in self._seen and self._ours is None:
             self._seen.add(id(code))
             self._calls_left = 0 if torch_catalog.starts_compiler(code) else QUIET_CALLS
         if not self._calls_left:
             self.stop()
             self._on_quiet()
-        elif self._traced is None and code is GraphCache.call.__code__:
-            self._traced = frame
-        elif self._traced is None:
-            self._stack.append(_Running(frame))
+        elif self._ours is None:
+            facts = _FACTS.get(id(code)) or _learn(frame)
+            if facts.is_ours:
+                self._ours = frame
+            else:
+                self._stack.append(_Running(frame, facts))
 
     def _leave(self, done: _Running, result: Any) -> None:
-        frame, caller = done.frame, self._stack[-1] if self._stack else None
-        code, callees = own_code(frame.f_code), done.callees
-        facts = self._facts.get(id(code)) or self._learn(frame, code)
-        blamed = [self._client.blamed[line] for line in facts.lines & self._client.blamed.keys()]
+        frame, facts, callees = done.frame, done.facts, done.callees
+        caller = self._stack[-1] if self._stack else None
+        blamed = [self._client.blamed[line] for line in self._client.blamed.keys() & facts.lines]
         if facts.operators and done.ops < MIN_OPS and _has_tensor([result, *_locals(frame)]):
             done.ops += facts.operators
         if done.ops >= MIN_OPS and facts.may_be_part:
-            function, owner = cpython_private.function_of(frame), _owner(code, _locals(frame))
+            function, owner = cpython_private.function_of(frame), _owner(frame)
             # Another module of the same class may never come to that line.
             is_clear = not blamed or (owner is not None and id(owner) not in blamed)
             if is_clear and not done.has_obstacle and self._client.may_trace(function, owner):
@@ -140,18 +154,8 @@ class Survey:
         if caller is not None:
             caller.ops += done.ops
             caller.has_obstacle |= done.has_obstacle or bool(blamed)
-        self._pass_on(callees, caller)
-
-    def _learn(self, frame: FrameType, code: CodeType) -> _Facts:
-        is_ours = str(frame.f_globals.get("__name__")).startswith("eagertrace.")
-        is_plumbing = is_ours or id(code) in _PLUMBING
-        may_be_part = not is_plumbing and not _calls_itself(frame, code) and can_divert(code)
-        lines = {(code.co_filename, line or 0) for *_, line in code.co_lines()}
-        names = [name for _, name, _ in cpython_private.instructions(code)]
-        has_loop = any("BACKWARD" in name for name in names)
-        operators = names.count("BINARY_OP") * (MIN_OPS if has_loop else 1)
-        facts = self._facts[id(code)] = _Facts(code, may_be_part, has_loop, operators, lines)
-        return facts
+        if callees:
+            self._pass_on(callees, caller)
 
     def _pass_on(self, callees: dict[Hashable, list[Any]], caller: _Running | None) -> None:
         for key, (function, owner, calls) in callees.items():
@@ -162,6 +166,27 @@ class Survey:
                     continue
                 del caller.callees[key]
             self._client.found(function, owner)
+
+
+def _learn(frame: FrameType) -> _Facts:
+    code, key = own_code(frame.f_code), id(frame.f_code)
+    names = [name for _, name, _ in cpython_private.instructions(code)]
+    has_loop = any("BACKWARD" in name for name in names)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_plumbing = id(code) in _PLUMBING or (package != "torch" and is_library(frame))
+    facts = _FACTS[key] = _Facts(
+        reference=weakref.ref(frame.f_code, functools.partial(_FACTS.pop, key)),
+        is_ours=package == "eagertrace",
+        may_be_part=not is_plumbing and not _calls_itself(frame, code) and can_divert(code),
+        has_loop=has_loop,
+        operators=names.count("BINARY_OP") * (MIN_OPS if has_loop else 1),
+        lines={(code.co_filename, line or 0) for *_, line in code.co_lines()},
+    )
+    return facts
+
+
+def _is_traced_call(frame: FrameType) -> bool:
+    return frame.f_globals["__name__"].startswith("eagertrace.tracing.traced")
 
 
 def _is_op(function: Any) -> bool:
@@ -197,8 +222,9 @@ def _content(value: Any) -> Any:
         return None
 
 
-def _owner(code: CodeType, values: list[Any]) -> Any:
+def _owner(frame: FrameType) -> Any:
     """The module or optimizer that it takes first, if any. Each of those is a part of its own."""
+    code, values = frame.f_code, _locals(frame)
     first = values[0] if code.co_argcount else None
     if not code.co_argcount and len(values) > code.co_kwonlyargcount:
         rest = values[code.co_kwonlyargcount]
