@@ -51,7 +51,7 @@ def silu(input: Tensor) -> Tensor:
     return F.silu(input)
 
 
-silu.exports(lambda onnx, x: x * onnx.sigmoid(x))
+silu.exports(lambda onnx, x: x * onnx("Sigmoid", x))  # Runtimes fuse these two.
 
 
 @op(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, clip, larger, smaller
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import Onnx, Wire, is_number
 from eagertrace.ops.registry import (
     POINTWISE,
     Args,
@@ -117,19 +117,11 @@ def _(math: Math, a: Array, b: Array, rounding_mode: str | None) -> Array:
 
 
 @div.exports
-def _divide(onnx: Onnx, a: Wire, b: Wire, rounding_mode: str | None) -> Wire:
-    a, b = onnx.cast(a), onnx.cast(b)
-    if rounding_mode is None:
-        return a / b
-    if onnx.dtype.is_floating_point:
-        return onnx.floor(a / b) if rounding_mode == "floor" else onnx.trunc(a / b)
-    return (a - onnx("Mod", a, b)) / b if rounding_mode == "floor" else a / b
-
-
-aten_exports("floor_divide")(lambda onnx, a, b: _divide(onnx, a, b, "floor"))
-aten_exports("fmod.Tensor fmod.Scalar")(
-    lambda onnx, a, b: onnx("Mod", onnx.cast(a), onnx.cast(b), fmod=1)
-)
+def _(onnx: Onnx, a: Wire, b: Wire, rounding_mode: str | None) -> Wire:
+    a, b = onnx.cast(a), onnx.cast(b, onnx.dtype)
+    if rounding_mode == "floor":
+        return a // b
+    return onnx.trunc((a / b).to(a.dtype)) if rounding_mode == "trunc" else a / b
 
 
 @op(
@@ -149,13 +141,7 @@ def _(math: Math, a: Array, b: Array) -> Array:
     return math.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
-@remainder.exports
-def _(onnx: Onnx, a: Wire, b: Wire) -> Wire:
-    a, b = onnx.cast(a), onnx.cast(b)
-    if not onnx.dtype.is_floating_point:
-        return onnx("Mod", a, b)
-    rest = onnx("Mod", a, b, fmod=1)
-    return onnx.where((rest != 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+remainder.exports(lambda onnx, a, b: a % b)
 
 
 @op(
@@ -195,7 +181,20 @@ def _(math: Math, x: Array, exponent: Array) -> Array:
     return math.library("pow", x, exponent)
 
 
-pow.exports("Pow")
+@pow.exports
+def _(onnx: Onnx, x: Wire, exponent: Wire) -> Any:
+    if onnx.dtype.is_floating_point:
+        is_root = is_number(exponent, 0.5) or is_number(exponent, -0.5)  # They differ at -inf.
+        return NotImplemented if is_root else onnx("Pow", onnx.cast(x), onnx.cast(exponent))
+    if isinstance(exponent, int) and 0 <= exponent <= 4:
+        return NotImplemented
+    # Runtimes take integers through float64. So square and multiply, from the highest bit down.
+    x, exponent = (onnx.cast(each, torch.int64) for each in (x, exponent))
+    bits = exponent.unsqueeze(-1) & onnx.cast([1 << bit for bit in range(62, -1, -1)], torch.int64)
+    factors = onnx.where(bits != 0, x.unsqueeze(-1), 1)
+    ones = onnx.expand(onnx.cast(1, torch.int64), onnx.sizes(factors)[:-1])
+    power, _ = onnx.scan(lambda state, factor: state * state * factor, ones, factors, -1)
+    return onnx.where((exponent < 0) & (onnx.abs(x) != 1), 0, power)
 
 
 @op(POINTWISE, "maximum", samples=binary(numbers=False), formula=larger)
@@ -208,6 +207,10 @@ def maximum(input: Tensor, other: Tensor) -> Tensor:
 def minimum(input: Tensor, other: Tensor) -> Tensor:
     """The smaller of each pair of elements; NaN if either is."""
     return torch.minimum(input, other)
+
+
+maximum.exports("Max")
+minimum.exports("Min")
 
 
 @op(
@@ -224,6 +227,16 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
 @clamp.scalar
 def _(math: Math, x: Array, low: Array, high: Array) -> Array:
     return clip(math, x, low, high)
+
+
+@clamp.exports
+def _(onnx: Onnx, x: Wire, low: Any, high: Any) -> Wire:
+    if all(
+        bound is None or (type(bound) in (int, float) and bound == bound) for bound in (low, high)
+    ):
+        return onnx("Clip", x, low, high)
+    x = x if low is None else onnx.maximum(x, low)
+    return x if high is None else onnx.minimum(x, high)
 
 
 @clamp.stands_for("clamp_max", "clamp_max.Tensor")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagertrace.ops import costs
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import Onnx, Wire, aten_exports, has_any
 from eagertrace.ops.registry import (
     OTHER,
     Args,
@@ -107,65 +107,36 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Wire:
-    rank = key.ndim
-    if scale is None:
-        scale = 1 / onnx.sqrt(onnx.cast(onnx.size(query, -1)))
     if is_causal:
         rows, columns = (onnx.count(onnx.size(x, -2)) for x in (query, key))
-        mask = onnx("Unsqueeze", rows, [1]) >= columns
+        is_seen = rows.unsqueeze(1) >= columns
+        mask = is_seen if mask is None else onnx.where(is_seen, _as_bias(onnx, mask), -math.inf)
     if enable_gqa:
-        heads = query.shape[-3]
+        heads = onnx.size(query, -3)
         key, value = (
-            onnx("Gather", x, [head * x.shape[-3] // heads for head in range(heads)], axis=-3)
+            onnx("Gather", x, onnx.count(heads) * onnx.size(x, -3) / heads, axis=-3)
             for x in (key, value)
         )
-    keys = onnx("Transpose", key, perm=[*range(rank - 2), rank - 1, rank - 2])
-    scores = onnx("MatMul", query * onnx.cast(scale), keys)
+    result = onnx("MatMul", attention_weights(onnx, query, key, mask, scale), value)
     if mask is None:
-        return onnx("MatMul", onnx("Softmax", scores, axis=-1), value)
-    mask = onnx.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else onnx.cast(mask)
-    result = onnx("MatMul", onnx("Softmax", scores + mask, axis=-1), value)
-    # A row that is masked whole gives zeros.
-    return onnx.where(onnx("ReduceMax", mask, [-1]) == -math.inf, 0, result)
+        return result
+    is_open = has_any(onnx, mask if mask.dtype is torch.bool else mask != -math.inf, -1, True)
+    return onnx.where(is_open, result, 0)  # A row that is masked whole gives zeros.
+
+
+def attention_weights(onnx: Onnx, query: Wire, key: Wire, mask: Wire, scale: Any) -> Wire:
+    if scale is None:
+        scale = 1 / onnx.sqrt(onnx.cast(onnx.size(query, -1), onnx.dtype))
+    scores = onnx("MatMul", query * onnx.cast(scale, onnx.dtype), key.movedim(-1, -2))
+    return onnx("Softmax", scores if mask is None else scores + _as_bias(onnx, mask), axis=-1)
+
+
+def _as_bias(onnx: Onnx, mask: Wire) -> Wire:
+    return onnx.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
 
 
 @aten_exports("_scaled_dot_product_flash_attention_for_cpu")
 def _(onnx: Onnx, query: Wire, key: Wire, value: Wire, *options: Any) -> Any:
     dropout_p, is_causal, mask, scale = options
-    if is_causal and mask is not None:
-        return NotImplemented
     grouped = query.shape[-3] != key.shape[-3]
     return _attend(onnx, query, key, value, mask, dropout_p, is_causal, scale, grouped)
-
-
-@aten_exports("_transformer_encoder_layer_fwd")
-def _(onnx: Onnx, x: Wire, width: int, heads: int, *rest: Any) -> Wire:
-    """What `nn.TransformerEncoderLayer` runs in eval mode without gradients."""
-    mixing, (use_gelu, norm_first, eps), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
-    mask, mask_type = rest[15:]
-    batch, length, _ = onnx.sizes(x)
-    if mask is not None:
-        hidden = onnx.cast(mask, torch.bool)
-        mask = ~(onnx("Unsqueeze", hidden, [1, 2]) if mask_type == 1 else hidden)
-
-    def linear(x: Wire, weight: Wire, bias: Wire) -> Wire:
-        return onnx("MatMul", x, onnx("Transpose", weight)) + bias
-
-    def attend(x: Wire) -> Wire:
-        mixed = onnx.reshape(linear(x, *mixing[:2]), [batch, length, 3 * heads, width // heads])
-        mixed = onnx("Transpose", mixed, perm=[0, 2, 1, 3])
-        parts = onnx("Split", mixed, axis=1, num_outputs=3, outputs=3)
-        for part in parts:
-            part.shape = (None, heads, None, width // heads)
-        merged = onnx("Transpose", _attend(onnx, *parts, mask), perm=[0, 2, 1, 3])
-        return linear(onnx.reshape(merged, [batch, length, width]), *mixing[2:])
-
-    def feed_forward(x: Wire) -> Wire:
-        return linear(onnx("Gelu" if use_gelu else "Relu", linear(x, *dense[:2])), *dense[2:])
-
-    for block, norm in (attend, norms[:2]), (feed_forward, norms[2:]):
-        if norm_first:
-            x = x + block(onnx("LayerNormalization", x, *norm, epsilon=eps))
-        else:
-            x = onnx("LayerNormalization", x + block(x), *norm, epsilon=eps)
-    return x

@@ -65,7 +65,7 @@ def check_shape(input: Tensor, shape: Sequence[int]) -> None:
 
 @check_shape.exports
 def _(onnx: Onnx, x: Wire, shape: Sequence[int]) -> None:
-    holds = onnx("Shape", x, dtype=torch.int64) == onnx.cast(list(shape), torch.int64)
+    holds = onnx("Shape", x) == onnx.cast(list(shape), torch.int64)
     onnx.insist(holds, f"a shape was {list(shape)} when recorded, and now is not")
 
 

@@ -66,9 +66,7 @@ def isnan(input: Tensor) -> Tensor:
     return torch.isnan(input)
 
 
-isnan.exports(
-    lambda onnx, x: onnx("IsNaN", x, dtype=torch.bool) if x.dtype.is_floating_point else 0
-)
+isnan.exports("IsNaN")
 
 
 @op(
@@ -179,7 +177,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
 aten_exports("masked_fill.Tensor")(
     lambda onnx, x, mask, value: onnx.where(mask, onnx.cast(value), x)
 )
-aten_exports("isinf")(lambda onnx, x: onnx.abs(x) == torch.inf)
+aten_exports("isinf")("IsInf")
 
 
 @aten_exports("nan_to_num")

@@ -27,6 +27,20 @@ from eagertrace.ops.samples import (
 Sizes = int | list[int] | tuple[int, ...]
 
 
+def _export_transposed(
+    onnx: Onnx, x: Wire, weight: Wire, bias: Wire, extra: list[int], geometry: Args
+) -> Wire:
+    rank = len(extra)
+    if all(size < stride for size, stride in zip(extra, geometry["strides"])):
+        geometry["output_padding"] = extra
+        return batched(onnx, "ConvTranspose", rank, x, weight, bias, **geometry)
+    # Torch allows more with a dilation. Zeros after the input give room for it, and are cut off.
+    x = onnx("Pad", x, [0] * rank + extra, None, range(-rank, 0))
+    for dim, (size, stride) in enumerate(zip(extra, geometry["strides"]), rank):
+        geometry["pads"][dim] += size * (stride - 1)
+    return batched(onnx, "ConvTranspose", rank, x.to(weight.dtype), weight, bias, **geometry)
+
+
 def _convolution(rank: int, *, transposed: bool = False) -> Callable[[Callable[..., Tensor]], Op]:
     """The facts that the six convolutions share."""
 
@@ -80,9 +94,9 @@ def _convolution(rank: int, *, transposed: bool = False) -> Callable[[Callable[.
                 "group": given["groups"],
             }
             if transposed:
-                geometry["output_padding"] = listed(given["output_padding"], rank)
-            operator = "ConvTranspose" if transposed else "Conv"
-            return batched(onnx, operator, rank, x, weight, bias, **geometry)
+                extra = listed(given["output_padding"], rank)
+                return _export_transposed(onnx, x, weight, bias, extra, geometry)
+            return batched(onnx, "Conv", rank, x, weight, bias, **geometry)
 
         return declared
 

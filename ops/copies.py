@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import Onnx, Wire, along, aten_exports, is_number
 from eagertrace.ops.registry import (
     OTHER,
     POINTWISE,
@@ -149,8 +150,17 @@ def _(onnx: Onnx, target: Wire, source: Any = 0, non_blocking: bool = False) -> 
 aten_exports("_to_copy")(lambda onnx, x, *placement: x)
 
 
-@aten_exports("as_strided")
+@aten_exports("as_strided as_strided_copy")
 def _(onnx: Onnx, x: Wire, size: Sequence[Any], stride: Sequence[Any], offset: Any) -> Any:
-    """Torch restrides a mean over images like this, and it changes no element."""
+    """Only within the tensor's own elements, since ONNX knows no memory around them."""
+    if offset is not None:
+        return NotImplemented
     is_pooled = x.shape[2:] == onnx.shape[2:] == (1, 1) and x.shape[:2] == onnx.shape[:2]
-    return x if is_pooled and offset is None and stride[:2] == [size[1], 1] else NotImplemented
+    if is_pooled and is_number(stride[1], 1) and is_number(stride[0], size[1]):
+        return x  # Torch restrides a mean over images like this, and it changes no element.
+    if not x.is_contiguous or sum((n - 1) * step for n, step in zip(size, stride)) >= prod(x.shape):
+        return NotImplemented
+    steps = (
+        along(onnx.count(n) * s, dim, len(size)) for dim, (n, s) in enumerate(zip(size, stride))
+    )
+    return onnx("Gather", x.flatten(), sum(steps, onnx.cast(0, torch.int64)))

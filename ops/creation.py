@@ -175,7 +175,7 @@ eye.scalar(lambda math, *_: math.positions(math.shape, 0) == math.positions(math
 
 @eye.exports
 def _(onnx: Onnx, n: Any, m: Any, *placement: Any) -> Wire:
-    return onnx("Unsqueeze", onnx.count(n), [1]) == onnx.count(n if m is None else m)
+    return onnx.count(n).unsqueeze(1) == onnx.count(n if m is None else m)
 
 
 aten_exports("empty.memory_format empty_strided")(lambda onnx, size, *_: onnx.filled(size, 0))

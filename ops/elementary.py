@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import Onnx, Wire
 from eagertrace.ops.registry import (
     POINTWISE,
     op,
@@ -79,7 +79,9 @@ def tan(input: Tensor) -> Tensor:
     return torch.tan(input)
 
 
-tan.exports("Tan")
+@tan.exports
+def _(onnx: Onnx, x: Wire) -> Wire:
+    return onnx.sin(x) / onnx.cos(x) if x.dtype is torch.float64 else onnx("Tan", x)
 
 
 @op(POINTWISE, "atan", samples=unary(), formula=lambda math, x: math.library("atan", x))
@@ -114,18 +116,13 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
     return torch.atan2(input, other)
 
 
+def is_negative(x: Wire) -> Wire:
+    return (x < 0) | (1 / x < 0)  # The second tells -0.0.
+
+
 @atan2.exports
 def _(onnx: Onnx, y: Wire, x: Wire) -> Wire:
-    def is_negative(z: Wire) -> Wire:
-        return (z < 0) | (1 / z < 0)  # The second tells -0.0.
-
     size = onnx.where(onnx.abs(x) == onnx.abs(y), onnx.cast(y != 0), onnx.abs(y / x))
     angle = onnx("Atan", size)
     angle = onnx.where(is_negative(x), torch.pi - angle, angle)
-    return onnx.where(is_negative(y), -angle, angle)
-
-
-aten_exports("log10")(lambda onnx, x: onnx.log(onnx.cast(x)) * 0.4342944819032518)
-aten_exports("exp2")(lambda onnx, x: onnx("Pow", 2, onnx.cast(x)))
-for _name in ("asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"):
-    aten_exports(_name)(lambda onnx, x, name=_name: onnx(name.title(), onnx.cast(x)))
+    return angle * onnx.where(is_negative(y), -1, 1)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, along
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import END, Onnx, Wire, aten_exports, is_number
 from eagertrace.ops.registry import (
     OTHER,
     Args,
@@ -43,9 +44,7 @@ def _(math: Math, x: Array, dim: int, index: Array) -> Array:
     return math.take(x, {dim: along(index, dim, x.ndim)}) if x.ndim else NotImplemented
 
 
-@index_select.exports
-def _(onnx: Onnx, x: Wire, dim: int, index: Wire) -> Any:
-    return onnx("Gather", x, onnx.reshape(index, [-1]), axis=dim) if x.ndim else NotImplemented
+index_select.exports(lambda onnx, x, dim, index: onnx("Gather", x, index.flatten(), axis=dim))
 
 
 @op(OTHER, samples=lambda: [call(floats(3, 5), 1, integers(5, 3, 2))], may_raise=True)
@@ -68,7 +67,20 @@ def _(input: Any, dim: int, index: Any, sparse_grad: bool) -> Args | None:
     return None if sparse_grad else gather.bind(input, dim, index)
 
 
-gather.exports(lambda onnx, x, dim, index: onnx("GatherElements", x, index, axis=dim))
+@gather.exports
+@aten_exports("gather")
+def _(onnx: Onnx, x: Wire, dim: int, index: Wire, *_: Any) -> Wire:
+    index = index if index.ndim else index.unsqueeze(0)
+    x = _cut_to(onnx, x, index, [each for each in range(x.ndim) if each != dim % x.ndim])
+    found = onnx("GatherElements", x, index, axis=dim)
+    return found if onnx.shape else found.squeeze(0)
+
+
+def _cut_to(onnx: Onnx, x: Wire, index: Wire, dims: Iterable[int]) -> Wire:
+    """Torch lets an index be smaller than the tensors that it goes with."""
+    dims = [dim for dim in dims if x.shape[dim] is None or x.shape[dim] != index.shape[dim]]
+    ends = [onnx.size(index, dim) for dim in dims]
+    return onnx("Slice", x, [0] * len(dims), ends, dims) if dims else x
 
 
 @op(OTHER, samples=lambda: [call(integers(9, 2, 3), floats(9, 19))], may_raise=True)
@@ -92,6 +104,7 @@ def _(weight: Any, indices: Any, padding_idx: int, by_frequency: bool, sparse: b
 
 
 embedding.exports(lambda onnx, ids, weight, padding_idx: onnx("Gather", weight, ids))
+aten_exports("embedding")(lambda onnx, weight, ids, *_: onnx("Gather", weight, ids))
 
 
 def _has_mask(args: Args) -> bool:
@@ -141,50 +154,37 @@ def _(math: Math, x: Array, indices: Sequence[Array | None]) -> Array:
     return NotImplemented if found is None else math.take(*found)
 
 
-def _coordinates(onnx: Onnx, indices: Sequence[Wire]) -> Wire:
-    """Indices, broadcast together and stacked along a new last dimension."""
-    indices = [onnx.cast(index, torch.int64) for index in indices]
-    shape = onnx("Shape", sum(indices[1:], indices[0]))
-    columns = [onnx("Unsqueeze", onnx("Expand", index, shape), [-1]) for index in indices]
-    return onnx("Concat", *columns, axis=-1)
+def _without_masks(onnx: Onnx, indices: Sequence[Wire | None]) -> list[Wire | None]:
+    """A mask stands for the coordinates of its true elements."""
+    found: list[Wire | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            found.append(index)
+            continue
+        coordinates = onnx("NonZero", index.to(torch.bool))
+        found += [onnx("Gather", coordinates, dim) for dim in range(index.ndim)]
+    return found
 
 
 @index.exports
-def _(onnx: Onnx, x: Wire, indices: Sequence[Wire | None]) -> Any:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+def exported_index(onnx: Onnx, x: Wire, indices: Sequence[Wire | None]) -> Wire:
+    """Several dimensions are merged into one, which a single index then serves."""
+    given = {dim: at for dim, at in enumerate(_without_masks(onnx, indices)) if at is not None}
     first = min(given)
-    if _has_mask({"indices": indices}):
-        if len(given) > 1 or first:
-            return NotImplemented
-        return onnx("GatherND", x, onnx("Transpose", onnx("NonZero", given[0], dtype=torch.int64)))
     if len(given) == 1:
         return onnx("Gather", x, given[first], axis=first)
-    table = onnx("Transpose", x, perm=[*given, *(dim for dim in range(x.ndim) if dim not in given)])
-    result = onnx("GatherND", table, _coordinates(onnx, list(given.values())))
-    if max(given) - first >= len(given):
-        return result
-    rank = max(index.ndim for index in given.values())
-    order = [*range(rank, rank + first), *range(rank), *range(rank + first, len(onnx.shape))]
-    return onnx("Transpose", result, perm=order)
-
-
-@aten_exports("index_put")
-def _(onnx: Onnx, x: Wire, indices: Sequence[Wire], values: Wire, accumulate: bool) -> Any:
-    if any(index is None for index in indices):
-        return NotImplemented
-    if _has_mask({"indices": indices}):
-        if len(indices) > 1 or values.ndim or accumulate:
-            return NotImplemented
-        mask = onnx.reshape(
-            indices[0], [*onnx.sizes(indices[0]), *[1] * (x.ndim - indices[0].ndim)]
-        )
-        return onnx.where(mask, onnx.cast(values), x)
-    places = _coordinates(onnx, indices)
-    shape = onnx(
-        "Concat", onnx("Shape", places, end=-1), onnx("Shape", x, start=len(indices)), axis=0
-    )
-    reduction = "add" if accumulate else "none"
-    return onnx("ScatterND", x, places, onnx.filled(shape, values), reduction=reduction)
+    position: Any = 0
+    for dim, index in given.items():
+        size = onnx.size(x, dim)
+        # An index out of range has to stay so, and not reach into the next row.
+        is_valid = (index >= -size) & (index < size) & (position >= 0)
+        position = onnx.where(is_valid, position * size + index.to(torch.int64) % size, -END)
+    others = [dim for dim in range(x.ndim) if dim not in given]
+    place = first if max(given) - first < len(given) else 0
+    x = x.permute([*others[:place], *given, *others[place:]])
+    sizes, end = onnx.sizes(x), place + len(given)
+    table = onnx.reshape(x, [*sizes[:place], prod(sizes[place:end]), *sizes[end:]])
+    return onnx("Gather", table, position, axis=place)
 
 
 def _on_a_copy(update: Callable[..., Any]) -> Callable[..., Array]:
@@ -252,12 +252,16 @@ scatter.scalar(_on_a_copy(_scatter))
 
 
 @scatter.exports
-def _export_scatter(
+def exported_scatter(
     onnx: Onnx, x: Wire, dim: int, index: Wire, src: Any, reduction: str = "none"
 ) -> Wire:
-    shape = onnx("Shape", index, dtype=torch.int64)
-    is_number = not getattr(src, "shape", ())
-    src = onnx.filled(shape, src) if is_number else onnx("Slice", src, [0] * index.ndim, shape)
+    if 0 in index.shape:
+        return x
+    index, src = index if index.ndim else index.unsqueeze(0), onnx.cast(src, x.dtype)
+    if src.ndim:
+        src = _cut_to(onnx, src, index, range(index.ndim))
+    else:
+        src = onnx.expand(src, onnx.sizes(index))
     return onnx("ScatterElements", x, index, src, axis=dim, reduction=reduction)
 
 
@@ -265,7 +269,7 @@ scatter_add.scalar(_on_a_copy(_scatter_add))
 
 
 scatter_add.exports(
-    lambda onnx, x, dim, index, src: _export_scatter(onnx, x, dim, index, src, "add")
+    lambda onnx, x, dim, index, src: exported_scatter(onnx, x, dim, index, src, "add")
 )
 
 
@@ -296,8 +300,8 @@ index_add.scalar(_on_a_copy(_index_add))
 @index_add.exports
 def _(onnx: Onnx, x: Wire, dim: int, index: Wire, source: Wire, alpha: Number) -> Wire:
     line = onnx.reshape(index, [-1 if each == dim % x.ndim else 1 for each in range(x.ndim)])
-    places = onnx("Expand", line, onnx("Shape", source))
-    return onnx("ScatterElements", x, places, source * alpha, axis=dim, reduction="add")
+    source = source if is_number(alpha, 1) else source * onnx.cast(alpha)
+    return exported_scatter(onnx, x, dim, onnx.expand(line, onnx.sizes(source)), source, "add")
 
 
 @op(
@@ -314,7 +318,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 @masked_select.exports
 def _(onnx: Onnx, x: Wire, mask: Wire) -> Wire:
     x, mask = onnx("Expand", x, onnx("Shape", mask)), onnx("Expand", mask, onnx("Shape", x))
-    return onnx("Compress", x, onnx.reshape(mask, [-1]))
+    return onnx("Compress", x.flatten(), mask.flatten())
 
 
 @op(OTHER, "nonzero", samples=lambda: [call(positives(2, 3))], data_shaped=True)
@@ -323,4 +327,6 @@ def nonzero(input: Tensor) -> Tensor:
     return torch.nonzero(input)
 
 
-nonzero.exports(lambda onnx, x: onnx("Transpose", onnx("NonZero", x != 0, dtype=torch.int64)))
+@nonzero.exports
+def _(onnx: Onnx, x: Wire) -> Any:
+    return onnx("NonZero", x != 0).permute([1, 0]) if x.ndim else NotImplemented

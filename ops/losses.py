@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, along
-from eagertrace.ops.onnx import Onnx, Wire
+from eagertrace.ops.onnx import Onnx, Wire, aten_exports
 from eagertrace.ops.registry import (
+    FALLBACK_FACTS,
     OTHER,
     POINTWISE,
     Args,
@@ -128,6 +130,12 @@ def _(math: Math, x: Array, target: Array, weight: Array | None, reduction: int)
     if x.shape != target.shape:
         return NotImplemented
     math.require((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), ValueError)
+    return _cross_entropy_of_two(math, x, target, weight, reduction)
+
+
+def _cross_entropy_of_two(
+    math: Math, x: Array, target: Array, weight: Any, reduction: int
+) -> Array:
     hit, miss = (math.maximum(log, -100) for log in (math.log(x), math.log1p(-x)))
     losses = (target - 1) * miss - target * hit
     return _reduced(losses if weight is None else losses * weight, reduction)
@@ -207,17 +215,36 @@ def cross_entropy(
     )
 
 
-def _export_reduced(onnx: Onnx, losses: Wire, reduction: str) -> Wire:
-    return losses if reduction == "none" else onnx(f"Reduce{reduction.title()}", losses, keepdims=0)
+# These formulas read the same on wires.
+for _loss in mse_loss, l1_loss, smooth_l1_loss, binary_cross_entropy_with_logits:
+    _loss.exports(_loss.formula)
+aten_exports("mse_loss")(mse_loss.formula)
+for _name in "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits":
+    aten_exports(_name)(FALLBACK_FACTS[_name]["formula"])
+aten_exports("binary_cross_entropy")(_cross_entropy_of_two)
 
 
-mse_loss.exports(lambda onnx, x, y, reduction: _export_reduced(onnx, (x - y) * (x - y), reduction))
-l1_loss.exports(lambda onnx, x, y, reduction: _export_reduced(onnx, onnx.abs(x - y), reduction))
+@aten_exports("soft_margin_loss")
+def _(onnx: Onnx, x: Wire, target: Wire, reduction: int) -> Wire:
+    return _reduced(onnx.log1p(onnx.exp(-x * target)), reduction)
+
+
+@aten_exports("nll_loss_forward nll_loss2d_forward")
+def _export_nll(
+    onnx: Onnx, x: Wire, target: Wire, weight: Wire, reduction: int, ignore_index: int
+) -> Any:
+    if x.ndim < 2:
+        x, target = x.unsqueeze(0), target.flatten()
+    counts = target != ignore_index
+    classes = onnx.where(counts, target.to(torch.int64), 0)
+    picked = onnx("GatherElements", x, classes.unsqueeze(1), axis=1).squeeze(1)
+    weights = onnx.where(counts, 1 if weight is None else onnx("Gather", weight, classes), 0)
+    losses = onnx.where(counts, -picked * weights, 0)
+    if REDUCTIONS[reduction] == "none":
+        return losses if onnx.shape else losses.squeeze(0)
+    return losses.sum() / weights.sum() if REDUCTIONS[reduction] == "mean" else losses.sum()
 
 
 @nll_loss.exports
 def _(onnx: Onnx, x: Wire, target: Wire, weight: Wire, ignore_index: int, reduction: str) -> Any:
-    options = {"ignore_index": ignore_index, "reduction": reduction}
-    if x.ndim < 2:
-        return NotImplemented
-    return onnx("NegativeLogLikelihoodLoss", x, target, weight, **options)
+    return _export_nll(onnx, x, target, weight, REDUCTIONS.index(reduction), ignore_index)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagertrace.ops import costs
 from eagertrace.ops.formula import Array, Math
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import Onnx, Wire, aten_exports, is_number
 from eagertrace.ops.registry import (
     OTHER,
     Args,
@@ -133,17 +133,20 @@ def _(math: Math, bias: Array, a: Array, b: Array, beta: Number, alpha: Number) 
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
+def scaled_sum(onnx: Onnx, bias: Wire, product: Wire, beta: Any, alpha: Any) -> Wire:
+    def scaled(x: Wire, factor: Any) -> Wire:
+        return x if is_number(factor, 1) else x * onnx.cast(factor)
+
+    product = scaled(product, alpha)
+    return product if is_number(beta, 0) else product + scaled(bias, beta)
+
+
 @addmm.exports
 @aten_exports("baddbmm addmv")
 def _(onnx: Onnx, bias: Wire, left: Wire, right: Wire, beta: Any, alpha: Any) -> Wire:
-    def scaled(x: Wire, factor: Any) -> Wire:
-        return x if isinstance(factor, int | float) and factor == 1 else x * onnx.cast(factor)
-
-    product = scaled(onnx("MatMul", left, right), alpha)
-    return product if beta == 0 else product + scaled(bias, beta)
-
-
-aten_exports("dot mv")("MatMul")
+    if not is_number(alpha, 1):
+        left = left.to(onnx.dtype)  # A product of halves might overflow before it is scaled.
+    return scaled_sum(onnx, bias, onnx("MatMul", left, right), beta, alpha)
 
 
 @linear.scalar
@@ -160,34 +163,6 @@ def _(onnx: Onnx, x: Wire, weight: Wire, bias: Wire | None) -> Wire:
         return onnx("Gemm", x, weight, bias, transB=1)
     product = onnx("MatMul", x, onnx("Transpose", weight))
     return product if bias is None else product + bias
-
-
-@aten_exports("mkldnn_rnn_layer")
-def _(onnx: Onnx, x: Wire, *rest: Any) -> Any:
-    """One layer and direction of `nn.LSTM`."""
-    weights, states = rest[:4], rest[4:6]
-    reverse, batch_sizes, mode, width, _, has_biases = rest[6:12]
-    if mode != 2 or batch_sizes:
-        return NotImplemented
-    # Torch's gates are input, forget, cell, output; ONNX's are input, output, forget, cell.
-    order = [gate * width + row for gate in (0, 3, 1, 2) for row in range(width)]
-    inner, outer, *biases = (onnx("Unsqueeze", onnx("Gather", w, order), [0]) for w in weights)
-    bias = onnx("Concat", *biases, axis=1) if has_biases else None
-    first = [onnx("Unsqueeze", state, [0]) for state in states]
-    direction = "reverse" if reverse else "forward"
-    sequence, *last = onnx(
-        "LSTM",
-        x,
-        inner,
-        outer,
-        bias,
-        None,
-        *first,
-        direction=direction,
-        hidden_size=width,
-        outputs=3,
-    )
-    return onnx("Squeeze", sequence, [1]), *(onnx("Squeeze", state, [0]) for state in last)
 
 
 mm.scalar(_product)

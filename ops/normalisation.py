@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from eagertrace.ops import costs
 from eagertrace.ops.formula import Array, Math, along, centre
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports
+from eagertrace.ops.onnx import Onnx, Wire, aten_exports, has_any
 from eagertrace.ops.registry import (
     OTHER,
     Args,
@@ -58,7 +59,7 @@ softmax.exports(lambda onnx, x, dim: onnx("Softmax", x, axis=dim))
 @aten_exports("_safe_softmax")
 def _(onnx: Onnx, x: Wire, dim: int, dtype: Any) -> Wire:
     x = onnx.cast(x)
-    return onnx.where(onnx("ReduceMax", x, [dim]) == -torch.inf, 0, onnx("Softmax", x, axis=dim))
+    return onnx.where(has_any(onnx, x != -torch.inf, dim, True), onnx("Softmax", x, axis=dim), 0)
 
 
 @op(
@@ -181,30 +182,46 @@ def _(input: Any, weight: Any, bias: Any, mean: Any, variance: Any, *options: An
     return batch_norm.bind(input, mean, variance, weight, bias, *options)
 
 
-def _standardised(onnx: Onnx, x: Wire, dims: list[int], eps: float) -> Wire:
-    deviation = x - onnx("ReduceMean", x, dims)
-    return deviation / onnx.sqrt(onnx("ReduceMean", deviation * deviation, dims) + eps)
+def _standardised(onnx: Onnx, x: Wire, dims: Sequence[int], eps: float) -> tuple[Wire, Wire, Wire]:
+    """With the mean and the scale that it took."""
+    mean = x.mean(dims, True)
+    rough = x - mean
+    deviation = rough - rough.mean(dims, True)  # Of equal elements, however large, it is 0.
+    scale = 1 / onnx.sqrt((deviation * deviation).mean(dims, True) + eps)
+    return deviation * scale, mean, scale
 
 
 def _affine(onnx: Onnx, x: Wire, weight: Wire, bias: Wire, shape: list[int]) -> Wire:
-    x = x if weight is None else x * onnx.reshape(onnx.cast(weight), shape)
-    return x if bias is None else x + onnx.reshape(onnx.cast(bias), shape)
+    x = x if weight is None else x * onnx.reshape(weight, shape)
+    return x if bias is None else x + onnx.reshape(bias, shape)
+
+
+@aten_exports("native_batch_norm")
+def _export_batch_norm(onnx: Onnx, x: Wire, *args: Any, channel: int = 1) -> Any:
+    weight, bias, mean, variance, training, _, eps = args
+    shape = [-1, *[1] * (x.ndim - 1 - channel)]
+    if training:
+        y, *found = _standardised(onnx, x, [dim for dim in range(x.ndim) if dim != channel], eps)
+        return _affine(onnx, y, weight, bias, shape), *(each.flatten() for each in found)
+    is_plain = channel == 1 and weight is not None and bias is not None
+    if is_plain and x.dtype is not torch.float64:
+        return onnx("BatchNormalization", x, weight, bias, mean, variance, epsilon=float(eps))
+    y = (x - onnx.reshape(mean, shape)) / onnx.reshape(onnx.sqrt(variance + eps), shape)
+    return _affine(onnx, y, weight, bias, shape)
 
 
 @batch_norm.exports
-def _(
-    onnx: Onnx, x: Wire, mean: Wire, variance: Wire, weight: Wire, bias: Wire, *rest: Any
-) -> Wire:
-    training, _, eps, data_format = rest
+def _(onnx: Onnx, x: Wire, mean: Any, variance: Any, weight: Any, bias: Any, *args: Any) -> Any:
+    *options, data_format = args
     channel = x.ndim - 1 if data_format == "NHWC" else 1
-    shape = [-1, *[1] * (x.ndim - 1 - channel)]
-    if training:
-        y = _standardised(onnx, x, [dim for dim in range(x.ndim) if dim != channel], eps)
-    elif channel == 1 and weight is not None and bias is not None:
-        return onnx("BatchNormalization", x, weight, bias, mean, variance, epsilon=float(eps))
-    else:
-        y = (x - onnx.reshape(mean, shape)) / onnx.reshape(onnx.sqrt(variance + eps), shape)
-    return _affine(onnx, y, weight, bias, shape)
+    return _export_batch_norm(onnx, x, weight, bias, mean, variance, *options, channel=channel)
+
+
+aten_exports("_native_batch_norm_legit.no_stats")(
+    lambda onnx, x, weight, bias, *rest: _export_batch_norm(
+        onnx, x, weight, bias, None, None, *rest
+    )
+)
 
 
 @op(
@@ -242,10 +259,13 @@ def _(
 
 
 @layer_norm.exports
-def _(onnx: Onnx, x: Wire, shape: Sequence[Any], weight: Wire, bias: Wire, eps: float) -> Wire:
-    weight = onnx.filled(shape, 1) if weight is None else onnx.cast(weight)
-    bias = None if bias is None else onnx.cast(bias)
-    return onnx("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
+@aten_exports("native_layer_norm")
+def _(onnx: Onnx, x: Wire, shape: Sequence[Any], weight: Wire, bias: Wire, eps: float) -> Any:
+    if onnx.results == 1 and x.dtype is not torch.float64:  # Its statistics are float32.
+        weight = onnx.filled(shape, 1) if weight is None else weight
+        return onnx("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=float(eps))
+    y, *found = _standardised(onnx, x, range(-len(shape), 0), eps)
+    return _affine(onnx, y, weight, bias, list(shape)), *found
 
 
 @op(
@@ -301,10 +321,12 @@ def _(
 
 
 @group_norm.exports
-def _export_groups(onnx: Onnx, x: Wire, groups: int, weight: Wire, bias: Wire, eps: float) -> Wire:
-    grouped = _standardised(onnx, onnx.reshape(x, [onnx.size(x, 0), groups, -1]), [2], eps)
-    y = onnx("Reshape", grouped, onnx("Shape", x))
-    return _affine(onnx, y, weight, bias, [-1, *[1] * (x.ndim - 2)])
+def _export_groups(onnx: Onnx, x: Wire, groups: int, weight: Wire, bias: Wire, eps: float) -> Any:
+    batch, channels, *area = sizes = onnx.sizes(x)
+    grouped = onnx.reshape(x, [batch, groups, prod(area, start=channels // groups)])
+    y, *found = _standardised(onnx, grouped, [2], eps)
+    y = _affine(onnx, onnx.reshape(y, sizes), weight, bias, [-1, *[1] * len(area)])
+    return y, *(each.squeeze(2) for each in found)
 
 
 @aten_exports("native_group_norm")
@@ -333,6 +355,6 @@ def _(math: Math, x: Array, shape: Sequence[int], weight: Any, eps: float | None
 
 @rms_norm.exports
 def _(onnx: Onnx, x: Wire, shape: Sequence[Any], weight: Wire, eps: float | None) -> Wire:
-    eps = torch.finfo(x.dtype).eps if eps is None else eps
-    y = x / onnx.sqrt(onnx("ReduceMean", x * x, range(-len(shape), 0)) + eps)
+    eps = torch.finfo(onnx.dtype).eps if eps is None else eps
+    y = x / onnx.sqrt((x * x).mean(range(-len(shape), 0), True) + eps)
     return y if weight is None else y * weight

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eagertrace.ops.convolution import Sizes
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports, batched, listed
+from eagertrace.ops.onnx_forms import windows
 from eagertrace.ops.registry import (
     OTHER,
     Args,
@@ -190,27 +191,46 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | tuple[int, int]) -> Te
     return F.adaptive_avg_pool2d(input, output_size)
 
 
-def _window(rank: int, window: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool) -> Args:
+def _geometry(rank: int, window: Sizes, stride: Sizes, padding: Sizes) -> Args:
     return {
         "kernel_shape": listed(window, rank),
         "strides": listed(stride or window, rank),
         "pads": listed(padding, rank) * 2,
-        "ceil_mode": int(ceil_mode),
     }
 
 
-def _export_maximum(rank: int, onnx: Onnx, x: Wire, *options: Any) -> Wire:
+def _sliding(rank: int, onnx: Onnx, x: Wire, *options: Any) -> list[windows.Windows]:
     window, stride, padding, dilation, ceil_mode = options
-    geometry = _window(rank, window, stride, padding, ceil_mode)
-    return batched(onnx, "MaxPool", rank, x, dilations=listed(dilation, rank), **geometry)
+    geometry = window, stride or window, padding, dilation
+    return windows.sliding(onnx, onnx.sizes(x)[-rank:], *geometry, ceil_mode=ceil_mode)
 
 
-def _export_mean(rank: int, onnx: Onnx, x: Wire, *options: Any) -> Any:
-    window, stride, padding, ceil_mode, counts_padding, *divisor = options
-    if any(divisor):
-        return NotImplemented
-    geometry = _window(rank, window, stride, padding, ceil_mode)
-    return batched(onnx, "AveragePool", rank, x, count_include_pad=int(counts_padding), **geometry)
+def _is_fixed(*options: Any) -> bool:
+    return all(isinstance(number, int) for option in options for number in listed(option))
+
+
+def _export_maximum(rank: int, onnx: Onnx, x: Wire, *options: Any) -> Any:
+    window, stride, padding, dilation, ceil_mode = options
+    is_plain = x.dtype.is_floating_point and _is_fixed(*options) and set(listed(dilation)) == {1}
+    if onnx.results > 1 or not is_plain:
+        return windows.maxima(onnx, x, _sliding(rank, onnx, x, *options))
+    geometry = _geometry(rank, window, stride, padding)
+    return batched(onnx, "MaxPool", rank, x, ceil_mode=int(ceil_mode), **geometry)
+
+
+def _export_mean(rank: int, onnx: Onnx, x: Wire, *options: Any) -> Wire:
+    window, stride, padding, ceil_mode, counts_padding, *override = options
+    divisor = override[0] if override else None
+    # Runtimes differ on what counts in a window that reaches past the padding.
+    if onnx.dtype is torch.float32 and _is_fixed(*options[:3]) and not (ceil_mode or divisor):
+        geometry = _geometry(rank, window, stride, padding)
+        geometry["count_include_pad"] = int(counts_padding)
+        return batched(onnx, "AveragePool", rank, x, **geometry)
+    found = _sliding(rank, onnx, x, window, stride, padding, 1, ceil_mode)
+    if divisor is None and counts_padding:
+        ends = [size + pad for size, pad in zip(onnx.sizes(x)[-rank:], listed(padding, rank))]
+        divisor = windows.count_of([positions < end for (positions, _), end in zip(found, ends)])
+    return windows.means(onnx, x, found, divisor)
 
 
 for _rank, _maximum, _mean in (
@@ -220,23 +240,15 @@ for _rank, _maximum, _mean in (
 ):
     _maximum.exports(functools.partial(_export_maximum, _rank))
     _mean.exports(functools.partial(_export_mean, _rank))
+max_pool2d_with_indices.exports(max_pool2d.onnx)
+aten_exports("max_pool3d_with_indices")(max_pool3d.onnx)
 
 
 @adaptive_avg_pool2d.exports
 def _(onnx: Onnx, x: Wire, output_size: Sizes) -> Wire:
-    """Its windows differ in size, so each direction is a product with a matrix of their weights."""
-
-    def weights(length: Any, windows: Any) -> Wire:
-        window, pixel = onnx("Unsqueeze", onnx.count(windows), [1]), onnx.count(length)
-        start, end = window * length / windows, ((window + 1) * length + windows - 1) / windows
-        return onnx.cast((pixel >= start) & (pixel < end)) / onnx.cast(end - start)
-
-    down, across = map(weights, onnx.sizes(x)[-2:], listed(output_size, 2))
-    return onnx("MatMul", down, onnx("MatMul", x, onnx("Transpose", across)))
-
-
-@aten_exports("adaptive_max_pool2d")
-def _(onnx: Onnx, x: Wire, output_size: Sizes) -> Wire:
-    """Only over the whole image, and without the positions."""
-    is_whole = all(type(size) is int and size == 1 for size in listed(output_size))
-    return onnx("ReduceMax", x, [-2, -1]) if is_whole else NotImplemented
+    pairs = list(zip(x.shape[-2:], listed(output_size, 2)))
+    if _is_fixed(*pairs) and all(size % count == 0 for size, count in pairs):
+        return _export_mean(
+            2, onnx, x, [size // count for size, count in pairs], (), 0, False, True
+        )
+    return windows.means(onnx, x, windows.adaptive(onnx, x, listed(output_size, 2)))

@@ -128,13 +128,11 @@ def _quantize_node(onnx: Onnx, x: Wire, numbers: Sequence[Any] | None) -> Wire:
     grid = Grid.of(numbers)
     if (grid.low, grid.high) != (0, 255):
         x = onnx("Clip", x, *(steps * grid.scale for steps in grid.steps))
-    return onnx("QuantizeLinear", x, *_parameters(onnx, grid), dtype=torch.uint8)
+    return onnx("QuantizeLinear", x, *_parameters(onnx, grid))
 
 
 def _dequantize_node(onnx: Onnx, x: Wire, numbers: Sequence[Any]) -> Wire:
-    result = onnx("DequantizeLinear", x, *_parameters(onnx, Grid.of(numbers)), dtype=torch.float32)
-    result.shape = x.shape
-    return result
+    return onnx("DequantizeLinear", x, *_parameters(onnx, Grid.of(numbers)))
 
 
 def _parameters(onnx: Onnx, grid: Grid) -> tuple[Wire, Wire]:
@@ -218,10 +216,14 @@ def _layer_call(input: Tensor, *shape: int, **options: Any) -> Call:
 
 
 def _weight_node(onnx: Onnx, weight: Wire, scale: Wire) -> Wire:
-    zeros = onnx.cast([0] * weight.shape[0], torch.int8)
-    result = onnx("DequantizeLinear", weight, scale, zeros, axis=0, dtype=torch.float32)
-    result.shape = weight.shape
-    return result
+    """As unsigned codes. On an x86 without VNNI, ONNX Runtime adds pairs of products with signed
+    ones in 16 bits, which saturate."""
+    if (values := onnx.known(weight)) is None:
+        codes = (weight.to(torch.int32) + 128).to(torch.uint8)
+    else:
+        codes = onnx.constant(values.view(torch.uint8) ^ 128, f"{weight.name}/unsigned")
+    zero_points = onnx.cast([128] * weight.shape[0], torch.uint8)
+    return onnx("DequantizeLinear", codes, scale, zero_points, axis=0)
 
 
 @op(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, centre
-from eagertrace.ops.onnx import Form, Onnx, Wire, aten_exports, listed
+from eagertrace.ops.onnx import Form, Onnx, Wire, aten_exports, count_along, has_any, reduced
 from eagertrace.ops.registry import (
     OTHER,
     REDUCTION,
@@ -38,17 +38,19 @@ def _(math: Math, x: Array, dim: Dims, keepdim: bool, dtype: Any) -> Array:
     return x.to(math.dtype).sum(dim) if math.dtype is not torch.bool else NotImplemented
 
 
-def _reduce(onnx: Onnx, operator: str, x: Wire, dim: Dims = None, keepdim: bool = False) -> Wire:
-    dims = listed(dim) if dim is not None and x.shape != () else []
-    x = onnx.cast(x, torch.int32) if x.dtype is torch.bool else x
-    return onnx(f"Reduce{operator}", x, dims or None, keepdims=int(keepdim))
-
-
 def _reducing(operator: str) -> Form:
-    return lambda onnx, x, *options: _reduce(onnx, operator, onnx.cast(x), *options[:2])
+    return lambda onnx, x, *options: reduced(onnx, operator, onnx.cast(x), *options[:2])
 
 
-sum.exports(_reducing("Sum"))
+@sum.exports
+def _(onnx: Onnx, x: Wire, dim: Dims, keepdim: bool, dtype: Any) -> Wire:
+    if onnx.dtype.is_floating_point:
+        return onnx.cast(x).sum(dim, keepdim)
+    whole = onnx.cast(x).to(torch.int64)
+    if x.dtype.itemsize < 8:
+        return whole.sum(dim, keepdim)
+    # ONNX Runtime adds integers in float64, which is exact for halves of their bits.
+    return (whole // 2**32).sum(dim, keepdim) * 2**32 + (whole % 2**32).sum(dim, keepdim)
 
 
 @op(
@@ -128,21 +130,24 @@ argmin.scalar(lambda math, x, dim, keepdim: _with_position(math, x, dim, False)[
 
 
 def _position(onnx: Onnx, operator: str, x: Wire, dim: int | None, keepdim: bool) -> Wire:
-    x = onnx.cast(x, torch.int32) if x.dtype is torch.bool else x
-    if dim is not None and x.ndim:
-        return onnx(f"Arg{operator}", x, axis=dim, keepdims=int(keepdim), dtype=torch.int64)
-    found = onnx(f"Arg{operator}", onnx.reshape(x, [-1]), dtype=torch.int64)
-    return onnx.reshape(found, [1] * len(onnx.shape))
+    if dim is None:
+        return onnx.reshape(_position(onnx, operator, x.flatten(), 0, False), onnx.shape)
+    found = onnx(f"Arg{operator}", x, axis=dim, keepdims=int(keepdim))
+    if not x.dtype.is_floating_point:
+        return found
+    is_nan = onnx("IsNaN", x)
+    first_nan = _position(onnx, "Max", is_nan, dim, keepdim)
+    return onnx.where(has_any(onnx, is_nan, dim, keepdim), first_nan, found)
 
 
 def _extreme(operator: str) -> Form:
-    return lambda onnx, *args: (_reduce(onnx, operator, *args), _position(onnx, operator, *args))
+    return lambda onnx, *args: (reduced(onnx, operator, *args), _position(onnx, operator, *args))
 
 
 argmax.exports(lambda onnx, *args: _position(onnx, "Max", *args))
 argmin.exports(lambda onnx, *args: _position(onnx, "Min", *args))
-aten_exports("max _is_any_true")(_reducing("Max"))
-aten_exports("min _is_all_true")(_reducing("Min"))
+aten_exports("max")(_reducing("Max"))
+aten_exports("min")(_reducing("Min"))
 aten_exports("max.dim")(_extreme("Max"))
 aten_exports("min.dim")(_extreme("Min"))
 
@@ -170,16 +175,15 @@ def _(math: Math, x: Array, dim: Dims, keepdim: bool) -> Array:
     return x if dim in ([], ()) else x.to(torch.bool).amax(dim)
 
 
-def _testing(operator: str) -> Form:
-    def form(onnx: Onnx, x: Wire, dim: Dims, keepdim: bool) -> Wire:
-        x = onnx.cast(x, torch.bool)
-        return x if dim in ([], ()) else _reduce(onnx, operator, x, dim, keepdim)
-
-    return form
+@any.exports
+def _export_any(onnx: Onnx, x: Wire, dim: Dims, keepdim: bool) -> Wire:
+    x = x.to(torch.bool)
+    return x if dim in ([], ()) else has_any(onnx, x, dim, keepdim)
 
 
-all.exports(_testing("Min"))
-any.exports(_testing("Max"))
+all.exports(lambda onnx, x, *options: ~_export_any(onnx, ~x.to(torch.bool), *options))
+aten_exports("_is_any_true")(has_any)
+aten_exports("_is_all_true")(lambda onnx, x: ~has_any(onnx, ~x))
 
 
 aten(REDUCTION, "_is_all_true")(lambda math, x: x.amin())
@@ -221,21 +225,14 @@ def _(math: Math, x: Array, *options: Any) -> Array:
 
 
 @var.exports
-def _export_variance(onnx: Onnx, x: Wire, dim: Dims, correction: Any, keepdim: bool) -> Wire:
-    deviation = x - _reduce(onnx, "Mean", x, dim, True)
-    total = _reduce(onnx, "Sum", deviation * deviation, dim, keepdim)
-    count = onnx("Size", x, dtype=torch.int64) / onnx("Size", total, dtype=torch.int64)
-    return total / (onnx.cast(count) - (1 if correction is None else correction))
+def exported_variance(onnx: Onnx, x: Wire, dim: Dims, correction: Any, keepdim: bool) -> Wire:
+    rough = x - x.mean(dim, True)
+    deviation = rough - rough.mean(dim, True)  # Of equal elements, however large, it is 0.
+    freedom = count_along(onnx, x, dim) - (1 if correction is None else correction)
+    return (deviation * deviation).sum(dim, keepdim) / onnx.maximum(freedom, 0)
 
 
-std.exports(lambda onnx, *args: onnx.sqrt(_export_variance(onnx, *args)))
-
-
-@aten_exports("var_mean.correction")
-def _(onnx: Onnx, x: Wire, dim: Dims, correction: Any, keepdim: bool) -> tuple[Wire, Wire]:
-    return _export_variance(onnx, x, dim, correction, keepdim), _reduce(
-        onnx, "Mean", x, dim, keepdim
-    )
+std.exports(lambda onnx, *args: onnx.sqrt(exported_variance(onnx, *args)))
 
 
 @op(REDUCTION, "logsumexp", samples=lambda: [call(floats(3, 37), 1)])
@@ -273,12 +270,12 @@ def _norm(math: Math, x: Array, ord: float, dim: Dims = None, keepdim: bool = Fa
 
 
 @vector_norm.exports
-def _(onnx: Onnx, x: Wire, ord: float, dim: Dims, keepdim: bool) -> Wire:
+def exported_norm(onnx: Onnx, x: Wire, ord: float, dim: Dims, keepdim: bool) -> Wire:
     if ord == 0:
-        return _reduce(onnx, "Sum", onnx.cast(x != 0), dim, keepdim)
-    if operator := {1: "L1", 2: "L2", torch.inf: "Max", -torch.inf: "Min"}.get(ord):
-        return _reduce(onnx, operator, onnx.abs(x), dim, keepdim)
-    return onnx("Pow", _reduce(onnx, "Sum", onnx("Pow", onnx.abs(x), ord), dim, keepdim), 1 / ord)
+        return onnx.cast(x != 0, onnx.dtype).sum(dim, keepdim)
+    if operator := {1: "Sum", 2: "L2", torch.inf: "Max", -torch.inf: "Min"}.get(ord):
+        return reduced(onnx, operator, onnx.abs(x), dim, keepdim)
+    return onnx("Pow", onnx("Pow", onnx.abs(x), ord).sum(dim, keepdim), 1 / ord)
 
 
 @aten(OTHER, "_foreach_norm.Scalar")
@@ -299,7 +296,20 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor
     return torch.prod(input) if dim is None else torch.prod(input, dim, keepdim)
 
 
-prod.exports(_reducing("Prod"))
+@prod.exports
+@aten_exports("prod.dim_int")
+def _product(onnx: Onnx, x: Wire, dim: int | None, keepdim: bool, *_: Any) -> Wire:
+    x = onnx.cast(x)
+    if x.dtype.is_floating_point:
+        return reduced(onnx, "Prod", x, dim, keepdim)
+    # ONNX Runtime would multiply integers in float64.
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+    ones = onnx.filled(onnx.sizes(x.movedim(dim, 0))[1:], 1)
+    total, _ = onnx.scan(lambda state, item: state * item, ones, x, dim)
+    return total.unsqueeze(dim) if keepdim else total
+
+
+aten_exports("prod")(lambda onnx, x, dtype: _product(onnx, x, None, False))
 
 
 @op(OTHER, "cumsum", samples=lambda: [call(floats(3, 7), 1), call(bools(9), 0)])
@@ -316,7 +326,7 @@ def _(math: Math, x: Array, dim: int, dtype: Any) -> Array:
 
 @cumsum.exports
 def _(onnx: Onnx, x: Wire, dim: int, dtype: Any) -> Wire:
-    return onnx("CumSum", onnx.cast(x), onnx.cast(dim, torch.int64)) if x.ndim else x
+    return onnx("CumSum", onnx.cast(x), onnx.cast(dim, torch.int64))
 
 
 @op(OTHER, "sort", samples=lambda: [call(floats(3, 7))])
@@ -334,15 +344,19 @@ def topk(
 
 
 @topk.exports
-def _export_top(onnx: Onnx, x: Wire, k: Any, dim: int, largest: bool, *_: Any) -> list[Wire]:
-    values, positions = onnx("TopK", x, [k], axis=dim, largest=int(largest), outputs=2)
-    positions.dtype = torch.int64
-    return [values, positions]
+def exported_top(onnx: Onnx, x: Wire, k: Any, dim: int, largest: bool, *_: Any) -> list[Wire]:
+    """ONNX does not say where NaN goes. So it is made infinite, and infinity the next below."""
+    keys = x
+    if x.dtype.is_floating_point:
+        keys = onnx.minimum(x.to(torch.float64), torch.finfo(torch.float64).max)
+        keys = onnx.where(x != x, torch.inf, keys)
+    _, positions = onnx("TopK", keys, [k], axis=dim, largest=int(largest), outputs=2)
+    return [onnx("GatherElements", x, positions, axis=dim), positions]
 
 
 @sort.exports
 def _export_sort(onnx: Onnx, x: Wire, dim: int, descending: bool) -> list[Wire]:
-    return _export_top(onnx, x, onnx.size(x, dim), dim, descending)
+    return exported_top(onnx, x, onnx.size(x, dim), dim, descending)
 
 
 aten_exports("sort.stable")(lambda onnx, x, stable, *rest: _export_sort(onnx, x, *rest))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from eagertrace.ops.convolution import Sizes
 from eagertrace.ops.formula import Array, Math
-from eagertrace.ops.onnx import END, Form, Onnx, Wire, aten_exports, listed
+from eagertrace.ops.onnx import END, Onnx, Wire, aten_exports, is_number, listed, sliced
 from eagertrace.ops.registry import (
     OTHER,
     VIEW,
@@ -52,7 +53,11 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return torch.flatten(input, start_dim, end_dim)
 
 
-flatten.exports(lambda onnx, x, *_: onnx.reshape(x, onnx.shape))
+@flatten.exports
+def _(onnx: Onnx, x: Wire, first: int, last: int) -> Wire:
+    sizes = onnx.sizes(x) or [1]
+    first, end = first % len(sizes), last % len(sizes) + 1
+    return onnx.reshape(x, [*sizes[:first], prod(sizes[first:end]), *sizes[end:]])
 
 
 @op(VIEW, "permute", samples=lambda: [call(floats(2, 3, 4), [2, 0, 1])])
@@ -61,9 +66,7 @@ def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
     return torch.permute(input, tuple(dims))
 
 
-@permute.exports
-def _permuted(onnx: Onnx, x: Wire, dims: Sequence[int]) -> Wire:
-    return onnx("Transpose", x, perm=[dim % x.ndim for dim in dims]) if dims else x
+permute.exports(lambda onnx, x, dims: x.permute(dims))
 
 
 @op(VIEW, "transpose.int", samples=lambda: [call(floats(2, 3, 4), 0, -1)])
@@ -77,7 +80,7 @@ def _(onnx: Onnx, x: Wire, first: int, second: int) -> Wire:
     dims = list(range(x.ndim))
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
-    return _permuted(onnx, x, dims)
+    return x.permute(dims)
 
 
 @op(VIEW, "t", samples=lambda: [call(floats(2, 3))])
@@ -86,7 +89,7 @@ def t(input: Tensor) -> Tensor:
     return torch.t(input)
 
 
-t.exports("Transpose")
+t.exports(lambda onnx, x: x.permute(range(x.ndim)[::-1]))
 
 
 @op(
@@ -100,13 +103,12 @@ def squeeze(input: Tensor, dim: Sizes | None = None) -> Tensor:
 
 
 @squeeze.exports
-def _(onnx: Onnx, x: Wire, dim: int | Sequence[int] | None) -> Wire:
+def _(onnx: Onnx, x: Wire, dim: int | Sequence[int] | None = None) -> Wire:
     asked = range(x.ndim) if dim is None or not x.ndim else listed(dim)
     for each in asked:
         if x.shape[each] is None:
             onnx.insist(onnx.size(x, each) != 1, "squeeze would drop a named size that is 1")
-    dims = [each for each in asked if x.shape[each] == 1]
-    return onnx("Squeeze", x, dims) if dims else x
+    return x.squeeze(*(each for each in asked if x.shape[each] == 1))
 
 
 @op(VIEW, "unsqueeze", samples=lambda: [call(floats(2, 3), 1)])
@@ -115,7 +117,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return torch.unsqueeze(input, dim)
 
 
-unsqueeze.exports(lambda onnx, x, dim: onnx("Unsqueeze", x, [dim]))
+unsqueeze.exports(lambda onnx, x, dim: x.unsqueeze(dim))
 
 
 @op(VIEW, samples=lambda: [call(floats(3, 1), [2, 3, 4])])
@@ -130,8 +132,8 @@ def _(input: Any, size: Sequence[int], implicit: bool) -> Args:
 
 
 @expand.exports
-def _(onnx: Onnx, x: Wire, size: Sequence[Any]) -> Wire:
-    return onnx("Expand", x, [1 if type(each) is int and each == -1 else each for each in size])
+def _(onnx: Onnx, x: Wire, size: Sequence[Any], implicit: bool = False) -> Wire:
+    return onnx("Expand", x, [1 if is_number(each, -1) else each for each in size])
 
 
 @op(VIEW, "select.int", samples=lambda: [call(floats(4, 3), 1, -1)])
@@ -155,10 +157,7 @@ def slice(
     ]
 
 
-@slice.exports
-def _sliced(onnx: Onnx, x: Wire, dim: int, start: Any, end: Any, step: Any = 1) -> Wire:
-    bounds = 0 if start is None else start, END if end is None else end
-    return onnx("Slice", x, *([each] for each in (*bounds, dim, step)))
+slice.exports(sliced)
 
 
 @op(
@@ -187,7 +186,9 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return torch.chunk(input, chunks, dim)
 
 
-chunk.exports(lambda onnx, x, chunks, dim: _pieces(onnx, x, onnx.shape[dim], dim))
+@chunk.exports
+def _(onnx: Onnx, x: Wire, chunks: int, dim: int) -> list[Wire]:
+    return _pieces(onnx, x, (onnx.size(x, dim) + chunks - 1) // chunks, dim)
 
 
 @op(VIEW, "unbind.int", samples=lambda: [call(floats(4, 3), 1)])
@@ -198,7 +199,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 @unbind.exports
 def _(onnx: Onnx, x: Wire, dim: int) -> list[Wire]:
-    return [onnx("Squeeze", piece, [dim]) for piece in _pieces(onnx, x, 1, dim)]
+    return [piece.squeeze(dim) for piece in _pieces(onnx, x, 1, dim)]
 
 
 # Recurrent cells cut their gates with these, which only autograd tells from `split`.
@@ -236,7 +237,7 @@ stack.scalar(lambda math, pieces, dim: math.cat([x.unsqueeze(dim) for x in piece
 
 @stack.exports
 def _(onnx: Onnx, pieces: Sequence[Wire], dim: int) -> Wire:
-    return onnx("Concat", *(onnx("Unsqueeze", onnx.cast(x), [dim]) for x in pieces), axis=dim)
+    return onnx("Concat", *(onnx.cast(x).unsqueeze(dim) for x in pieces), axis=dim)
 
 
 @op(OTHER, "repeat", samples=lambda: [call(floats(2, 3), [2, 1, 2])])
@@ -252,9 +253,9 @@ def _(math: Math, x: Array, repeats: Sequence[int]) -> Array:
     return spaced.expand([n for pair in zip(repeats, sizes) for n in pair])
 
 
-repeat.exports(
-    lambda onnx, x, repeats: onnx("Tile", onnx("Expand", x, [1] * len(repeats)), repeats)
-)
+@repeat.exports
+def _(onnx: Onnx, x: Wire, repeats: Sequence[Any]) -> Wire:
+    return onnx("Tile", x.unsqueeze(*range(len(repeats) - x.ndim)), repeats) if repeats else x
 
 
 @op(OTHER, "flip", samples=lambda: [call(floats(2, 3), [1])])
@@ -295,11 +296,11 @@ def _(math: Math, x: Array, shifts: Any, dims: Any) -> Array:
 
 @roll.exports
 def _(onnx: Onnx, x: Wire, shifts: Any, dims: Any) -> Wire:
-    y = x if listed(dims) else onnx.reshape(x, [-1])
+    y = x if listed(dims) else x.flatten()
     for shift, dim in zip(listed(shifts), listed(dims) or [0]):
         size = onnx.size(y, dim)
-        y = onnx("Gather", y, onnx("Mod", onnx.count(size) - shift, size), axis=dim)
-    return y if listed(dims) else onnx("Reshape", y, onnx("Shape", x))
+        y = onnx("Gather", y, (onnx.count(size) - shift) % onnx.maximum(size, 1), axis=dim)
+    return y if listed(dims) else onnx.reshape(y, onnx.sizes(x))
 
 
 @op(
@@ -361,10 +362,28 @@ def _(input: Any, widths: Sequence[int], value: float) -> Args | None:
 
 @pad.exports
 def _padded(onnx: Onnx, x: Wire, widths: Sequence[Any], mode: str, value: Any = None) -> Wire:
-    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     dims = [x.ndim - 1 - back for back in range(len(widths) // 2)]
-    filling = None if value is None else onnx.cast(value)
-    return onnx("Pad", x, [*widths[::2], *widths[1::2]], filling, dims, mode=mode)
+    sides = list(zip(dims, widths[::2], widths[1::2]))
+    if all(type(width) is int and width >= 0 for width in widths) and mode != "circular":
+        filling = None if value is None else onnx.cast(value, x.dtype)
+        how = {"mode": "edge" if mode == "replicate" else mode}
+        return onnx("Pad", x, [*widths[::2], *widths[1::2]], filling, dims, **how) if dims else x
+    for dim, before, after in sides:  # Runtimes disagree on a width below zero.
+        size = onnx.size(x, dim)
+        if mode == "constant":
+            margins = [onnx.maximum(before, 0), onnx.maximum(after, 0)]
+            x = onnx("Pad", x, margins, onnx.cast(0 if value is None else value, x.dtype), [dim])
+            start = margins[0] - before
+            x = sliced(onnx, x, dim, start, start + size + before + after)
+            continue
+        line, last = onnx.count(size + before + after) - before, size - 1
+        if mode == "circular":  # What is cut off does not wrap around.
+            start = onnx.maximum(-before, 0)
+            line = (line - start) % (size - start + onnx.minimum(after, 0)) + start
+        elif mode == "reflect":
+            line = last - onnx.abs(last - onnx.abs(line))
+        x = onnx("Gather", x, onnx.maximum(onnx.minimum(line, last), 0), axis=dim)
+    return x
 
 
 aten_exports("constant_pad_nd")(
@@ -413,34 +432,3 @@ def _(math: Math, x: Array, size: Sequence[int], *scales: float | None) -> Array
     blocks = result.reshape([batch, channels, height, down, width, across])
     math.write(blocks, x.unsqueeze(3).unsqueeze(5))
     return result
-
-
-def _resized(onnx: Onnx, x: Wire, size: Sequence[Any], scales: Sequence[Any], **how: Any) -> Wire:
-    """Given scales, torch places its samples by those and not by the ratio of the sizes."""
-    if all(type(scale) is float for scale in scales):
-        return onnx("Resize", x, None, onnx.cast([1.0, 1.0, *scales], torch.float32), **how)
-    return onnx("Resize", x, None, None, [*onnx.sizes(x)[:2], *size], **how)
-
-
-@aten_exports("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-def _(onnx: Onnx, x: Wire, size: Sequence[Any], *scales: float | None) -> Wire:
-    how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return _resized(onnx, x, size, scales, **how)
-
-
-def _interpolating(mode: str) -> Form:
-    def form(onnx: Onnx, x: Wire, size: Sequence[Any], align_corners: bool, *scales: Any) -> Wire:
-        placing = "align_corners" if align_corners else "half_pixel"
-        used = [None] if align_corners else scales
-        return _resized(onnx, x, size, used, mode=mode, coordinate_transformation_mode=placing)
-
-    return form
-
-
-aten_exports("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")(_interpolating("linear"))
-aten_exports("upsample_bicubic2d")(_interpolating("cubic"))
-
-
-@aten_exports("pixel_shuffle")
-def _(onnx: Onnx, x: Wire, factor: int) -> Any:
-    return onnx("DepthToSpace", x, blocksize=factor, mode="CRD") if x.ndim == 4 else NotImplemented

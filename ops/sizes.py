@@ -23,8 +23,8 @@ OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., Wire]]] = {
     "+": (python.add, lambda onnx, a, b: a + b),
     "*": (python.mul, lambda onnx, a, b: a * b),
     "/": (python.truediv, lambda onnx, a, b: onnx.cast(a, torch.float64) / b),
-    "//": (python.floordiv, lambda onnx, a, b: (a - onnx("Mod", a, b)) / b),
-    "%": (python.mod, lambda onnx, a, b: onnx("Mod", a, b)),
+    "//": (python.floordiv, lambda onnx, a, b: a // b),
+    "%": (python.mod, lambda onnx, a, b: a % b),
     "**": (math.pow, lambda onnx, a, b: onnx("Pow", onnx.cast(a, torch.float64), b)),
     "min": (min, lambda onnx, a, b: onnx.minimum(a, b)),
     "max": (max, lambda onnx, a, b: onnx.maximum(a, b)),
@@ -50,7 +50,7 @@ def size(input: Tensor, dim: int) -> Size:
 
 
 # It asks the tensor itself, since it may serve to check what the types say.
-size.exports(lambda onnx, x, dim: onnx("Gather", onnx("Shape", x, dtype=torch.int64), dim))
+size.exports(lambda onnx, x, dim: onnx("Gather", onnx("Shape", x), dim))
 
 
 @op(OTHER, on_sizes=True, samples=lambda: [call("//", [7, 2]), call("floor", [2.5])])

@@ -99,13 +99,20 @@ def standing_alone(source: Graph) -> Graph:
     return graph
 
 
-def output_names(graph: Graph) -> list[str]:
-    """A name for each output of a graph that stands alone: its key in the result, if it has one."""
+def named_results(graph: Graph) -> list[tuple[str, int]]:
+    """The key and the position of each tensor in the result of a graph that stands alone."""
     if graph.interface.signature is None:
-        return graph.interface.output_names or [value.name for value in graph.outputs]
-    names: dict[int, str] = {}
+        names = graph.interface.output_names or [value.name for value in graph.outputs]
+        return [(name, position) for position, name in enumerate(names)]
+    found = []
     for path, part in parts(graph.interface.signature.result):
         if isinstance(part, Slot):
             keys = path if path and isinstance(path[0], str) and path[0] else ("output", *path)
-            names.setdefault(part.position, ".".join(map(str, keys)))
+            found.append((".".join(map(str, keys)), part.position))
+    return list(dict.fromkeys(found))  # A part may be an item and a field.
+
+
+def output_names(graph: Graph) -> list[str]:
+    """A name for each output of a graph that stands alone: its key in the result, if it has one."""
+    names = {position: name for name, position in reversed(named_results(graph))}
     return [names.get(position, value.name) for position, value in enumerate(graph.outputs)]

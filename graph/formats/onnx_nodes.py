@@ -1,4 +1,4 @@
-"""The builder that ops' ONNX forms are given: see ops/onnx.py."""
+"""The nodes and constants of an ONNX graph, each checked against its schema as it is added."""
 
 from __future__ import annotations
 
@@ -7,100 +7,38 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, checker, helper, shape_inference
 from torch import Tensor
 
-DTYPES: dict[Any, int] = {
-    torch.bool: TensorProto.BOOL,
-    torch.uint8: TensorProto.UINT8,
-    torch.int8: TensorProto.INT8,
-    torch.int16: TensorProto.INT16,
-    torch.int32: TensorProto.INT32,
-    torch.int64: TensorProto.INT64,
-    torch.float16: TensorProto.FLOAT16,
-    torch.bfloat16: TensorProto.BFLOAT16,
-    torch.float32: TensorProto.FLOAT,
-    torch.float64: TensorProto.DOUBLE,
-}
+from eagertrace.graph.formats.onnx_types import (
+    DTYPES,
+    TORCH_DTYPES,
+    running_dtype,
+    schema_of,
+    widened,
+)
+from eagertrace.graph.formats.onnx_wire import Wire
+from eagertrace.ops.onnx import OPSET
+
+_LONGEST_LIST = 16  # Of sizes or dimensions. Shape inference is given constants up to this long.
 
 
-def _arithmetic(operator: str, *, reflected: bool = False) -> Callable[..., Wire]:
-    def method(self: Wire, other: Any) -> Wire:
-        return self.builder.binary(operator, *((other, self) if reflected else (self, other)))
+class Nodes:
+    """What cannot be added raises NotImplementedError with the reason."""
 
-    return method
-
-
-def _comparison(operator: str) -> Any:
-    return lambda self, other: self.builder.binary(operator, self, other, dtype=torch.bool)
-
-
-def _logic(on_bools: str) -> Callable[..., Wire]:
-    def method(self: Wire, *others: Any) -> Wire:
-        if all(getattr(x, "dtype", type(x)) in (torch.bool, bool) for x in (self, *others)):
-            return self.builder(on_bools, self, *others)
-        operator = f"Bitwise{on_bools}"
-        return (
-            self.builder.binary(operator, self, *others) if others else self.builder(operator, self)
-        )
-
-    return method
-
-
-class Wire:
-    """A value of the ONNX graph."""
-
-    def __init__(self, builder: OnnxBuilder, name: str, dtype: Any, shape: Any = None) -> None:
-        self.builder, self.name, self.dtype, self.shape = builder, name, dtype, shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def to(self, dtype: torch.dtype) -> Wire:
-        return self.builder.cast(self, dtype)
-
-    __add__, __radd__ = _arithmetic("Add"), _arithmetic("Add", reflected=True)
-    __sub__, __rsub__ = _arithmetic("Sub"), _arithmetic("Sub", reflected=True)
-    __mul__, __rmul__ = _arithmetic("Mul"), _arithmetic("Mul", reflected=True)
-    __truediv__, __rtruediv__ = _arithmetic("Div"), _arithmetic("Div", reflected=True)
-    __lt__, __le__ = _comparison("Less"), _comparison("LessOrEqual")
-    __gt__, __ge__ = _comparison("Greater"), _comparison("GreaterOrEqual")
-    __eq__ = _comparison("Equal")
-    __and__ = __rand__ = _logic("And")
-    __or__ = __ror__ = _logic("Or")
-    __xor__ = __rxor__ = _logic("Xor")
-    __invert__ = _logic("Not")
-
-    def __ne__(self, other: object) -> Any:
-        return ~(self == other)
-
-    def __neg__(self) -> Wire:
-        return self.builder("Neg", self)
-
-    def __bool__(self) -> bool:
-        raise NotImplementedError  # The form needs a number where this call has a named size.
-
-
-def _unary(operator: str) -> Callable[..., Wire]:
-    return lambda self, x: self(operator, x)
-
-
-def _rounding(operator: str) -> Callable[..., Wire]:
-    return lambda self, x: self(operator, x) if x.dtype.is_floating_point else x
-
-
-class OnnxBuilder:
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.tensors: dict[str, Tensor] = {}
-        self.tokens: list[Wire] = []  # Zeros that exist only if the checks hold.
+        self.constants: list[Wire] = []
         self.scope = ""  # What the next names start with.
-        self.dtype: Any = None
-        self.shape: Any = None
-        self.results = 1
+        self.result_dtype: Any = None  # Of the op that is being exported.
         self._counts: dict[str, int] = {}
-        self._literals: dict[tuple[str, torch.dtype], str] = {}
+        self._literals: dict[tuple[str, torch.dtype], Wire] = {}
+        self._lists: dict[str, TensorProto] = {}
+
+    @property
+    def dtype(self) -> Any:
+        return widened(self.result_dtype)
 
     def fresh(self, wanted: str) -> str:
         name = wanted = wanted.encode(errors="replace").decode()
@@ -113,131 +51,134 @@ class OnnxBuilder:
     def __call__(
         self, operator: str, *inputs: Any, dtype: Any = None, outputs: int = 0, **attributes: Any
     ) -> Any:
-        like = next((x.dtype for x in inputs if isinstance(x, Wire)), self.dtype)
-        names = [self._name_of(x, like) for x in inputs]
-        while names and not names[-1]:
-            names.pop()  # ONNX Runtime crashes on some inputs that are left out by an empty name.
-        results = [self.fresh(f"{self.scope}/{operator}") for _ in range(outputs or 1)]
+        schema = schema_of(operator)
         if any(isinstance(x, Wire) for a in attributes.values() for x in _spread(a)):
-            raise NotImplementedError
-        self.nodes.append(helper.make_node(operator, names, results, results[0], **attributes))
-        wires = [Wire(self, name, dtype or like) for name in results]
-        return wires if outputs else wires[0]
+            raise NotImplementedError(f"{operator} needs a fixed number where this call's varies")
+        operands = [self.cast(list(x), torch.int64) if _is_list(x) else x for x in inputs]
+        while operands and operands[-1] is None:
+            operands.pop()  # ONNX Runtime crashes on some inputs that are named "" to be left out.
+        kinds = [_type_name(schema.inputs, at) for at in range(len(operands))]
+        given = self._dtypes_by_kind(kinds, operands)
+        running = {kind: running_dtype(operator, kind, each) for kind, each in given.items()}
+        wires = [x if x is None else self.cast(x, running[k]) for k, x in zip(kinds, operands)]
+        results = self._add(operator, wires, outputs or 1, attributes)
+        for at, result in enumerate(results):
+            wanted = given.get(_type_name(schema.outputs, at), result.dtype)
+            if dtype or not wanted.is_floating_point:  # A float stays wide, to be rounded once.
+                results[at] = self.cast(result, dtype or wanted)
+        return results if outputs else results[0]
 
-    def _name_of(self, x: Any, like: torch.dtype) -> str:
-        if x is None:
-            return ""
-        if isinstance(x, list | tuple | range):
-            return self.cast(list(x), torch.int64).name
-        return x.name if isinstance(x, Wire) else self.cast(x, like).name
+    def _dtypes_by_kind(self, kinds: list[str], operands: list[Any]) -> dict[str, torch.dtype]:
+        """The inputs to which the schema gives one type are promoted. A number follows them."""
+        given: dict[str, torch.dtype] = {}
+        for kind, x in zip(kinds, operands):
+            if isinstance(x, Wire):
+                given[kind] = _promoted(given.get(kind, x.dtype), x.dtype)
+        first = next(iter(given.values()), self.dtype)
+        for kind, x in zip(kinds, operands):
+            if x is not None:
+                given.setdefault(kind, torch.int64 if kind == "Tind" else first)
+        return given
+
+    def _add(self, operator: str, wires: list[Any], count: int, attributes: Any) -> list[Wire]:
+        inputs = ["" if wire is None else wire.name for wire in wires]
+        names = [self.fresh(f"{self.scope}/{operator}") for _ in range(count)]
+        node = helper.make_node(operator, inputs, names, names[0], **attributes)
+        types = {wire.name: described(wire).type for wire in wires if wire is not None}
+        lists = {name: self._lists[name] for name in types if name in self._lists}
+        opsets = [helper.make_opsetid("", OPSET)]
+        try:
+            found = shape_inference.infer_node_outputs(
+                schema_of(operator), node, types, lists, opset_imports=opsets
+            )
+        except (checker.ValidationError, shape_inference.InferenceError) as error:
+            raise NotImplementedError(f"ONNX rejects the {operator}: {error}") from None
+        self.nodes.append(node)
+        return [self._wire_of(name, found[name].tensor_type) for name in names]
+
+    def _wire_of(self, name: str, inferred: Any) -> Wire:
+        sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in inferred.shape.dim]
+        shape = tuple(sizes) if inferred.HasField("shape") else None
+        return Wire(self, name, TORCH_DTYPES[inferred.elem_type], shape)
 
     def constant(self, tensor: Tensor, name: str) -> Wire:
+        if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
+            raise NotImplementedError(f"{name} is {tensor.dtype} and {tensor.layout}")
         self.tensors[name := self.fresh(name)] = tensor
-        return Wire(self, name, tensor.dtype, tuple(tensor.shape))
+        if tensor.dtype is torch.int64 and tensor.numel() <= _LONGEST_LIST:
+            numbers = tensor.flatten().tolist()
+            self._lists[name] = helper.make_tensor(name, TensorProto.INT64, tensor.shape, numbers)
+        self.constants.append(Wire(self, name, tensor.dtype, tuple(tensor.shape)))
+        return self.constants[-1]
+
+    def known(self, x: Wire) -> Tensor | None:
+        return self.tensors.get(x.name)
 
     def cast(self, x: Any, dtype: torch.dtype | None = None) -> Wire:
-        dtype = dtype or self.dtype
         if isinstance(x, Wire):
+            dtype = dtype or self.result_dtype
             if x.dtype is dtype:
                 return x
-            result = self("Cast", x, to=DTYPES[dtype], dtype=dtype)
-            result.shape = x.shape
-            return result
+            return self._add("Cast", [x], 1, {"to": DTYPES[dtype]})[0]
+        dtype = dtype or self.dtype
         if isinstance(x, list) and any(isinstance(item, Wire) for item in x):
             return self("Concat", *(self._as_vector(item, dtype) for item in x), axis=0)
+        if any(isinstance(item, complex) for item in _spread(x)):
+            raise NotImplementedError("a number is complex")
         if (key := (repr(x), dtype)) not in self._literals:
             is_float = any(isinstance(item, float) for item in _spread(x))
             tensor = torch.tensor(x, dtype=torch.float64 if is_float else None, device="cpu")
-            self._literals[key] = self.constant(tensor.to(dtype), "literal").name
-        name = self._literals[key]
-        return Wire(self, name, dtype, tuple(self.tensors[name].shape))
+            self._literals[key] = self.constant(tensor.to(dtype), "literal")
+        return self._literals[key]
 
     def _as_vector(self, item: Any, dtype: torch.dtype) -> Wire:
         if isinstance(item, Wire):
-            return self("Unsqueeze", self.cast(item, dtype), [0])
+            return self.cast(item, dtype).unsqueeze(0)
         return self.cast([item], dtype)
 
-    def binary(self, operator: str, a: Any, b: Any, dtype: Any = None) -> Wire:
-        common = self._common(a, b)
-        if common is torch.bool and operator != "Equal":
-            common = torch.int32  # ONNX has no arithmetic on bools.
-        return self(operator, self.cast(a, common), self.cast(b, common), dtype=dtype)
+    def _scan(self, step: Callable[[Wire, Wire], Wire], first: Wire, x: Wire) -> Wire:
+        """The state after each item along the first dimension."""
+        state, item = (Wire(self, self.fresh("scanned"), y.dtype, None) for y in (first, x))
+        state.shape, item.shape = first.shape, x.shape[1:]
+        start = len(self.nodes)
+        result = step(state, item).to(first.dtype)
+        results = [self("Identity", result) for _ in range(2)]
+        steps, self.nodes[start:] = self.nodes[start:], []
+        inputs, outputs = ([described(y) for y in each] for each in ((state, item), results))
+        names = [self.fresh(f"{self.scope}/Scan") for _ in range(2)]
+        options: Any = {"body": helper.make_graph(steps, names[0], inputs, outputs)}
+        self.nodes.append(
+            helper.make_node("Scan", [first.name, x.name], names, num_scan_inputs=1, **options)
+        )
+        return Wire(self, names[1], first.dtype, (x.shape[0], *first.shape))
 
-    def _common(self, *operands: Any) -> torch.dtype:
-        dtypes = [x.dtype for x in operands if isinstance(x, Wire)] or [self.dtype]
-        common = functools.reduce(torch.promote_types, dtypes)
-        if not common.is_floating_point and any(isinstance(x, float) for x in operands):
-            return self.dtype if self.dtype.is_floating_point else torch.float64
-        has_integer = any(type(x) is int for x in operands)
-        return torch.int64 if common is torch.bool and has_integer else common
+    def needed(self, outputs: Sequence[str]) -> tuple[list[NodeProto], list[Wire]]:
+        """The nodes and the constants that these outputs depend on."""
+        names, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not names.isdisjoint(node.output):
+                inner = [each for attribute in node.attribute for each in attribute.g.node]
+                names.update(name for each in (node, *inner) for name in each.input)
+                nodes.append(node)
+        return nodes[::-1], [wire for wire in self.constants if wire.name in names]
 
-    # Sizes
 
-    def size(self, x: Wire, dim: int) -> Any:
-        if x.shape is not None and x.shape[dim] is not None:
-            return x.shape[dim]
-        result = self("Gather", self("Shape", x, dtype=torch.int64), dim)
-        result.shape = ()
-        return result
+def described(wire: Wire) -> Any:
+    return helper.make_tensor_value_info(wire.name, DTYPES[wire.dtype], wire.shape)
 
-    def sizes(self, x: Wire) -> list[Any]:
-        return [self.size(x, dim) for dim in range(x.ndim)]
 
-    def reshape(self, x: Wire, shape: Sequence[Any]) -> Wire:
-        has_zero = any(type(size) is int and size == 0 for size in shape)
-        return self("Reshape", x, list(shape), allowzero=int(has_zero))
+@functools.cache
+def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    return a if a is b else torch.promote_types(a, b)
 
-    def filled(self, shape: Any, value: Any) -> Wire:
-        return self("Expand", self.cast(value), shape)
 
-    def count(self, length: Any) -> Wire:
-        return self("Range", *(self.cast(bound, torch.int64) for bound in (0, length, 1)))
+def _type_name(parameters: Sequence[Any], position: int) -> str:
+    return parameters[min(position, len(parameters) - 1)].type_str  # The last may be variadic.
 
-    def insist(self, condition: Wire, message: str) -> None:
-        """ONNX cannot raise, but a lookup out of range fails, and the error names its node."""
-        failures = self("ReduceSum", (~condition.to(torch.bool)).to(torch.int64), keepdims=0)
-        self.tokens.append(self("Gather", [0], failures))
-        self.nodes[-1].name = self.fresh(message)
 
-    # Functions of scalars
-
-    abs, sqrt, exp, log = map(_unary, ("Abs", "Sqrt", "Exp", "Log"))
-    tanh, sigmoid, erf, sin, cos = map(_unary, ("Tanh", "Sigmoid", "Erf", "Sin", "Cos"))
-    floor, ceil, round = map(_rounding, ("Floor", "Ceil", "Round"))
-
-    def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype | None = None) -> Wire:
-        scalar = self.cast(number, dtype)
-        return self.filled(list(shape), scalar) if shape else scalar
-
-    def trunc(self, x: Wire) -> Wire:
-        return self.where(x < 0, self.ceil(x), self.floor(x))
-
-    def expm1(self, x: Wire) -> Wire:
-        return self.where(self.abs(x) < self._small(x), x + x * x * (x / 6 + 0.5), self.exp(x) - 1)
-
-    def log1p(self, x: Wire) -> Wire:
-        return self.where(self.abs(x) < self._small(x), x + x * x * (x / 3 - 0.5), self.log(x + 1))
-
-    def _small(self, x: Wire) -> float:
-        """Below this, three terms of a series are closer than a sum with 1 is."""
-        return torch.finfo(x.dtype).eps ** 0.25
-
-    def maximum(self, a: Any, b: Any) -> Wire:
-        return self.binary("Max", a, b)
-
-    def minimum(self, a: Any, b: Any) -> Wire:
-        return self.binary("Min", a, b)
-
-    def where(self, condition: Any, then: Any, otherwise: Any) -> Wire:
-        dtype = self._common(then, otherwise)
-        # ONNX Runtime selects among no narrower integers.
-        wide = dtype if dtype.is_floating_point or dtype.itemsize >= 4 else torch.int32
-        branches = self.cast(then, wide), self.cast(otherwise, wide)
-        return self("Where", self.cast(condition, torch.bool), *branches, dtype=wide).to(dtype)
-
-    def library(self, name: str, *operands: Any) -> Wire:
-        raise NotImplementedError
+def _is_list(item: Any) -> bool:
+    return isinstance(item, list | tuple | range)
 
 
 def _spread(item: Any) -> Sequence[Any]:
-    return item if isinstance(item, list | tuple) else [item]
+    return item if _is_list(item) else [item]

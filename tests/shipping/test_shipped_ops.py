@@ -50,7 +50,7 @@ def test_exported(op, tmp_path):
     for bound, function, tensors in calls(op):
         if holds(op.random, bound) or (bound.get("training") and bound["running_mean"] is not None):
             continue
-        # ONNX Runtime lacks many kernels for float64, and leaves open what NaN does to some.
+        # Some ops are refused in float64, and ONNX leaves open what NaN does to some.
         tensors = [t.float() if t.dtype is torch.float64 else t for t in tensors]
         tensors = [t.nan_to_num(3.0, 50.0, -50.0) for t in tensors]
         graph = et.capture(function, *copy.deepcopy(tensors))
