@@ -54,8 +54,7 @@ _CHECKING = """
 # These hand out memory as they found it, so in a loaded graph it is cleared.
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _NAMES = {*_CHECKING.split(), *_UNINITIALISED}
-# By op name: whether a call's tensors fit together, where the kernel does not ask. That of a
-# declared op is asked once for each size of input, and so must not depend on values.
+# By op name: whether a call's tensors fit together, where the kernel does not ask.
 CONDITIONS: dict[str, Callable[..., bool]] = {}
 
 
@@ -111,25 +110,24 @@ def _keeps_its_size(*args: Any, out: Tensor, **kwargs: Any) -> bool:
 
 @functools.cache
 def _guarded(op: Op) -> Op:
-    condition = condition_of(op)
+    condition, run = condition_of(op), op if op.whole else op.kernel
+    is_uninitialised = op.name in _UNINITIALISED
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if condition is None:
-            return op.kernel(*args, **kwargs).zero_()
-        if not condition(*args, **kwargs):
+        if condition is not None and not condition(*args, **kwargs):
             raise RuntimeError(f"the arguments of {op.name} do not fit together")
-        return op.kernel(*args, **kwargs)
+        result = run(*args, **kwargs)
+        return result.zero_() if is_uninitialised else result
 
     twin = copy.copy(op)
     twin.kernel = kernel
-    if condition is None:
-        twin.formula = lambda *_: 0
     return twin
 
 
 def guarded(op: Op) -> Op:
-    """The op, or a twin whose kernel is safe on any arguments."""
-    return _guarded(op) if condition_of(op) or op.name in _UNINITIALISED else op
+    """The op, or a twin whose kernel is safe on any arguments and is recorded as the op is."""
+    is_one_node = op.whole and REGISTRY.get(op.name) is op
+    return _guarded(op) if is_one_node or condition_of(op) or op.name in _UNINITIALISED else op
 
 
 def _requires(names: str) -> Callable[[Any], Any]:
@@ -204,8 +202,19 @@ def _(x: Tensor, weight: Tensor, *options: Any) -> bool:
 
 @_requires("convolution_backward")
 def _(grad: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *options: Any) -> bool:
-    stand_ins = torch.empty_like(x, device="meta"), torch.empty_like(weight, device="meta")
-    return grad.shape == torch.convolution(*stand_ins, None, *options[:-1]).shape
+    *steps, is_transposed, extra, groups = options[:6]
+    rank, (outer, inner) = x.ndim - 2, weight.shape[:2]
+    taken, given = (outer, inner * groups) if is_transposed else (inner * groups, outer)
+    settings = [list(each) * (rank if len(each) == 1 else 1) for each in (*steps, extra)]
+    shape = [x.shape[0], given]
+    for size, taps, step, pad, gap, more in zip(
+        x.shape[2:], weight.shape[2:], *settings, strict=True
+    ):
+        reach = gap * (taps - 1) + 1 - 2 * pad
+        shape.append(
+            (size - 1) * step + reach + more if is_transposed else (size - reach) // step + 1
+        )
+    return x.shape[1] == taken and min(shape[1:]) > 0 and list(grad.shape) == shape
 
 
 @_requires("native_batch_norm")

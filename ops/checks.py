@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import OTHER, Op, op
+from eagertrace.ops.registry import OTHER, op
 from eagertrace.ops.samples import call, floats
 
 
@@ -69,6 +69,7 @@ def _(onnx: Onnx, x: Wire, shape: Sequence[int]) -> None:
     onnx.insist(holds, f"a shape was {list(shape)} when recorded, and now is not")
 
 
+@op(OTHER, on_sizes=True, may_raise=True, guards=True, samples=lambda: [call(floats(2, 3), [3, 1])])
 def check_strides(input: Tensor, strides: Sequence[int]) -> None:
     """Raise `CheckFailed` unless `input` has these strides, wherever its size is more than 1."""
     pairs = zip(input.stride(), strides, input.shape)
@@ -76,4 +77,4 @@ def check_strides(input: Tensor, strides: Sequence[int]) -> None:
         raise CheckFailed(f"strides that should be {list(strides)} are {list(input.stride())}")
 
 
-CHECK_STRIDES = Op(check_strides, may_raise=True, guards=True)
+check_strides.exports(lambda onnx, x, strides: None)  # ONNX's tensors are all laid out in one way.

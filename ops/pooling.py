@@ -95,10 +95,9 @@ def max_pool2d_with_indices_backward(
     indices: Tensor,
 ) -> Tensor:
     """Send each gradient back to the pixel that was the largest of its window."""
-    if indices.is_cpu and indices.numel():  # Torch writes wherever they point.
-        low, high = torch.aminmax(indices)
-        if low < 0 or high >= input.shape[-2] * input.shape[-1]:
-            raise IndexError("an index is out of range")
+    pixels = input.shape[-2] * input.shape[-1]
+    if indices.is_cpu and ((indices < 0) | (indices >= pixels)).any():  # Torch would write there.
+        raise IndexError("an index is out of range")
     return torch.ops.aten.max_pool2d_with_indices_backward.default(
         grad_output, input, kernel_size, stride, padding, dilation, ceil_mode, indices
     )

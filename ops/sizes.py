@@ -21,6 +21,7 @@ Size = bool | int | float  # What is worked out from sizes, such as a scale or a
 # What each operator is in Python, and in ONNX.
 OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., Wire]]] = {
     "+": (python.add, lambda onnx, a, b: a + b),
+    "-": (python.sub, lambda onnx, a, b: a - b),
     "*": (python.mul, lambda onnx, a, b: a * b),
     "/": (python.truediv, lambda onnx, a, b: onnx.cast(a, torch.float64) / b),
     "//": (python.floordiv, lambda onnx, a, b: a // b),
@@ -35,6 +36,9 @@ OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., Wire]]] = {
     "and": (python.and_, lambda onnx, a, b: a & b),
     "or": (python.or_, lambda onnx, a, b: a | b),
     "not": (python.not_, lambda onnx, a: ~a),
+    "neg": (python.neg, lambda onnx, a: -a),
+    "abs": (abs, lambda onnx, a: onnx("Abs", a)),
+    "sqrt": (math.sqrt, lambda onnx, a: onnx("Sqrt", onnx.cast(a, torch.float64))),
     "float": (float, lambda onnx, a: onnx.cast(a, torch.float64)),
     "floor": (math.floor, lambda onnx, a: onnx.cast(onnx.floor(a), torch.int64)),
     "ceil": (math.ceil, lambda onnx, a: onnx.cast(onnx.ceil(a), torch.int64)),

@@ -308,7 +308,7 @@ class GraphCache:
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
         # The first graph is likely to be replayed, and so is one that has just been made general.
         is_promising = self.latest is None or (
-            entry.is_general and entry.lessons > self.latest.lessons
+            entry.is_general and (bool(self.dynamic) or entry.lessons > self.latest.lessons)
         )
         is_doubtful = entry.reads_floats or (entry.is_unrolled and bool(entry.checks))
         entry.plan.set_compiled(is_promising and not is_doubtful)

@@ -7,7 +7,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
@@ -20,6 +20,7 @@ from eagertrace.tracing.parts.caches import Whole
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.reloading import follow_autoreload
+from eagertrace.tracing.sizes.capturing import capture_with_named_sizes
 from eagertrace.tracing.traced import Traced, tracing_of
 from eagertrace.tracing.traced_module import traced_module
 from eagertrace.tracing.watch.lessons import Lessons
@@ -67,17 +68,14 @@ def capture(
     """Call a function or a module once, and return the graph of that call as it was recorded.
 
     `dynamic={"x": {0: "batch"}}` names the sizes that may vary. The function's Python then runs a
-    few more times, on tensors without data.
+    few more times, on inputs of other sizes, and what those calls write is taken back.
     """
     target = _plain(target)
     if not callable(target):
         raise TypeError(f"capture takes a function or a module, not {type(target).__name__}.")
     if dynamic is not None and dynamic != {}:
-        from eagertrace.tracing.sizes.capturing import capture_with_named_sizes
-
-        return cast(
-            Graph, capture_with_named_sizes(_name_of(target), (target, args, kwargs), dynamic)
-        )
+        check_form(dynamic)
+        return capture_with_named_sizes(Graph(_name_of(target)), (target, args, kwargs), dynamic)
     # Libraries then leave out short cuts that depend on values, such as for a mask of ones.
     with flags.EXPORTING.held(True):
         graph = Graph(_name_of(target))

@@ -8,6 +8,7 @@ from eagertrace.graph.autodiff.limits import Refusal
 from eagertrace.graph.autodiff.with_gradients import Gradients
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.opening import opened, sizes_vary
 from eagertrace.graph.ir.printer import location, printable
 from eagertrace.graph.passes.pipeline import Passes, built_in, edit
 from eagertrace.graph.runtime.plans import Options
@@ -24,6 +25,29 @@ from eagertrace.tracing.watch.listener import Obstacle
 
 LONG_LOOP = 500  # Nodes.
 REPEATS = 8  # Of the average op of a line, in a graph that is mostly a loop.
+
+
+class Shown:
+    """An entry's graph as users get it. One whose sizes vary is open, with names for them."""
+
+    def __init__(self, plan: Replay) -> None:
+        self._plan = plan
+        self._open: dict[Graph, Graph] = {}
+
+    @property
+    def captured(self) -> Graph:
+        return self._opened(self._plan.captured.lineage.unedited or self._plan.captured)
+
+    @property
+    def optimized(self) -> Graph:
+        graph = self._opened(self._plan.graph)
+        graph.lineage.origin = self._opened(self._plan.captured)
+        return graph
+
+    def _opened(self, graph: Graph) -> Graph:
+        if graph not in self._open:
+            self._open[graph] = opened(graph, checks_strides=True) if sizes_vary(graph) else graph
+        return self._open[graph]
 
 
 class Entry:
@@ -48,6 +72,7 @@ class Entry:
             gradients=gradients if recording.differentiable else None,
             adapt=recording.casts.lifted if recording.casts else None,
         )
+        self.shown = Shown(self.plan)
         self.scope.close()
         self.run = recording.around(self.plan.run)
 

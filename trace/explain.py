@@ -3,9 +3,9 @@
 import collections
 import warnings
 
-from eagertrace.graph.ir.printer import amount, cell_name, location, printable
+from eagertrace.graph.ir.printer import amount, cell_name, location, printable, quoted
 from eagertrace.ops.warning import TraceWarning
-from eagertrace.tracing.sources import quoted, user_line
+from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.watch.listener import Obstacle
 
 MAX_EVENTS = 20

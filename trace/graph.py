@@ -18,13 +18,16 @@ from eagertrace.graph.ir import graph as ir
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.printer import namespace, to_python
 from eagertrace.graph.ir.types import TensorType
+from eagertrace.graph.passes.pipeline import built_in, optimize
 from eagertrace.graph.passes.rules import Pass
-from eagertrace.graph.runtime.fetching import Fetch, Session, optimized
+from eagertrace.graph.runtime.feeding import Runner, checked_inputs
+from eagertrace.graph.runtime.fetching import Fetch, Session, feed_for, optimized
 from eagertrace.graph.view.changes import Changes
 from eagertrace.graph.view.outline import outline
 from eagertrace.graph.view.picture import Picture
 from eagertrace.graph.view.profile import Profile
 from eagertrace.ops.registry import Args, Op
+from eagertrace.tracing.sizes.serving import OpenRunner, recorded_at
 
 
 class Graph(ir.Graph):
@@ -37,7 +40,7 @@ class Graph(ir.Graph):
         """The plans by which it runs. An edit drops them."""
         session = self._session
         if session is None or session.version != self.version:
-            session = self._session = Session(self)
+            session = self._session = Session(self, _new_runner)
         return session
 
     def __reduce__(self) -> NoReturn:
@@ -75,7 +78,12 @@ class Graph(ir.Graph):
 
         Tensors that the graph writes to, and the random stream, are left as they were.
         """
-        return Profile(self if self.lineage.origin else self.optimize(), args, kwargs)
+        graph = self if self.lineage.origin else self.optimize()
+        inputs = checked_inputs(graph, feed_for(graph, args, kwargs))
+        if graph.is_open:
+            typed, inputs = recorded_at(graph.lineage.unoptimized or graph, inputs)
+            return Profile(optimize(typed, built_in(graph.lineage.passes)), inputs)
+        return Profile(graph, inputs)
 
     def placeholder(
         self,
@@ -151,6 +159,10 @@ def load(path: FilePath, device: torch.device | str | None = None) -> Graph:
     Raises `FormatError`, with the cause, for a file that is damaged, foreign or too new.
     """
     return read_graph(Graph(), path, device)
+
+
+def _new_runner(graph: ir.Graph, optimized: ir.Graph | None) -> Runner | OpenRunner:
+    return (OpenRunner if graph.is_open else Runner)(graph, optimized)
 
 
 def _listed(fetch: Any) -> list[Fetch]:

@@ -2,13 +2,10 @@
 
 import functools
 import inspect
-import linecache
 import os
 import sys
 import traceback
 from types import CodeType, FrameType
-
-from eagertrace.graph.ir.printer import location, printable
 
 Line = tuple[str, int]
 _STANDARD = (os.path.dirname(os.__file__), "<frozen")
@@ -57,8 +54,3 @@ def _is_library(module: str, file: str) -> bool:
     if package in sys.stdlib_module_names:
         return file.startswith(_STANDARD)
     return package in ("torch", "eagertrace")
-
-
-def quoted(line: Line) -> str:
-    """The place, and the code there if it has a source file."""
-    return f"{printable(location(line))}  {printable(linecache.getline(*line).strip())}".rstrip()

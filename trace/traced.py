@@ -38,15 +38,13 @@ class Traced:
     def graph(self) -> Graph | None:
         """The optimised graph of the latest call that had one."""
         entry = self._latest
-        return None if entry is None else cast(Graph, entry.plan.graph)
+        return None if entry is None else cast(Graph, entry.shown.optimized)
 
     @property
     def captured(self) -> Graph | None:
         """That graph as it was recorded."""
         entry = self._latest
-        if entry is None:
-            return None
-        return cast(Graph, entry.plan.captured.lineage.unedited or entry.plan.captured)
+        return None if entry is None else cast(Graph, entry.shown.captured)
 
     def _repr_html_(self) -> str | None:
         """In a notebook, the picture of the latest graph."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from eagertrace.graph.ir.signature import Slot, build, describe
+from eagertrace.graph.ir.signature import Slot, build, describe, map_parts
 from eagertrace.ops.containers import tensors_in
 
 
@@ -37,7 +37,10 @@ class ModelCall(NamedTuple):
             others.append(item)
             return Slot(-len(others))
 
-        tree = describe((*self,), lambda x: Slot(positions.setdefault(x, len(positions))), other)
+        tree = map_parts(
+            lambda x: Slot(positions.setdefault(x, len(positions))) if isinstance(x, Tensor) else x,
+            describe((*self,), other=other),
+        )
         return tree, list(positions), others
 
 

@@ -31,10 +31,10 @@ from eagertrace.quantize.python_state import (
     state_of,
 )
 from eagertrace.tracing import flags
-from eagertrace.tracing.compare import Keeping
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
+from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.watch.footprint import Footprint, footprint_of

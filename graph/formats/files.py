@@ -14,8 +14,9 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.opening import opened
 from eagertrace.graph.ir.printer import location, printable
-from eagertrace.graph.ir.signature import Nest, Signature, Slot, parts
+from eagertrace.graph.ir.signature import Nest, Signature, Slot, map_parts, parts
 from eagertrace.graph.ir.types import TensorType
 
 FilePath = str | os.PathLike[str]
@@ -56,7 +57,7 @@ def standing_alone(source: Graph) -> Graph:
 
     Numbers that it took from an optimizer become defaults.
     """
-    graph = source.copy()
+    graph = source.copy() if source.scope is None else opened(source, checks_strides=False)
     for name, value in zip(graph.interface.output_names, graph.outputs):
         if name not in graph.named and value.node is not None and value is value.node.outputs[0]:
             graph.rename(value.node, name)
@@ -78,10 +79,6 @@ def standing_alone(source: Graph) -> Graph:
     known, outputs = [*graph.outputs, *graph.inputs], list(graph.outputs)
 
     def among_outputs(tree: Any) -> Any:
-        if isinstance(tree, Nest):
-            items = {key: among_outputs(part) for key, part in tree.items.items()}
-            fields = {name: among_outputs(part) for name, part in tree.fields.items()}
-            return dataclasses.replace(tree, items=items, fields=fields)
         if isinstance(tree, Tensor):
             held = [value for value in graph.constants if value.data is tree]
             value = held[0] if held else graph.add_constant(tree, TensorType.of(tree), "returned")
@@ -93,7 +90,7 @@ def standing_alone(source: Graph) -> Graph:
         return Slot(len(outputs) - 1)
 
     graph.interface.signature = dataclasses.replace(
-        signature, result=among_outputs(signature.result)
+        signature, result=map_parts(among_outputs, signature.result)
     )
     graph.outputs = outputs
     return graph

@@ -137,7 +137,8 @@ def misplaced_operand(node: Node) -> str | None:
         return None
     for name, argument in node.args.items():
         given = [leaf for leaf in leaves({name: argument}) if type(leaf) is Value]
-        if any(value.type is not SIZE for value in given) and not _takes_tensors(op, name):
+        has_tensor = any(value.type is not SIZE and not value.is_number for value in given)
+        if has_tensor and not _takes_tensors(op, name):
             return name
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import keyword
+import linecache
 import math
 import os
 import re
@@ -70,6 +71,12 @@ def printable(text: str) -> str:
 
 def location(source: tuple[str, int]) -> str:
     return f"{file_name(source[0])}:{source[1]}"
+
+
+def quoted(source: tuple[str, int]) -> str:
+    """The place, and the code there if it has a source file."""
+    code = linecache.getline(*source).strip()
+    return f"{printable(location(source))}  {printable(code)}".rstrip()
 
 
 def file_name(file: str) -> str:

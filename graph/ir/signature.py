@@ -22,7 +22,6 @@ from eagertrace.ops.containers import MAX_DEPTH, items_of
 MAX_PARTS = 20_000
 PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
-_COMPUTED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _WHOLE = (type, enum.Enum, types.ModuleType, torch.nn.Module, torch.optim.Optimizer)
 
 
@@ -65,10 +64,17 @@ def opaque(value: Any) -> Opaque:
     return Opaque(name, getattr(value, "__name__", None) if is_named else None)
 
 
+def itself(value: Any) -> Any:
+    return value
+
+
 def describe(
-    whole: Any, slot_of: Callable[[Any], Any], other: Callable[[Any], Any] = opaque
+    whole: Any, *, other: Callable[[Any], Any] = opaque, number: Callable[[Any], Any] = itself
 ) -> Any:
-    """A value as a nest. `slot_of` is asked about each tensor, and `other` about what is left."""
+    """A value as a nest around its tensors.
+
+    `number` is asked about each plain value, and `other` about what cannot be taken apart.
+    """
     around: set[int] = set()
     budget = MAX_PARTS
 
@@ -76,9 +82,9 @@ def describe(
         nonlocal budget
         budget -= 1
         if type(value) in PLAIN:
+            return number(value)
+        if isinstance(value, Tensor):
             return value
-        if isinstance(value, _COMPUTED):
-            return slot_of(value)
         is_beyond = budget < 0 or len(around) >= MAX_DEPTH or id(value) in around
         if is_beyond or isinstance(value, _WHOLE) or callable(value):
             return other(value)
@@ -114,6 +120,18 @@ def parts(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ..
         return
     for key, part in (*tree.items.items(), *tree.fields.items()):
         yield from parts(part, (*path, key))
+
+
+def map_parts(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nest, with a function applied to each of its slots and constant values."""
+    if not isinstance(tree, Nest):
+        return function(tree)
+    items = {key: map_parts(function, part) for key, part in tree.items.items()}
+    fields = {
+        name: items[name] if tree.items.get(name, ...) is part else map_parts(function, part)
+        for name, part in tree.fields.items()
+    }
+    return dataclasses.replace(tree, items=items, fields=fields)
 
 
 def build(tree: Any, tensors: Sequence[Any]) -> Any:
@@ -173,7 +191,7 @@ class Signature:
             or any(type(x) is Slot for name in missing for _, x in parts(self.arguments[name]))
         ):
             raise TypeError(f"expected the arguments ({', '.join(self.arguments)})")
-        feed: dict[str, Any] = {}
+        feed: dict[str, Any] = dict(self.numbers())
         for name, value in given.items():
             self._match(self.arguments[name], value, name, feed)
         return feed

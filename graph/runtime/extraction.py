@@ -40,9 +40,17 @@ def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Gra
     for node in reversed(part.nodes):
         if node not in needed:
             part.remove(node)
-    part.inputs = [value for value in part.inputs if value.is_used]
+    part.inputs = [value for value in part.inputs if _is_needed(part, value)]
     part.drop_unused_constants()
     return part
+
+
+def _is_needed(graph: Graph, input: Value) -> bool:
+    """Expressions use a number without being among its `uses`."""
+    if input.defines is not None:
+        numbers = (number for node in graph for number in node.numbers)
+        return any(input.defines.variables & number.variables for number in numbers)
+    return input.is_used
 
 
 def _as_input(graph: Graph, target: Location) -> Value:
@@ -113,7 +121,7 @@ def _needed(graph: Graph) -> set[Node]:
         if (
             not values.isdisjoint(node.outputs)
             or any(value.root in memory for value in node.written)
-            or (node.op.guards and needed)
+            or ((node.op.guards or node.defines_variable) and needed)
         ):
             needed.add(node)
             values.update(node.inputs)

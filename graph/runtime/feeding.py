@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,12 +14,10 @@ from eagertrace.graph.autodiff.with_gradients import Gradients
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.graph.passes.pipeline import PASSES, built_in, optimize
-from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.passes.pipeline import built_in
 from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.graph.runtime.replay import Replay
-from eagertrace.graph.runtime.specialising import Specialiser
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.symbolic import is_observed
 
@@ -36,17 +33,9 @@ class Runner:
         self._default_dtype = torch.get_default_dtype()
         self._plain: Run | None = None
         self._fast: dict[bool, tuple[Any, Any]] = {}
-        self.specialiser: Specialiser | None = None
-        if graph.is_open:
-            prepare = functools.partial(
-                _prepared, built_in(optimized.lineage.passes) if optimized else PASSES
-            )
-            self.specialiser = Specialiser(graph, prepare, is_optimized=optimized is not None)
 
     def __call__(self, feed: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        return (self.specialiser or self.run)(*checked_inputs(self.graph, feed))
-
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+        inputs = checked_inputs(self.graph, feed)
         plan = self._fast_plan(inputs) if self.optimized else None
         if plan is not None:
             outputs = plan.run(*inputs)
@@ -97,16 +86,12 @@ def checked_inputs(graph: Graph, feed: Mapping[str, Any]) -> list[Any]:
     return [_checked(value, feed) for value in graph.inputs]
 
 
-def _prepared(passes: Sequence[Pass], typed: Graph) -> Run:
-    return Runner(typed, optimize(typed, passes)).run
-
-
 def _checked(value: Value, feed: Mapping[str, Any]) -> Any:
     given = feed.get(value.name, value.default)
     if given is None:
         raise ValueError(f"The placeholder {value.name!r} is needed, but has no feed or default.")
     if value.is_number:
-        return float(given)
+        return given if type(given) is int else float(given)
     tensor = given if isinstance(given, Tensor) else as_tensor(given, value.dtype, value.device)
     shape = value.shape
     fits = shape is None or (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, cast
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in, edit, opt
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.extraction import extract
 from eagertrace.graph.runtime.feeding import Runner
+from eagertrace.graph.runtime.python import Run
 from eagertrace.graph.variants import remember
 from eagertrace.ops.private import system
 from eagertrace.ops.symbolic import is_observed
@@ -49,15 +50,15 @@ class Request:
             return
         # The passes merged and removed values, so the others are found in the graph as it was.
         fed = {label: name for key in feeds for label, name in _labelled(graph, key).items()}
-        self.runner = Runner(extract(graph.lineage.origin or graph, fetched, fed))
+        self.part = extract(graph.lineage.origin or graph, fetched, fed)
+        self.runner = session.new_runner(self.part, None)
         if graph.lineage.origin is not None and graph.is_recorded:
             self.runs_to_compile = COMPILE_AFTER
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         if self.runs_to_compile == 0 and not is_observed():
-            part = self.runner.graph
-            optimized = optimize(part, self.passes)
-            self.runner = Runner(part, optimized)
+            optimized = optimize(self.part, self.passes)
+            self.runner = Runner(self.part, optimized)
             self.copied = {n for n, value in enumerate(optimized.outputs) if value.is_outside}
         if not is_observed():  # Such a run is op by op, and may be being traced.
             self.runs_to_compile -= 1
@@ -73,14 +74,15 @@ class Request:
 class Session:
     """The plans by which one version of a graph runs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, new_runner: Callable[..., Run]) -> None:
         self.graph, self.version = graph, graph.version
+        self.new_runner = new_runner  # Takes what `Runner` does. Open graphs need one that traces.
         self._requests: dict[Hashable, Request] = {}
 
     @system.cached_property
-    def whole(self) -> Runner:
+    def whole(self) -> Run:
         unoptimized = self.graph.lineage.unoptimized or self.graph.lineage.origin
-        return Runner(unoptimized, self.graph) if unoptimized else Runner(self.graph)
+        return self.new_runner(unoptimized or self.graph, unoptimized and self.graph)
 
     def run(self, fetches: Sequence[Fetch], feed: Mapping[Any, Any]) -> list[Any]:
         if not isinstance(feed, Mapping):

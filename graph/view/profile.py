@@ -8,15 +8,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount, printable
-from eagertrace.graph.passes.pipeline import built_in, optimize
-from eagertrace.graph.runtime.feeding import checked_inputs
-from eagertrace.graph.runtime.fetching import feed_for
-from eagertrace.graph.runtime.specialising import specialise
 from eagertrace.graph.runtime.timing import Timing, measure
 from eagertrace.graph.view.faces import Mark, elements, escaped, rounded
 from eagertrace.graph.view.flow import results
@@ -41,14 +35,7 @@ class Row:
 class Profile(Page):
     """`kernels` are in the order in which they run. Each of `modules` includes those inside it."""
 
-    def __init__(self, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = checked_inputs(graph, feed_for(graph, args, kwargs))
-        if graph.is_open:  # It is compiled for each set of sizes, and these are the ones to time.
-            inputs = [item.contiguous() if isinstance(item, Tensor) else item for item in inputs]
-            graph = optimize(
-                specialise(graph.lineage.unoptimized or graph, inputs),
-                built_in(graph.lineage.passes),
-            )
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
         self.graph, self.name = graph, graph.name
         timings, self.runs = measure(graph, inputs)
         self.kernels: list[Row] = []

@@ -6,6 +6,7 @@ question on to an expression, so every branch that torch takes becomes a conditi
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.variables.expressions import Expr, hint, maximum, minimum
+from eagertrace.ops.variables.scope import Asker
 
 
 def symbol(number: Any) -> Any:
@@ -32,8 +34,8 @@ def number_of(item: Any) -> Any:
 
 
 def _apply(function: Callable[..., Any], *numbers: Any) -> Any:
-    holder = next((each for each in numbers if isinstance(each, Expr)), None)
-    return function(*numbers) if holder is None else holder.scope.calculate(function, *numbers)
+    scope = _scope_of(*numbers)
+    return function(*numbers) if scope is None else scope.calculate(function, *numbers)
 
 
 def _method(function: Any) -> Callable[..., _NumberNode]:
@@ -45,7 +47,25 @@ def _extreme(function: Callable[..., Any]) -> Callable[..., _NumberNode]:
 
 
 def _question(function: Callable[..., Any]) -> Callable[..., _QuestionNode]:
-    return lambda a, b: _QuestionNode(lambda: function(a.number, b.number))
+    return lambda a, b: _QuestionNode(lambda compare: compare(function, a.number, b.number))
+
+
+def _compare(function: Callable[..., Any], a: Any, b: Any) -> bool:
+    return function(a, b)
+
+
+def _scope_of(*numbers: Any) -> Any:
+    return next((each.scope for each in numbers if isinstance(each, Expr)), None)
+
+
+def _compare_hints(function: Callable[..., Any], a: Any, b: Any) -> bool:
+    return function(hint(a), hint(b))
+
+
+def _compare_for_short_cut(function: Callable[..., Any], a: Any, b: Any) -> bool:
+    scope = _scope_of(a, b)
+    with contextlib.nullcontext() if scope is None else scope.asked_by(Asker.SHORT_CUT):
+        return function(a, b)
 
 
 def _as_in_c(function: Callable[..., Any]) -> Callable[..., _NumberNode]:
@@ -66,7 +86,7 @@ class _SymbolNode:
     wrap_float = wrap_int
 
     def wrap_bool(self, answer: bool) -> _QuestionNode:
-        return _QuestionNode(lambda: answer)
+        return _QuestionNode(lambda compare: answer)
 
     def clone(self) -> _SymbolNode:
         return self
@@ -120,30 +140,41 @@ class _NumberNode(_SymbolNode):
 class _QuestionNode(_SymbolNode):
     """A comparison. It becomes a condition only if torch goes on to want the answer."""
 
-    def __init__(self, answer: Callable[[], bool]) -> None:
-        self._answer = answer
+    def __init__(self, answer: Callable[[Any], bool]) -> None:
+        self._answer = answer  # It takes the way to compare two numbers.
 
     def is_bool(self) -> bool:
         return True
 
     def bool_(self, *place: Any) -> bool:
-        return self._answer()
+        return self._answer(_compare)
 
-    # Torch has weaker forms for where a guess will do. With plain sizes it does not guess.
     guard_bool = expect_true = guard_size_oblivious = bool_
-    guard_or_false = guard_or_true = statically_known_true = bool_
+
+    def guard_or_false(self, *place: Any) -> bool:
+        return self._with_default(False)
+
+    def guard_or_true(self, *place: Any) -> bool:
+        return self._with_default(True)
+
+    statically_known_true = guard_or_false
+
+    def _with_default(self, default: bool) -> bool:
+        """Torch asks in this way where what follows the default is right for any sizes."""
+        is_default = self._answer(_compare_hints) is default
+        return self._answer(_compare_for_short_cut if is_default else _compare)
 
     def sym_not(self) -> _QuestionNode:
-        return _QuestionNode(lambda: not self._answer())
+        return _QuestionNode(lambda compare: not self._answer(compare))
 
     def sym_and(self, other: _QuestionNode) -> _QuestionNode:
-        return _QuestionNode(lambda: self._answer() and other._answer())
+        return _QuestionNode(lambda compare: self._answer(compare) and other._answer(compare))
 
     def sym_or(self, other: _QuestionNode) -> _QuestionNode:
-        return _QuestionNode(lambda: self._answer() or other._answer())
+        return _QuestionNode(lambda compare: self._answer(compare) or other._answer(compare))
 
     def sym_ite(self, then: _SymbolNode, otherwise: _SymbolNode) -> _SymbolNode:
-        return then if self._answer() else otherwise
+        return then if self.bool_() else otherwise
 
 
 class StandIn(Tensor):
@@ -154,7 +185,9 @@ class StandIn(Tensor):
     value: Any  # and the value there, if it has one.
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+    def __torch_dispatch__(cls, overload: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        if overload is torch.ops.aten._has_compatible_shallow_copy_type.default:
+            return True  # Setting `.data` asks that.
         raise NotImplementedError("a stand-in has no data")
 
     @classmethod

@@ -16,6 +16,9 @@ from eagertrace.ops.registry import SHAPE_RULES
 Shape = tuple[Any, ...]  # Of integers and expressions.
 
 
+UNKNOWN_SHAPE: Any = object()  # For a result that only another of torch's kernels ever looks at.
+
+
 class Layout(Protocol):
     @property
     def dtype(self) -> Any: ...

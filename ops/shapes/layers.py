@@ -6,6 +6,7 @@ from typing import Any
 
 from eagertrace.ops.layer_gradients import has_few_scores
 from eagertrace.ops.shapes.common import (
+    UNKNOWN_SHAPE,
     Layout,
     Shape,
     alike,
@@ -224,6 +225,15 @@ def _self_attended(x: Layout, width: int, heads: int, mask: Layout | None, kind:
     require(mask is None or kind in masks)
     have_shape(masks.get(kind, ()), mask)
     return x.shape
+
+
+@shape_rule("mkldnn_rnn_layer")
+def _(x: Layout, inner: Layout, outer: Layout, *rest: Any) -> Shapes:
+    """With gradients it also gives a workspace, whose size only oneDNN knows."""
+    (length, batch, features), width = x.shape, outer.shape[1]
+    require(features == inner.shape[1])
+    have_shape((batch, width), *rest[2:4])
+    return [(length, batch, width), (batch, width), (batch, width), UNKNOWN_SHAPE]
 
 
 @shape_rule("_transformer_encoder_layer_fwd")

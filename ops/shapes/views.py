@@ -77,7 +77,9 @@ def _(x: Layout, dims: Any = None) -> View:
     every = range(len(x.shape))
     listed = every if dims is None else dims if isinstance(dims, list | tuple) else [dims]
     chosen = {wrapped(dim, x) for dim in listed}
-    return _permuted(x, [dim for dim in every if dim not in chosen or x.shape[dim] != 1])
+    # Not `== 1`, which an `OpenScope` takes for a question about layout.
+    dropped = {dim for dim in every if dim in chosen and 0 < x.shape[dim] < 2}
+    return _permuted(x, [dim for dim in every if dim not in dropped])
 
 
 @shape_rule("unsqueeze")

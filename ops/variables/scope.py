@@ -1,8 +1,10 @@
 """The variables of one graph, and the conditions on them under which the graph is right."""
 
+import contextlib
+import enum
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from eagertrace.ops.variables import polynomials
@@ -16,11 +18,12 @@ from eagertrace.ops.variables.expressions import (
     hint,
 )
 from eagertrace.ops.variables.polynomials import Bounds, terms_of
+from eagertrace.ops.variables.predicates import identical
 from eagertrace.ops.variables.text import text
 
 Line = tuple[str, int]  # The user's file and line.
-_OPPOSITES = {operator.lt: operator.ge, operator.le: operator.gt, operator.eq: operator.ne}
-_OPPOSITES |= {opposite: function for function, opposite in _OPPOSITES.items()}
+OPPOSITES = {operator.lt: operator.ge, operator.le: operator.gt, operator.eq: operator.ne}
+OPPOSITES |= {opposite: function for function, opposite in OPPOSITES.items()}
 # Where `a - b` lies if a comparison of integers holds.
 _DIFFERENCES: dict[Any, Bounds] = {
     operator.lt: (-math.inf, -1),
@@ -29,7 +32,16 @@ _DIFFERENCES: dict[Any, Bounds] = {
     operator.ge: (0, math.inf),
     operator.gt: (1, math.inf),
 }
-COMPARISONS = frozenset(_OPPOSITES)
+COMPARISONS = frozenset(OPPOSITES)
+
+
+class Asker(enum.Enum):
+    """Who compares expressions. It matters only to an `OpenScope`."""
+
+    OTHER = enum.auto()
+    PYTHON = enum.auto()  # A comparison in the code that is watched.
+    TORCH = enum.auto()  # Its C++, or a shape rule.
+    SHORT_CUT = enum.auto()  # Its C++, about a short cut that it does not take and can do without.
 
 
 class Condition(NamedTuple):
@@ -38,17 +50,12 @@ class Condition(NamedTuple):
     pinned: Expr | None = None  # What it holds to one value, if that is why it is there.
 
 
-def identical(a: Any, b: Any) -> bool:
-    """Unlike `==`, this matches NaN and tells -0.0 from 0.0."""
-    return type(a) is type(b) and repr(a) == repr(b)
-
-
 class Scope(Algebra):
     """Until it is closed, a question about an expression adds the condition that answers it."""
 
     def __init__(self, where: Callable[[], Line | None] = lambda: None) -> None:
         super().__init__()
-        self.where = where
+        self.where, self.asker = where, Asker.OTHER
         self.variables: list[Variable] = []
         self.conditions: dict[Expr, Condition] = {}  # In order: one may protect the next.
         self._closed_from: float = math.inf  # The first stage that takes no further conditions.
@@ -65,6 +72,14 @@ class Scope(Algebra):
         self.variables.append(Variable(self, value, name, origin, self._stages * is_late))
         return self.variables[-1]
 
+    @contextlib.contextmanager
+    def asked_by(self, asker: Asker) -> Iterator[None]:
+        before, self.asker = self.asker, asker
+        try:
+            yield
+        finally:
+            self.asker = before
+
     def calculate(self, function: Any, *args: Any) -> Any:
         return self.simplified(function, tuple(map(self.resolve, args)))
 
@@ -75,7 +90,7 @@ class Scope(Algebra):
             test = self.applied(function, (a, b), answer)
             self.require(test if answer else self.applied(operator.not_, (test,), True))
             return answer
-        function = function if answer else _OPPOSITES[function]
+        function = function if answer else OPPOSITES[function]
         difference = self.simplified(operator.sub, (a, b))
         if not self._proves(function, difference):
             self.require(self.applied(function, (a, b), True))
@@ -146,13 +161,17 @@ class Scope(Algebra):
             return low > 0 or high < 0 or not {difference, -difference}.isdisjoint(self._not_zero)
         return _DIFFERENCES[function][0] <= low and high <= _DIFFERENCES[function][1]
 
-    def _assume(self, function: Any, difference: Any) -> None:
-        low, high = self.bounds(difference)
+    def suppose(self, function: Any, difference: Any) -> None:
+        """Take it as a fact that an integer compares with 0 in this way."""
         if function is operator.ne:
+            low, high = self.bounds(difference)
             self._not_zero.add(difference)
             self.learn(difference, (1 if low == 0 else low, -1 if high == 0 else high))
-            return
-        self.learn(difference, _DIFFERENCES[function])
+        else:
+            self.learn(difference, _DIFFERENCES[function])
+
+    def _assume(self, function: Any, difference: Any) -> None:
+        self.suppose(function, difference)
         if function is operator.eq:
             self._solve(difference)
 

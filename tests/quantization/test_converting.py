@@ -1,7 +1,5 @@
 """Converted graphs: what they hold, how close they are to the simulation, and their files."""
 
-from unittest import mock
-
 import onnx
 import onnxruntime
 import pytest
@@ -30,8 +28,8 @@ def test_activations_stay_codes_between_layers():
     assert distance(expected, prepared(x)) < 0.005
     for _ in range(3):
         assert torch.equal(graph(x), expected)
-    with mock.patch.object(F, "conv2d", None):  # Which the ops' own kernels would call.
-        assert torch.equal(graph(x), expected)
+    (entry,) = graph.session.whole.cache.entries
+    assert (entry.hits, {node.op.name for node in entry.plan.compiled[0]}) == (3, {"native"})
 
     for weight in prepared.parameters():
         weight.data.zero_()
@@ -174,7 +172,7 @@ def test_a_file_with_arguments_that_do_not_fit_is_never_compiled(name, argument,
     for _ in range(2):
         with pytest.raises((TypeError, ValueError, RuntimeError)):
             loaded(x)
-    assert not loaded.session.whole.specialiser.plans
+    assert not loaded.session.whole.cache.entries
 
 
 def test_a_file_cannot_pass_a_result_off_as_a_list_of_smaller_ones(tmp_path):

@@ -35,8 +35,8 @@ def exported(graph, folder, **options):
 
 
 def plans(graph):
-    """The sizes that a loaded graph, or one with named sizes, has been specialised for."""
-    return graph.session.whole.specialiser.plans
+    """The programs that have been compiled for a loaded graph, or one with named sizes."""
+    return [entry for entry in graph.session.whole.cache.entries if entry.plan.compiled]
 
 
 def read_file(path):

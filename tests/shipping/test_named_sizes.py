@@ -1,6 +1,9 @@
 """A graph with named sizes is right at every size, or says which line stands in the way."""
 
+import contextlib
 import copy
+import functools
+import itertools
 import logging
 import math
 import threading
@@ -14,7 +17,6 @@ from torch.testing import assert_close
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.graph.runtime import specialising
 
 BOTH = {"x": {0: "batch", 1: "length"}}
 SIZES = [(1, 1), (1, 6), (3, 1), (2, 2), (5, 9)]
@@ -58,6 +60,10 @@ GENERAL = {
     "expand unless 1": lambda x: (
         x + (TABLE[:1].expand(x.shape[0], 4) if x.shape[0] != 1 else TABLE[:1])[:, None]
     ),
+    "len": lambda x: x.view(len(x), -1) * 2,
+    "square root": lambda x: x / math.sqrt(x.shape[1]),
+    "short tail": lambda x: x[:, -2:].sum(1) / x[:, -2:].shape[1],
+    "type of a size": lambda x: x * isinstance(x.shape[0], int),
     "writes": written_through_a_view,
     "heads": heads,
     "branch that does not matter": same_either_way,
@@ -71,23 +77,30 @@ def test_right_at_every_size(function, tmp_path):
     for size in SIZES:
         x = torch.randn(*size, 4)
         assert_close([graph(x), loaded(x), *model(x)], [function(x)] * 3, rtol=1e-4, atol=1e-5)
-    assert_close(graph(x), function(x))
-    assert len(plans(graph)) == 1
+    for _ in range(3):
+        assert_close(graph(x), function(x))
+    assert plans(graph)
 
 
-def test_a_stock_lstm_takes_any_batch_and_length(tmp_path):
+@pytest.mark.parametrize("layer", [nn.GRU, nn.RNN])
+def test_an_unrolled_recurrent_layer_takes_any_batch(layer, tmp_path):
+    rnn = layer(4, 3, 2, batch_first=True)
+    graph = et.capture(rnn, torch.randn(2, 5, 4), dynamic={"input": {0: "batch"}})
+    loaded = reloaded(graph, tmp_path)
+    for x in torch.randn(1, 5, 4), torch.randn(6, 5, 4):
+        assert_close(loaded(x), rnn(x))
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_stock_lstm_takes_any_batch_and_length(has_gradients, tmp_path):
     lstm = nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)
-    with torch.no_grad():
+    with torch.set_grad_enabled(has_gradients):
         graph = et.capture(lambda x: lstm(x), torch.randn(2, 5, 4), dynamic=BOTH)
         loaded, model = reloaded(graph, tmp_path), exported(graph, tmp_path)
         for size in (1, 1), (1, 1), (3, 7):
             x = torch.randn(*size, 4)
             sequence, states = lstm(x)
             assert_close((loaded(x), model(x)), ((sequence, states), [sequence, *states]))
-
-
-def by_len(x):
-    return x.view(len(x), -1)
 
 
 def by_loop(x):
@@ -102,15 +115,11 @@ def by_operand(x):
     return x + torch.ones(3, 1, 1)
 
 
-def by_math(x):
-    return x / math.sqrt(x.shape[1])
-
-
 def by_shape(x):
     return x.reshape(3, 5, 4).relu()
 
 
-@pytest.mark.parametrize("function", [by_len, by_loop, by_iteration, by_operand, by_math, by_shape])
+@pytest.mark.parametrize("function", [by_loop, by_iteration, by_operand, by_shape])
 def test_the_line_that_fixes_a_size_is_named(function):
     line = function.__code__.co_firstlineno + 1
     with pytest.raises(et.TraceError, match=rf"fixes (the|a) size(.|\n)*sizes.py:{line}  return"):
@@ -190,7 +199,7 @@ def test_a_wrong_request_says_what_is_wrong(dynamic, error, text):
         et.capture(lambda x: x + 1, torch.ones(2, 3), dynamic=dynamic)
 
 
-def test_values_that_python_reads_are_checked_and_shapes_from_values_refused():
+def test_values_that_python_reads_are_checked_and_shapes_from_values_followed():
     def signed(x):
         return x if x.sum() > 0 else -x
 
@@ -198,8 +207,8 @@ def test_values_that_python_reads_are_checked_and_shapes_from_values_refused():
     assert_close(graph(torch.ones(5, 2)), torch.ones(5, 2))
     with pytest.raises(et.CheckFailed):
         graph(-torch.ones(5, 2))
-    with pytest.raises(et.TraceError, match="a shape in it depends on values"):
-        et.capture(lambda x: x[x > 0], torch.ones(3), dynamic={"x": {0: "n"}})
+    graph = et.capture(lambda x: x[x > 0] * 2, torch.ones(3), dynamic={"x": {0: "n"}})
+    assert graph(torch.tensor([1.0, -1, 2, -2, 3, 4])).tolist() == [2, 4, 6, 8]
 
 
 def test_nested_arguments_and_sizes_as_results(tmp_path):
@@ -218,19 +227,90 @@ def test_a_starred_parameter_stands_for_all_its_tensors():
     assert graph(*torch.ones(2, 4)).tolist() == [2] * 4
 
 
-def test_plans_are_earned_and_bounded(monkeypatch):
-    monkeypatch.setattr(specialising, "MAX_SIZES", 2)
-    monkeypatch.setattr(specialising, "CALLS_TO_EVICT", 5)
+def test_a_loaded_graph_compiles_once_for_all_its_sizes(tmp_path):
     graph = et.capture(lambda x: x.relu() + 1, torch.ones(2), dynamic={"x": {0: "n"}})
+    loaded = reloaded(graph, tmp_path)
+    for x in map(torch.randn, range(2, 60)):
+        assert_close(loaded(x), x.relu() + 1)
+    stats = loaded.session.whole.cache.stats
+    assert (len(plans(loaded)), stats.captures, stats.replays) == (1, 1, 57)
 
-    def call(size, times):
-        for x in torch.randn(times, size):
-            assert_close(graph(x), x.relu() + 1)
-        return [key[0][0][0] for key in plans(graph)]
 
-    assert [call(size, 1) for size in range(10, 20)] == [[]] * 10
-    assert (call(3, 2), call(4, 2), call(4, 1)) == ([3], [3], [3, 4])
-    assert (call(5, 4), call(3, 1), call(5, 1)) == ([3, 4], [4, 3], [3, 5])
+def written_after_contiguous(x):
+    y = x.contiguous()
+    y += 1
+    return x * 1
+
+
+def written_through_a_transpose(x):
+    y = x + 0
+    y.T.contiguous().add_(1)  # With one row this is no copy.
+    return y
+
+
+def written_through_a_part(x):
+    y = x.new_zeros(2, 9)
+    y[:, : x.shape[0]].reshape(-1).add_(1)  # With all nine columns this is no copy.
+    return y
+
+
+DELICATE = {
+    "even split": lambda x: x.tensor_split(2)[0] * 2,
+    "chunks": lambda x: x.chunk(3)[-1] * 2,
+    "rounded size": lambda x: x * round(x.shape[0], -1),
+    "alias at size one": written_through_a_transpose,
+    "caller's tensor": written_after_contiguous,
+    "alias at one size": written_through_a_part,
+    "long tail": lambda x: x[-4:].sum() / x[-4:].shape[0],
+    "only the shape": lambda x: x.sum() / x[:4].shape[0],
+    "from the end": lambda x: x[x.shape[0] - 2 :].sum() * x[x.shape[0] - 2 :].shape[0],
+    "float arithmetic": lambda x: x * (x.shape[0] // 0.1),
+    "truth of a size": lambda x: x * (2 if x.shape[0] - 1 else 3),
+    "two branches": lambda x: x * (2 if x.shape[0] > 1 or x.shape[0] % 2 == 0 else 3),
+    "strides": lambda x: x * x.T.is_contiguous(),
+    "squeezed": lambda x: x.squeeze().sum(0),
+    "selected": lambda x: x[x[:, 0] > 0].sum(0) * len(x[x[:, 0] > 0]),
+}
+
+
+@pytest.mark.parametrize("function", DELICATE.values(), ids=DELICATE)
+def test_at_any_size_and_strides_it_is_right_or_fails_a_check(function):
+    example = torch.arange(14.0).view(7, 2) - 3
+    graph = et.capture(function, example.clone(), dynamic={"x": {0: "n"}})
+    assert_close(graph(example.clone()), function(example.clone()))
+    for size, is_transposed in itertools.product(range(10), (False, True)):
+        x = torch.randn(2, size).T if is_transposed else torch.randn(size, 2)
+        given, twin = x.clone(), x.clone()
+        with contextlib.suppress(et.CheckFailed):
+            assert_close((graph(given), given), (function(twin), twin))
+
+
+def test_a_function_may_add_to_a_dict_that_it_returns(tmp_path):
+    def doubled(features):
+        features["y"] = features["x"] * 2
+        return features
+
+    for dynamic in None, {"features": {0: "batch"}}:
+        graph = et.capture(doubled, {"x": torch.ones(2, 3)}, dynamic=dynamic)
+        x = torch.randn(5 if dynamic else 2, 3)
+        for run in graph, reloaded(graph, tmp_path):
+            assert_close(run({"x": x}), {"x": x, "y": x * 2})
+
+
+def test_the_general_graph_of_a_traced_function_runs_and_ships(tmp_path):
+    layer = nn.Linear(4, 3).requires_grad_(False)
+
+    def function(x):
+        return layer(x).relu().sum(0) / len(x), len(x) + 1
+
+    traced = et.trace(function)
+    for x in map(torch.randn, [(2, 4), (3, 4), (5, 4)]):
+        traced(x)
+    x = torch.randn(9, 4)
+    for graph in traced.graph, traced.captured:
+        for run in graph, graph, reloaded(graph, tmp_path):
+            assert_close(run(x), function(x))
+        assert graph.profile(x).kernels
 
 
 def network():
@@ -290,17 +370,35 @@ def test_a_users_op_is_one_node_and_the_model_keeps_no_fake_tensor():
     assert_close(graph(torch.ones(7, 3)), torch.full((7, 3), 1.5))
 
 
-def test_what_needs_python_for_its_gradient_is_refused():
+def test_a_custom_gradient_is_kept_and_cannot_be_saved(tmp_path):
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, grad: -grad)
 
     layer, dynamic = nn.Linear(2, 2), {"x": {0: "n"}}
-    with pytest.raises(et.TraceError, match="needs the backward of Reverse"):
-        et.capture(lambda x: Reverse.apply(layer(x)), torch.ones(3, 2), dynamic=dynamic)
-    with pytest.raises(et.TraceError, match="runs a backward"):
-        et.capture(lambda x: layer(x).sum().backward(), torch.ones(3, 2), dynamic=dynamic)
-    assert type(layer.weight.grad) is torch.Tensor
+    graph = et.capture(lambda x: Reverse.apply(layer(x)), torch.ones(3, 2), dynamic=dynamic)
+    graph(torch.ones(5, 2)).sum().backward()
+    assert layer.bias.grad.tolist() == [-5, -5]
+    with pytest.raises(et.FormatError, match="is Python that autograd needs"):
+        graph.save(tmp_path / "reverse.graph")
+
+
+def test_a_whole_training_step_takes_any_batch(tmp_path):
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    models = [model := nn.Sequential(nn.Linear(2, 3), nn.ReLU(True)), copy.deepcopy(model)]
+    own, twin = (functools.partial(step, m, torch.optim.Adam(m.parameters())) for m in models)
+    graph = et.capture(own, x := torch.randn(3, 2), dynamic={"x": {0: "n"}})
+    twin(x)
+    assert_close(models[0].state_dict(), models[1].state_dict())
+    loaded = reloaded(graph, tmp_path)
+    for x in map(torch.randn, [(5, 2), (1, 2), (4, 2)]):
+        assert_close([graph(x), loaded(x)], [twin(x)] * 2)
 
 
 def test_batch_norm_called_by_hand_can_be_shipped(tmp_path):

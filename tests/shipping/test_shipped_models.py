@@ -96,7 +96,7 @@ def test_named_sizes(name, is_full, tmp_path):
         for found in graph(inputs), loaded(inputs), *run(*inputs):
             close(found, model(*inputs))
     close(loaded(inputs), model(*inputs))
-    assert len(plans(loaded)) == 1
+    assert loaded.session.whole.cache.latest in plans(loaded)
     if name == "minilm":
         with pytest.raises(Exception, match=r"modeling_bert.py:\d+"):
             loaded(tokens(1, 513))

@@ -116,3 +116,10 @@ def test_gradients_for_pictures_of_any_size(make):
     model = make()
     twin = gradients_of(copy.deepcopy(model))
     assert not left_to_torch(sweep(gradients_of(model), pictures, PICTURES, twin=twin))
+
+
+def test_a_minimum_that_gives_back_its_operand_does_not_follow_that_operand():
+    def function(x):
+        return x * min(len(x), 16) if len(x) >= 16 else x
+
+    sweep(function, torch.randn, [17, 16, 18, 19, 40])

@@ -13,7 +13,7 @@ from torch import Tensor
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.fallback import declared_form
 from eagertrace.ops.private import torch_modes
-from eagertrace.ops.registry import POINTWISE, Args, Op, holds, leaves, map_leaves
+from eagertrace.ops.registry import Args, Op, holds, leaves, map_leaves
 from eagertrace.ops.variables.expressions import Expr, same
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sources import Line, user_line
@@ -159,7 +159,9 @@ class Compounds:
         node = graph.add(compound.op, compound.args, [], before=compound.nodes[0])
         node.unpacks, node.grad_enabled = compound.unpacks, compound.grad_enabled
         node.source = compound.source
-        node.is_opaque = compound.op.kind is not POINTWISE and node.varies
+        # An op's own kernel has been followed, and so has stated what it demands of sizes.
+        is_followed = not compound.is_torchs and not any(x.is_opaque for x in compound.nodes)
+        node.is_opaque = node.varies and (compound.op.needs_autograd or not is_followed)
         owners: dict[Value, Value] = {}
         for value in compound.outputs:
             if value.root.node in inner:

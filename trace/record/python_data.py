@@ -18,11 +18,15 @@ from eagertrace import ops
 from eagertrace.graph.ir.memory import extent
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import TensorType
-from eagertrace.ops.variables.expressions import Expr
+from eagertrace.ops.variables.expressions import Applied, Expr, hint
+from eagertrace.ops.variables.predicates import fits
 from eagertrace.ops.variables.text import by_origins
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.sources import user_line
+from eagertrace.tracing.watch.tracking import as_list, as_size, as_tuple
 from eagertrace.tracing.watch.variables import Variables
+
+_MOST_FILLED = 8
 
 
 def from_data(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -45,6 +49,8 @@ class Arrays:
             return self.tape.bind(tensor, self.tape.detached(value))
         if (data := self.data) is not None:
             self.data = None
+            if (filled := self._filled(data, tensor)) is not None:
+                return self.tape.bind(tensor, filled)
             made = data.scope.applied(
                 from_data, (data, tensor.dtype, tensor.device), tensor.clone()
             )
@@ -64,6 +70,26 @@ class Arrays:
             if tensor.clone().stride() != tensor.stride():
                 raise _shares_memory()
             self._shared[value] = tensor.detach(), _bytes(tensor)
+
+    def _filled(self, data: Expr, tensor: Tensor) -> Value | None:
+        """A few numbers are put into a tensor by the graph itself, which is then whole."""
+        is_sequence = type(data) is Applied and data.function in (as_list, as_tuple, as_size)
+        numbers = data.operands if is_sequence else (data,)
+        kinds = (int, float) if tensor.is_floating_point() else (int,)
+        if len(numbers) > _MOST_FILLED or tensor.dtype is torch.bool or tensor.is_complex():
+            return None
+        if not all(
+            type(hint(each)) in kinds and fits(hint(each), tensor.dtype) for each in numbers
+        ):
+            return None
+        scalar, scalars = TensorType(tensor.dtype, (), (), tensor.device), []
+        for number in numbers:
+            data.scope.require(data.scope.applied(fits, (number, tensor.dtype), True))
+            args = ops.full.bind([], number, dtype=tensor.dtype, device=tensor.device)
+            scalars.append(self.tape.add(ops.full, args, [scalar]).output)
+        if not is_sequence:
+            return scalars[0]
+        return self.tape.add(ops.stack, ops.stack.bind(scalars), [TensorType.of(tensor)]).output
 
     def expect(self, array: Any, number: Expr) -> Value:
         """Torch is about to make a tensor on the memory of an array whose values vary."""

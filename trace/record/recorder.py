@@ -17,11 +17,12 @@ from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.runtime.fetching import Session
+from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops import autocast, symbolic
 from eagertrace.ops.collectives import collectives
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_autograd, torch_catalog, torch_modes, torch_ops
-from eagertrace.ops.registry import Args, Op, leaves
+from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.tracing.record import optimizers, second_formulas
@@ -33,6 +34,7 @@ from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.modules import Modules
 from eagertrace.tracing.record.python_data import Arrays
 from eagertrace.tracing.record.restored_settings import check_settings
+from eagertrace.tracing.record.signatures import CallTrees
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
@@ -49,6 +51,8 @@ IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *second_formulas.HO
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
 _GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
+# What a graph that is run inside the call does to be able to undo itself. So will the new graph.
+_JOURNAL_CALLS = [f.__code__ for f in (Journal.keep, Journal.keep_stream, Journal.note_draw)]
 
 _CONVERTERS = ("tensor", "as_tensor", "new_tensor", "from_numpy")
 # The attributes of a tensor that depend on its sizes.
@@ -74,6 +78,7 @@ class Recorder(torch_ops.DispatchMode):
         super().__init__()
         self.tape = Tape(graph)
         self.arguments = call[1:]
+        self.trees = CallTrees(*self.arguments)
         self.history = History(self.tape)
         self.modules = Modules(self.tape)
         self.uninitialised = UninitialisedTensors(self.tape)
@@ -99,6 +104,8 @@ class Recorder(torch_ops.DispatchMode):
             **dict.fromkeys(optimizers.step_codes(), self._step_starts),
             **dict.fromkeys(optimizers.group_codes(), self._group_starts),
             **dict.fromkeys(collectives(), self._collective_starts),
+            **dict.fromkeys(_effect_ops(), self._effect_starts),
+            **dict.fromkeys(_JOURNAL_CALLS, lambda _: self._unwatched("a journal", lambda _: None)),
         }
         self.watch: Watch = Watch(*call, self, lessons, guards=guards)
         self.variables = self.watch.notes.variables
@@ -374,15 +381,22 @@ class Recorder(torch_ops.DispatchMode):
             self.history.unseen_context = op.name
 
     def _collective_starts(self, frame: FrameType) -> After | None:
-        op = collectives()[frame.f_code]
-        given = {name: frame.f_locals[name] for name in op.defaults}
-        if given["async_op"]:
+        if frame.f_locals["async_op"]:
             self.attempt(_refuse, "it starts a collective without waiting", "Drop async_op=True.")
+        return self._as_one_node(collectives()[frame.f_code], frame)
+
+    def _effect_starts(self, frame: FrameType) -> After | None:
+        return self._as_one_node(_effect_ops()[frame.f_code], frame)
+
+    def _as_one_node(self, op: Op, frame: FrameType) -> After | None:
+        """The frame is the kernel of an op that has no result."""
+        given = {name: frame.f_locals[name] for name in op.defaults}
         noted = self.attempt(self._before, op, (), given)
         if noted is None:
             return None
         self.watch.watched(_read_lists, given)
-        return self._unwatched(op.name, lambda _: self.tape.add(op, noted[1], []))
+        args = map_leaves(self.variables.tracked.find, noted[1])
+        return self._unwatched(op.name, lambda _: self.tape.add(op, args, []))
 
     def _unwatched(self, what: str, work: Callable[..., Any], *args: Any) -> After:
         """See nothing of the frame that is starting, and then do `work` with its result."""
@@ -463,6 +477,13 @@ def _run(op: Op, args: Any, kwargs: Any, state: autocast.State) -> Any:
         with torch_ops.counting_versions():
             return op.overload(*args, **kwargs)
     return op.overload(*args, **kwargs)
+
+
+@functools.cache
+def _effect_ops() -> dict[CodeType, Op]:
+    """Recording what their kernels do would take them apart, or make values of theirs constants."""
+    updates = [op for _, op in optimizers.step_codes().values()]
+    return {op.kernel.__code__: op for op in (ops.check, *updates)}
 
 
 def _read_lists(args: Args) -> list[Any]:

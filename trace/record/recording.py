@@ -26,7 +26,6 @@ from eagertrace.tracing.guards.numbers import ComputedInput
 from eagertrace.tracing.record import naming, optimizers
 from eagertrace.tracing.record.casts import CachedCasts
 from eagertrace.tracing.record.recorder import Recorder
-from eagertrace.tracing.record.signatures import signature_of
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.variables.settling import Settling
 from eagertrace.tracing.watch.variables import TensorLayout
@@ -80,13 +79,14 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
 
     A `standalone` graph may later be run with gradients that this call did not ask for.
     """
+    recorder.attempt(recorder.trees.returned, result, recorder.variables.tracked.find)
     binding = bind(recorder.watch, result, list(recorder.tape.outside.values()))
     if binding is None:
         return None
-    return recorder.attempt(_assemble, recorder, binding, result, standalone)
+    return recorder.attempt(_assemble, recorder, binding, standalone)
 
 
-def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: bool) -> Recording:
+def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recording:
     tape, history, graph = recorder.tape, recorder.history, recorder.tape.graph
     recorder.uninitialised.settle_all()
     inputs, fixed, outputs, numbers = binding.take_examples()
@@ -136,9 +136,8 @@ def _assemble(recorder: Recorder, binding: Binding, result: Any, standalone: boo
     _refuse_risks_after_foreign_ops(graph)
     verify(graph)
     recording.casts = recorder.casts.found()
-    call = *recorder.arguments, result
     unguarded = binding.unguarded()
-    signature = signature_of(graph, unguarded, call, list(inputs.values()), outputs)
+    signature = recorder.trees.signature(graph, unguarded, list(inputs.values()), outputs)
     graph.interface.signature = signature
     graph.interface.call = functools.partial(_call, unguarded, signature)
     graph.interface.feed = functools.partial(_feed, unguarded, signature)

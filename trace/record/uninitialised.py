@@ -34,7 +34,7 @@ class UninitialisedTensors:
             ctypes.memmove(storage.data_ptr(), _MARK, min(storage.nbytes(), len(_MARK)))
 
     def before_use(self, op: Op, value: Value) -> None:
-        if value.root in self._marked and (op.writes or not op.overload.is_view):
+        if value.root in self._marked and (op.writes or not (op.overload and op.overload.is_view)):
             self._settle(value.root)
 
     def settle_all(self) -> None:

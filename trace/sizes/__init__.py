@@ -1,1 +1,1 @@
-"""Capturing with named sizes: the call is followed on tensors whose sizes are symbols."""
+"""Graphs that take any size and stand alone: how they are captured, written as nodes, and run."""

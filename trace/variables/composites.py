@@ -1,5 +1,6 @@
 """Functions whose C++ cannot take sizes that vary, as they come down to ops that can."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from eagertrace.ops.private import torch_ops
 from eagertrace.ops.private.torch_symbols import number_of, symbol
-from eagertrace.ops.variables.expressions import Expr
+from eagertrace.ops.variables.expressions import Expr, hint
 
 aten = torch.ops.aten
 
@@ -26,6 +27,9 @@ def _scaled(size: Any, scale: float) -> Any:
 
 def _resizing(overload: Any, rank: int) -> Callable[..., Any]:
     def resize(x: Any, size: Sequence[Any] | None, *options: Any) -> Any:
+        is_spelt_out = len(options) == len(torch_ops.schema_of(overload).arguments) - 2
+        if is_spelt_out and size is not None and not isinstance(options[-1], list | tuple):
+            return overload(x, size, *options)
         *flags, scales = options
         if size is None:
             scales = [float(number_of(scale)) for scale in scales]
@@ -48,6 +52,48 @@ class _Selecting(torch_ops.DispatchMode):
         return op(*args, **kwargs or {})
 
 
+class _Chunking(torch_ops.DispatchMode):
+    """Recurrent cells take a plain shape only to cut their gates apart, whose width is fixed."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.size.default:
+            *others, width = args[0].layout_type.shape
+            return [*hint(others), int(width)]
+        return op(*args, **kwargs or {})
+
+
+def _under(mode: Any, function: Any, *args: Any) -> Any:
+    torch_ops.push_mode(mode)
+    try:
+        return function(*args)
+    finally:
+        torch_ops.remove_mode(mode)
+
+
+def _lstm(x: Any, states: Any, weights: Any, has_biases: bool, *options: Any) -> Any:
+    """As it goes on oneDNN, with one op for each layer and direction."""
+    layers, dropout, is_training, is_bidirectional, is_batch_first = options
+    x = (x.transpose(0, 1) if is_batch_first else x).contiguous()
+    states, count = [state.contiguous() for state in states], 4 if has_biases else 2
+    flags = has_biases, is_bidirectional, is_batch_first, is_training
+    finals: list[Any] = []
+    for layer in range(layers):
+        results = []
+        for is_reversed in (False, True)[: 1 + is_bidirectional]:
+            index = len(finals)
+            own, first = weights[index * count :][:count], [state[index] for state in states]
+            biases = own[2:] or [torch.zeros(each.shape, dtype=each.dtype) for each in own]
+            settings: Any = is_reversed, [], 2, first[0].shape[-1], layers, *flags
+            result, *final, _ = aten.mkldnn_rnn_layer(x, *own[:2], *biases, *first, *settings)
+            results.append(result)
+            finals.append(final)
+        x = torch.cat(results, -1) if is_bidirectional else results[0]
+        if dropout and is_training and layer < layers - 1:
+            x = torch.dropout(x, dropout, True)
+    hidden, cell = map(torch.stack, zip(*finals))
+    return x.transpose(0, 1) if is_batch_first else x, hidden, cell
+
+
 def _is_plain_index(item: Any) -> bool:
     """Torch makes an integer of some other things too, and selects with that."""
     if isinstance(item, torch.Tensor):
@@ -63,11 +109,8 @@ def _indexing(method: Any) -> Callable[..., Any]:
         if torch.SymInt not in map(type, items) or not all(map(_is_plain_index, items)):
             return method(x, key, *value)
         mode = _Selecting(item for item in items if type(item) in (int, torch.SymInt))
-        torch_ops.push_mode(mode)
-        try:
-            return method(x, tuple(0 if type(i) is torch.SymInt else i for i in items), *value)
-        finally:
-            torch_ops.remove_mode(mode)
+        key = tuple(0 if type(item) is torch.SymInt else item for item in items)
+        return _under(mode, method, x, key, *value)
 
     return index
 
@@ -82,5 +125,8 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     for rank, names in _RESIZING.items()
     for name in names.split()
 }
+_REPLACEMENTS["lstm"] = _lstm
+for _name in ("gru", "gru_cell", "lstm_cell"):
+    _REPLACEMENTS[_name] = functools.partial(_under, _Chunking(), getattr(torch, _name))
 for _name in ("__getitem__", "__setitem__"):
     _REPLACEMENTS[_name] = _indexing(getattr(torch.Tensor, _name))

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eagertrace.graph.ir.nodes import Value
+from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.ops.containers import tensors_in
 from eagertrace.ops.fallback import shape_rule_of
 from eagertrace.ops.private.torch_symbols import StandIn, number_of, symbol
 from eagertrace.ops.shapes.elements import pointwise
 from eagertrace.ops.variables.expressions import Expr, hint, varies
+from eagertrace.ops.variables.scope import Asker
 from eagertrace.tracing.record.python_data import Arrays
 from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.variables import composites
@@ -50,12 +52,21 @@ class TorchCall:
     is_lost: bool = False  # Python has run inside it, and has seen tensors before they were typed.
 
 
+class FinishedCall(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Value]
+    nodes: list[Node]
+
+
 class Follower:
     def __init__(self, tape: Tape, variables: Variables, arrays: Arrays) -> None:
         self.arrays = arrays
         self.tape, self.variables, self.scope = tape, variables, variables.scope
         self.types = VaryingTypes(tape, variables)
         self.running: TorchCall | None = None
+        self.on_finish: Callable[[FinishedCall], None] | None = None
         self._remembered: dict[Hashable, Any] = {}
 
     def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall:
@@ -108,7 +119,8 @@ class Follower:
         is_elementwise = shape_rule_of(event.op) is pointwise or event.op.name in _COPIES
         if not is_elementwise:
             self.types.pin(*event.values)
-        self.types.follow(event, event.args)
+        with self.scope.asked_by(Asker.TORCH):
+            self.types.follow(event, event.args)
 
     def lose(self, call: TorchCall | None) -> None:
         """Hold all that goes into a call to its present value, so its ops stay as they are."""
@@ -146,6 +158,10 @@ class Follower:
     def end(self, call: TorchCall, outer: TorchCall | None, result: Any) -> bool:
         """False if stand-ins could not go through it. It then has to be lost or made whole."""
         self.running = outer
+        if self.on_finish is not None:
+            results = [self.tape.value(tensor) for tensor in tensors_in(result)]
+            nodes = [event.node for event in call.events if event.node is not None]
+            self.on_finish(FinishedCall(call.function, call.args, call.kwargs, results, nodes))
         if call.is_lost or result is RAISED or any(event.op.foreign for event in call.events):
             self.lose(call)
             return True
@@ -154,7 +170,8 @@ class Follower:
                 self.types.follow(event, event.args)
             return True
         try:
-            self._give(result, self._follow(call))
+            with self.scope.asked_by(Asker.TORCH):
+                self._give(result, self._follow(call))
         except Unfollowed as reason:
             name = getattr(call.function, "__name__", "a call")
             self.tape.graph.log.append(f"sizes could not be followed through {name}: {reason}")
@@ -178,9 +195,12 @@ class Follower:
         key = self._key(call)
         if key in self._remembered:
             return self._recall(call, *self._remembered[key])
+        # Stand-ins are leaves, which autograd would not let an op write to.
+        written = {v.root for event in call.events if event.node for v in event.node.written}
+        wanting = {v for v, wants in call.gradients.items() if wants and v.root not in written}
         stand_ins = {
-            value: StandIn.of(self.types.of(value), value, requires_grad=wants)
-            for value, wants in call.gradients.items()
+            value: StandIn.of(self.types.of(value), value, requires_grad=value in wanting)
+            for value in call.gradients
         }
         shadow = Shadow(self.types, call.events)
         args = _shown(call.args, stand_ins)

@@ -11,7 +11,6 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import NUMBER, SIZE
-from eagertrace.ops.checks import CHECK_STRIDES
 from eagertrace.ops.registry import Op, leaves, map_leaves
 from eagertrace.ops.variables.expressions import Expr, Polynomial, Variable, expressions_in
 from eagertrace.ops.variables.scope import Condition
@@ -79,7 +78,7 @@ class Settling:
         for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
             value.type = value.type.mapped(resolve)
         for node in graph:
-            if node.op is not ops.check_size and node.op not in (ops.check_shape, CHECK_STRIDES):
+            if node.op not in (ops.check_size, ops.check_shape, ops.check_strides):
                 node.become(node.op, map_leaves(resolve, node.args))
 
     def _read_sizes(self, value: Value, variables: Any, maker: Node, before: Node) -> None:
@@ -87,7 +86,7 @@ class Settling:
             if isinstance(variable, Expr):
                 self.define(variable, self._add(ops.size, (value, dim), maker, before, SIZE).output)
         self._add(ops.check_shape, (value, list(value.shape)), maker, before)
-        self._add(CHECK_STRIDES, (value, list(value.type.strides or ())), maker, before)
+        self._add(ops.check_strides, (value, list(value.type.strides or ())), maker, before)
 
     def _add(
         self, op: Op, args: tuple[Any, ...], like: Any, before: Node | None, *types: Any

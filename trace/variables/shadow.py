@@ -98,7 +98,7 @@ class Shadow(torch_ops.DispatchMode):
 
     def _pass_over(self) -> None:
         event = self.pending.pop()
-        if event.op.overload is aten.detach.default:
+        if event.op.overload in (aten.detach.default, aten.clone.default):  # To save a tensor.
             self.types.follow(event, event.args)
         elif self._skips:
             self.passed_over(event)
@@ -144,4 +144,5 @@ class Shadow(torch_ops.DispatchMode):
         return results if len(torch_ops.schema_of(op.overload).returns) == 1 else tuple(results)
 
     def _stand_in(self, value: Value) -> Any:
-        return StandIn.of(self.types.of(value), value) if value.type.has_layout else None
+        type = self.types.of(value)
+        return StandIn.of(type, value) if type.has_layout else None

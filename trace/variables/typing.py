@@ -6,7 +6,6 @@ The tape keeps the types that were seen. These are kept beside it until the call
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,18 +16,12 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import shape_rule_of
 from eagertrace.ops.registry import Args, leaves, map_leaves
-from eagertrace.ops.shapes.common import NoRule, View
+from eagertrace.ops.shapes.common import UNKNOWN_SHAPE, NoRule, View
 from eagertrace.ops.variables.expressions import Expr, expressions_in, hint, varies
+from eagertrace.ops.variables.predicates import fits
 from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.variables.events import Event, Unfollowed
 from eagertrace.tracing.watch.variables import Variables
-
-
-def fits(number: Any, dtype: torch.dtype) -> bool:
-    """Torch raises for a scalar that its tensor's dtype cannot hold."""
-    if dtype.is_floating_point:
-        return not torch.finfo(dtype).max < abs(number) < math.inf
-    return dtype is torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
 class VaryingTypes:
@@ -133,7 +126,9 @@ class VaryingTypes:
             raise NoRule
         types = {}
         for value, result in zip(node.outputs, found):
-            if value.type.has_layout:
+            if value.type.has_layout and result is UNKNOWN_SHAPE:
+                types[value] = TensorType(value.dtype, device=value.device)
+            elif value.type.has_layout:
                 is_view = isinstance(result, View)
                 shape = tuple(result.shape if is_view else result)
                 if hint(shape) != value.shape or (value.base is not None and not is_view):

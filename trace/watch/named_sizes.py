@@ -45,7 +45,7 @@ def tensors_by_name(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     return {
         parameter + "".join(f"[{step!r}]" for step in path): part
         for parameter, argument in arguments.items()
-        for path, part in parts(describe(argument, lambda tensor: tensor))
+        for path, part in parts(describe(argument))
         if isinstance(part, Tensor)
     }
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from eagertrace.ops.private import cpython_private, torch_tensors
+from eagertrace.ops.variables.open_scope import OpenScope
 from eagertrace.ops.variables.scope import Scope
 from eagertrace.tracing import sources
 from eagertrace.tracing.watch import places
@@ -58,7 +59,8 @@ def watched_line(start: types.FrameType | None = None) -> sources.Line | None:
 
 class Notes:
     def __init__(self, listener: Listener, lessons: Lessons, *, guards: bool) -> None:
-        self.variables = Variables(Scope(watched_line), lessons)
+        scope = (OpenScope if lessons.named and not guards else Scope)(watched_line)
+        self.variables = Variables(scope, lessons)
         self.tracked = self.variables.tracked
         self.deferred = Deferred()
         self.handed_arrays: set[int] = set()  # C code has had them, and may have made views.

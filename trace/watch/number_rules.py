@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from eagertrace.ops.variables.expressions import hint
+from eagertrace.ops.variables.scope import Asker
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
@@ -181,7 +182,8 @@ def compare(notes: Notes, function: Any, left: Any, right: Any) -> bool:
     if not (_are_numbers(notes, left) and _are_numbers(notes, right)):
         return False
     try:
-        function(_decisive(notes, left), _decisive(notes, right))
+        with notes.variables.scope.asked_by(Asker.PYTHON):
+            function(_decisive(notes, left), _decisive(notes, right))
     except TypeError:
         return False
     return True

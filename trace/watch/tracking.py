@@ -15,16 +15,13 @@ import torch
 
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.variables.expressions import Expr, Variable
+from eagertrace.ops.variables.predicates import has_type
 from eagertrace.ops.variables.scope import Scope
 from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
 
 MAX_ITEMS = 1024  # Of a list of numbers that is followed. A replay checks each.
 UNKNOWN: Any = object()  # Stands for a value that no expression can give.
 _SEQUENCES = (tuple, list, torch.Size)
-
-
-def has_type(value: Any, cls: type) -> bool:
-    return type(value) is cls
 
 
 def as_tuple(*items: Any) -> tuple[Any, ...]:
@@ -98,6 +95,8 @@ class Tracked:
     def replace_result(self, value: Any, number: Any) -> None:
         if isinstance(number, Expr):
             self.replacement = self.track(value, number)
+        elif id(value) in self.objects:  # As `min(n, 16)` gives `n` itself where both are equal.
+            self.replacement = number
 
     def holds(self, value: Any) -> bool:
         """Whether it is tracked, or is a tuple, a list or a slice around something that is."""

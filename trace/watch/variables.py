@@ -49,7 +49,7 @@ class Variables:
     @property
     def is_active(self) -> bool:
         """Whether anything varies, or any op might give a size that does."""
-        return bool(self.scope.variables) or self.lessons.values_vary
+        return bool(self.scope.variables or self.lessons.named) or self.lessons.values_vary
 
     def pin_unclaimed(self) -> None:
         while self.unclaimed:

@@ -99,6 +99,7 @@ def add_panel_gemm(
     is_shallow = is_shallow and has_many_tiles and not source.packs
 
     loops = (open_ended(merged(gemm.batch)), open_ended(merged(gemm.rows)), *slabs[:2])
+    batch_axes, row_axes, outside, inside = (loosened(axes, kept=width) for axes in loops)
     in_result = merged(Axis(axis.size, row=axis.row) for axis in gemm.rows)
     is_large = typical(panels * panel_bytes) > 2 * _SLAB_BYTES
     has_few_tiles = typical(tiles) <= _FEWEST_TILES
@@ -114,7 +115,10 @@ def add_panel_gemm(
         not is_fixed(columns) or columns >= width,
         _requests(source, gemm, dtype, width, typical(tiles)) if is_large else 0,
         is_shallow,
-        *(loosened(axes, kept=width) for axes in loops),
+        batch_axes,
+        row_axes,
+        outside,
+        inside,
         open_ended(in_result) if len(loops[1]) > 1 else None,
     )
     block, span, group, sharers = _sharing(source, gemm, tiles, panels, panel_bytes, tile_bytes)

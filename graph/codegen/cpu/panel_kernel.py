@@ -256,9 +256,9 @@ class _Loops:
             lines = multiply_in_registers(b, rows, panel, tiling.width, slab.depth, ahead)
             for number, vectors in enumerate(lines):
                 with b.when(number < height):
-                    filled = tiling.last_width or tiling.width
-                    for offset, vector in zip(range(0, filled, self.lanes), vectors):
-                        finish(vector, number, offset, filled)
+                    width = tiling.last_width or tiling.width
+                    for offset, vector in zip(range(0, width, self.lanes), vectors):
+                        finish(vector, number, offset, width)
             return
 
         to = Sums(sums, tiling.width, ~slab.is_first)

@@ -1,0 +1,95 @@
+"""Python's branches on sizes. One needs no condition if its other side makes the same calls."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from eagertrace.ops.variables.expressions import Expr, evaluated
+from eagertrace.ops.variables.open_scope import Branch
+from eagertrace.tracing.record.tape import Unrecordable
+from eagertrace.tracing.sizes.fingerprints import CommonSizes, fingerprint
+from eagertrace.tracing.sizes.trials import SizeTrial
+
+MAX_TRIALS = 8  # Other ways through the code that are tried. Any further one becomes a condition.
+_REACH = 64  # How much larger than the example's a size may be made to get to another way.
+
+Sizes = Mapping[str, int]
+Turns = list[Branch]  # The branches by which a way through the code leaves that of the example.
+
+
+class BranchSearch:
+    def __init__(self, main: SizeTrial, record: Callable[[Sizes], SizeTrial]) -> None:
+        self._main, self._record = main, record
+        self._trials_left = MAX_TRIALS
+
+    def wrong_ways(self) -> list[Turns]:
+        """The graph is right unless all the branches of one of these are taken."""
+        return list(self._from(self._main, [], []))
+
+    def _from(self, trial: SizeTrial, taken: list[Branch], turns: Turns) -> Iterator[Turns]:
+        """`taken` are all the branches that lead to this trial."""
+        for branch in trial.scope.branches:
+            if _key(branch) in map(_key, taken):
+                continue
+            way, other_turns = [*taken, branch.opposite], [*turns, branch.opposite]
+            other = self._try(_sizes_for(way, trial.sizes))
+            common = CommonSizes(way)
+            ones = {name: 1 for name, size in (other.sizes if other else {}).items() if size == 1}
+            common.fix(ones)
+            if other is not None and self._serves(other, common):
+                # A size of 1 is a constant in a trial, so that trial tells nothing of others.
+                for name in ones.keys() - common.fixed.keys():
+                    yield [*other_turns, Branch(operator.ne, self._size(name), 1, branch.line)]
+                yield from self._from(other, way, other_turns)
+            else:
+                yield other_turns
+            taken = [*taken, branch]
+
+    def _size(self, name: str) -> Any:
+        return next(each for each in self._main.scope.variables if each.name == name)
+
+    def _try(self, sizes: Sizes | None) -> SizeTrial | None:
+        if sizes is None or not self._trials_left:
+            return None
+        self._trials_left -= 1
+        try:
+            return self._record(sizes)
+        except Unrecordable:
+            return None
+
+    def _serves(self, other: SizeTrial, common: CommonSizes) -> bool:
+        main = self._main
+        needed, known = ({*map(common.key, each.scope.conditions)} for each in (other, main))
+        is_covered = needed <= {*known, common.key(True)}
+        return is_covered and fingerprint(other, common) == fingerprint(main, common)
+
+
+def _key(branch: Branch) -> tuple[Any, str]:
+    return branch.function, str(branch.a - branch.b)
+
+
+def _sizes_for(way: list[Branch], near: Sizes) -> Sizes | None:
+    """The nearest sizes with which Python takes these branches. 1 comes last."""
+    last: Expr = way[-1].a - way[-1].b
+    names = sorted(variable.name for variable in last.variables if variable.name in near)
+    changes = [
+        {name: size}
+        for name in names
+        for size in sorted(range(2, near[name] + _REACH), key=lambda n: abs(n - near[name]))
+    ]
+    for count in range(1, len(names) + 1):
+        changes += (dict.fromkeys(some, 1) for some in itertools.combinations(names, count))
+    candidates = ({**near, **change} for change in changes)
+    return next((each for each in candidates if all(_holds(x, each) for x in way)), None)
+
+
+def _holds(branch: Branch, sizes: Sizes) -> bool:
+    difference = branch.a - branch.b
+    values = {v: sizes[v.name] for v in difference.variables if v.name in sizes}
+    try:
+        return branch.function(evaluated(difference, values), 0)
+    except (ArithmeticError, ValueError):
+        return False

@@ -1,0 +1,150 @@
+"""Running an open graph: one that was loaded or has named sizes, so that no stride is known.
+
+Op by op it is a Python function on torch's kernels, which check their arguments. That function is
+traced like any other. So native code gets only the types that a recording has seen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from eagertrace import ops
+from eagertrace.graph.ir.graph import AnyGraph, Graph
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in
+from eagertrace.graph.runtime.feeding import checked_inputs
+from eagertrace.graph.runtime.probing import rehearsal
+from eagertrace.graph.runtime.python import Run, generate, reraise
+from eagertrace.ops import allowlist
+from eagertrace.ops.checks import CheckFailed
+from eagertrace.ops.private import torch_modes
+from eagertrace.ops.registry import Op
+from eagertrace.ops.symbolic import active_recorder, is_observed
+from eagertrace.tracing.cache import GraphCache
+from eagertrace.tracing.explain import TraceError, message
+from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.watch.lessons import Lessons
+from eagertrace.tracing.watch.named_sizes import Dynamic
+
+
+class EmptySize(CheckFailed, ValueError):
+    """A named size is 0."""
+
+
+class OpenRunner:
+    def __init__(self, graph: Graph, optimized: Graph | None) -> None:
+        self.graph = graph
+        passes = Passes(built_in(optimized.lineage.passes) if optimized else PASSES)
+        self.cache = GraphCache(_function(graph), graph.name, False, passes, _names(graph), Graph)
+        # Native code rounds otherwise, which state would carry on. So only `optimize` asks for it.
+        has_state = any(value.is_written for value in graph.constants)
+        is_foreign = any(node.op.foreign for node in graph)
+        self._stays_plain = is_foreign or (has_state and optimized is None)
+        self._is_due = optimized is not None  # To be native from its first call.
+
+    def __call__(self, feed: Mapping[str, Any]) -> Sequence[Any]:
+        inputs = _prepared(self.graph, checked_inputs(self.graph, feed))
+        with torch_modes.without_autocast():  # The graph holds the casts that autocast made.
+            if self._stays_plain or is_observed():
+                return self.cache.function(*inputs)
+            if self._is_due:
+                has_gradients = torch.is_grad_enabled()
+                with rehearsal(self.graph, inputs), torch.set_grad_enabled(has_gradients):
+                    self.cache.call(inputs, {})
+                self._is_due = False
+            return self.cache.call(inputs, {})
+
+
+def recorded_at(graph: AnyGraph, inputs: Sequence[Any]) -> tuple[AnyGraph, list[Any]]:
+    """An open graph as it would have been recorded on these inputs, and what that graph takes."""
+    typed, inputs = type(graph)(graph.name), _prepared(graph, inputs)
+    function = _function(_marking_nodes(graph))
+    recorder = Recorder(typed, (function, inputs, {}), Lessons(), guards=False)
+    with contextlib.closing(recorder), rehearsal(graph, inputs), torch_modes.without_autocast():
+        if finish(recorder, recorder.run(), standalone=False) is None:
+            assert recorder.watch.obstacle is not None
+            raise TraceError(message(graph.name, recorder.watch.obstacle, "cannot be compiled"))
+        tensors = [recorder.tape.outside.get(value, value.default) for value in typed.inputs]
+        for known, given in zip(graph.inputs, inputs):
+            if isinstance(given, Tensor):
+                typed.claim(recorder.tape.first_value(given), known.name)
+    names = {id(value.data): value.name for value in graph.constants}
+    for value in typed.constants:
+        typed.claim(value, names.get(id(value.data), value.name))
+    typed.modules = {path: calls._replace(results=[]) for path, calls in graph.modules.items()}
+    return typed, tensors
+
+
+def _marking_nodes(graph: Graph) -> Graph:
+    """A copy in which each node passes its module and its line on to what is recorded of it."""
+    graph, recorded = graph.copy(), 0
+
+    @ignored
+    def mark(module: str, source: Any) -> None:
+        nonlocal recorded
+        nodes = cast(Recorder, active_recorder()).tape.nodes
+        for node in nodes[recorded:]:
+            node.module, node.source = module, source
+        recorded = len(nodes)
+
+    op = Op(mark)
+    for node in graph.nodes:
+        graph.add(op, op.bind(node.module, node.source), [], before=node.next)
+    return graph
+
+
+def _function(graph: Graph) -> Run:
+    """It relies neither on any layout nor on its arguments being good."""
+    graph = graph.copy()
+    for node in graph:
+        if node.op is ops.view and not node.output.is_written:
+            node.become(ops.reshape, ops.reshape.bind(*node.args.values()))
+        if not _is_mask_of_dropout(node):
+            node.op = allowlist.guarded(node.op)
+    return generate(graph, autograd=True, failed=reraise)
+
+
+def _is_mask_of_dropout(node: Node) -> bool:
+    """It is filled at once, so nothing of what was in its memory can be seen."""
+    is_drawn = node.next.op.overload is torch.ops.aten.bernoulli_.float
+    is_empty = node.op.overload is torch.ops.aten.empty_like.default
+    return is_empty and is_drawn and [*map(id, node.next.written)] == [*map(id, node.outputs)]
+
+
+def _names(graph: Graph) -> Dynamic:
+    """By the parameters of its function. A size with no name varies on its own."""
+    return {
+        f"x{position}": {
+            dim: size or f"s{position}_{dim}"
+            for dim, size in enumerate(value.type.sizes)
+            if not isinstance(size, int)
+        }
+        for position, value in enumerate(graph.inputs)
+    }
+
+
+def _prepared(graph: Graph, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Check the named sizes, and lay the inputs out as they were recorded."""
+    first: dict[str, tuple[int, str]] = {}
+    prepared = list(inputs)
+    for position, (value, tensor) in enumerate(zip(graph.inputs, inputs)):
+        if value.is_number or value.type.strides is not None:
+            continue
+        for name, size in zip(value.type.names, tensor.shape):
+            if name is not None and size == 0:
+                raise EmptySize(f"{name} is 0 in {value.name!r}, but must be at least 1.")
+            expected, other = first.setdefault(name, (size, value.name)) if name else (size, "")
+            if size != expected:
+                raise ValueError(
+                    f"{name} is {expected} in {other!r}, but {size} in {value.name!r}."
+                )
+        is_checked = any(node.op is ops.check_strides for node in value.uses)
+        if not (tensor.is_contiguous() or value.is_written or is_checked):
+            prepared[position] = tensor.contiguous()
+    return tuple(prepared)
