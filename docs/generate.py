@@ -74,6 +74,8 @@ def reference():
     lines.append("| `EAGERTRACE_CACHE=FOLDER` | Holds [compiled code](cache.md). Empty: none. |")
     lines.append("| `EAGERTRACE_DISABLE=1` | Every traced function runs eagerly. |")
     lines.append("| `EAGERTRACE_ISA=avx2` | Native code uses a narrower instruction set. |")
+    stages = "[the compiler's stages](internals/architecture.md#printing-the-stages)"
+    lines.append(f"| `EAGERTRACE_PRINT=all` | Prints {stages}. |")
     return lines
 
 

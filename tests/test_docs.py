@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its generated pages are current."""
 
+import copy
 import re
 import runpy
 from pathlib import Path
@@ -7,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import eagertrace as et
-from eagertrace.ops.registry import REGISTRY
+from eagertrace.ops.registry import DECLARED_FORMS, REGISTRY, SHAPE_RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path
-    for pattern in ("*.md", "docs/*.md", "tutorials/*.md")
+    for pattern in ("*.md", "docs/**/*.md", "tutorials/*.md")
     for path in sorted(ROOT.glob(pattern))
 }
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -24,10 +25,12 @@ def text(path):
 
 @pytest.fixture
 def _registry_as_before():
-    before = dict(REGISTRY)
+    tables = REGISTRY, DECLARED_FORMS, SHAPE_RULES
+    before = copy.deepcopy(tables)  # Ops and functions are their own copies.
     yield
-    REGISTRY.clear()
-    REGISTRY.update(before)
+    for table, entries in zip(tables, before):
+        table.clear()
+        table.update(entries)
 
 
 @pytest.mark.usefixtures("_registry_as_before")
