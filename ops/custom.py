@@ -56,6 +56,7 @@ def _validate(declared: Op) -> None:
             raise TypeError(f"An op has named parameters, but {declared.name} takes {parameter}.")
         if parameter.name == "name":
             raise TypeError(f"{declared.name} cannot have a parameter 'name': that names the node.")
-    for written in declared.writes if isinstance(declared.writes, tuple) else ():
-        if written not in declared.defaults:
-            raise ValueError(f"{declared.name} has no parameter {written!r} to write.")
+    if isinstance(declared.writes, tuple):
+        for written in declared.writes:
+            if written not in declared.defaults:
+                raise ValueError(f"{declared.name} has no parameter {written!r} to write.")

@@ -92,7 +92,7 @@ def _on_integers(args: Args) -> bool:
 def _parameter(argument: Any, first: str) -> inspect.Parameter:
     name = first if argument.name == "self" else argument.name
     return inspect.Parameter(
-        name + "_" * keyword.iskeyword(name),
+        name + ("_" if keyword.iskeyword(name) else ""),
         inspect.Parameter.KEYWORD_ONLY
         if argument.kwarg_only
         else inspect.Parameter.POSITIONAL_OR_KEYWORD,
@@ -135,9 +135,10 @@ def pure_twin(in_place: Op) -> Op | None:
         return None
     packet: Any = getattr(torch.ops.aten, in_place.name[:-1], None)
     wanted = _parameter_types(in_place.overload)
-    for name in packet.overloads() if packet else ():
-        if _parameter_types(getattr(packet, name)) == wanted:
-            return fallback_op(getattr(packet, name))
+    if packet:
+        for name in packet.overloads():
+            if _parameter_types(getattr(packet, name)) == wanted:
+                return fallback_op(getattr(packet, name))
     return None
 
 

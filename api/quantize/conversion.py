@@ -183,7 +183,7 @@ class _Converter:
             made.become(op, op.bind(*operands, **options))
         assert made is not None
         made.module, made.source = node.module, node.source
-        made.note = "batch norm folded in" * (layer.norm is not None)
+        made.note = "batch norm folded in" if layer.norm is not None else ""
 
     def _geometry(self, node: Node) -> tuple[Value, dict[str, Any]]:
         """A convolution's input and options. It takes over the zeros that were put around that."""

@@ -77,7 +77,7 @@ class Program:
     def __str__(self) -> str:
         is_single = not isinstance(self.threads, Expr) and self.threads == 1
         threads = "one thread" if is_single else "torch's threads"
-        sizes = " at the recorded sizes" * isinstance(self.shared_bytes, Expr)
+        sizes = " at the recorded sizes" if isinstance(self.shared_bytes, Expr) else ""
         return (
             f"{amount(len(self.steps), 'step')} of {amount(len(self.kernels), 'kernel')}, "
             f"on {threads}, "
@@ -95,7 +95,8 @@ class Program:
                 for slot, addend in arguments
             ]
             most = threads if isinstance(threads, Expr) else max(threads, 1)
-            lines += ["barrier"] * waits
+            if waits:
+                lines.append("barrier")
             lines.append(f"{symbols[kernel]}({', '.join(words)})  # threads: {most!s:.40}")
         return "\n".join(lines)
 

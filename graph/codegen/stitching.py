@@ -33,7 +33,7 @@ def stitch(
         node.args["numbers"] = _variables([*program.numbers, *node.numbers], defined)
     graph.drop_unused_constants()
     for note, count in collections.Counter(node.note for node in calls).items():
-        graph.log.append(f"native: {note}" + f" ({count} times)" * (count > 1))
+        graph.log.append(f"native: {note}" + (f" ({count} times)" if count > 1 else ""))
     return calls
 
 

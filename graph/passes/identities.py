@@ -45,7 +45,9 @@ def _sources(node: Node) -> list[Value]:
         if varies(*node.args.values()):
             return []
         found = node.op.neutral(node.args)
-        return found if isinstance(found, list) else [found] * isinstance(found, Value)
+        if isinstance(found, Value):
+            return [found]
+        return found if isinstance(found, list) else []
     if node.op.kind is VIEW and len(node.outputs) == 1:
         source = node.inputs[0]
         if source.type.has_layout and source.type == node.output.type:

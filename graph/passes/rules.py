@@ -73,7 +73,7 @@ def rule(op: Op | str) -> Callable[[Rewrite], Pass]:
 def decline(graph: Graph, name: str, nodes: Sequence[Node], reason: str) -> None:
     """Note that a pass has left these nodes as they were, for `explain()` and `changes()`."""
     labels = [node.module or node.name for node in nodes]
-    listed = ", ".join(labels[:3]) + f" and {len(labels) - 3} more" * (len(labels) > 3)
+    listed = ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")
     graph.log.append(line := f"{name} left {listed}: {reason}")
     graph.declined[line] = Declined(reason, [node.name for node in nodes])
 

@@ -31,7 +31,7 @@ def blame(name: str, nodes: Mapping[int, Node], offset: int) -> Callable[[Except
 
 def _note(graph: str, node: str, module: str, source: tuple[str, int] | None, is_op: bool) -> str:
     what = f"at the node {node}" if is_op else "in native code whose first check is"
-    lines = [f"In the replay of {graph}, {what}" + f" in {module}" * bool(module)]
+    lines = [f"In the replay of {graph}, {what}" + (f" in {module}" if module else "")]
     if source is not None:
         lines.append(f'  File "{source[0]}", line {source[1]}')
         lines.append(f"    {linecache.getline(*source).strip()}".rstrip())

@@ -44,13 +44,13 @@ def generate(
             lines = [f"with {', '.join(writer.bound(g) + '()' for g in guards)}:", *_indent(lines)]
     switches = any(node.op.obeys_modes and node.grad_enabled is not None for node in graph)
     source = [
-        *["journal = Journal()"] * has_journal,
+        *(["journal = Journal()"] if has_journal else []),
         *["ambient = is_grad_enabled()"] * switches,
         "try:",
         *_indent(lines),
         "except Exception as error:",
         "    annotate(error)",
-        *["    if not journal.undo():", "        raise"] * has_journal,
+        *(["    if not journal.undo():", "        raise"] if has_journal else []),
         "    raise" if failed is None else "    return failed(error)",
         *["finally:", "    set_grad_enabled(ambient)"] * switches,
     ]

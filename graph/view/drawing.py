@@ -69,7 +69,7 @@ def draw(level: Level) -> Drawing:
         middle = (y0 + y1) // 2
         bend = "" if x0 == x1 else f"V{y0}C{x0} {middle} {x1} {middle} {x1} {y1}"
         wires.append(f"M{x0} {ys[a] + shapes[a].height}{bend}V{ys[b] - 5 * has_arrow}")
-        arrows.append(f"M{x1} {ys[b]}l-3.5 -6h7z" * has_arrow)
+        arrows.append(f"M{x1} {ys[b]}l-3.5 -6h7z" if has_arrow else "")
     parts = [
         f'<path class="wire" d="{"".join(wires)}"/><path class="arrow" d="{"".join(arrows)}"/>'
     ]

@@ -78,7 +78,7 @@ def _polynomial_text(number: Polynomial, enclosed: Callable[[Any], str]) -> str:
                 return " % ".join(map(enclosed, atom.args))
     written = ""
     for monomial, coefficient in number.terms.items():
-        factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+        factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not monomial else []
         factors += map(enclosed, monomial)
         written += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
     return written.removeprefix(" + ").strip()

@@ -301,8 +301,9 @@ def _add_tensors(plan: GuardPlan, notes: Notes, used: set[Known], arguments: set
         plan.inspected.append(known)
         if (layout := notes.variables.layouts.get(id(known.value))) is not None:
             plan.layouts[known] = layout
-            for size in () if known in plan.loose else (*layout.shape, *layout.strides):
-                notes.variables.scope.pin(size)  # It is a constant of the graph.
+            if known not in plan.loose:
+                for size in (*layout.shape, *layout.strides):
+                    notes.variables.scope.pin(size)  # It is a constant of the graph.
 
 
 def _add_distinctness(plan: GuardPlan, pinned: set[Known]) -> None:

@@ -57,7 +57,8 @@ class ResultWriter:
         for variable in sorted(number.variables, key=lambda each: each.number):
             if variable not in self._numbers.names:
                 self._numbers.names[variable] = variable_name(variable)
-                self.late_variables += [variable] * (variable.stage > 0)
+                if variable.stage > 0:
+                    self.late_variables.append(variable)
         return self._numbers.name(number)
 
     def store(self, place: Place, value: Any) -> str:

@@ -57,7 +57,9 @@ class ReplaySource:
         lines: list[str] = []
         for check in self.plan.checks:
             self._expect(self._read(check), check.expected, lines, guarded)
-        for loose, pinned in self.plan.distinct if guarded else ():
+        if not guarded:
+            return lines
+        for loose, pinned in self.plan.distinct:
             ids = [f"id({self.name(each)})" for each in loose]
             if len(loose) == 2:
                 lines.append(unless(f"{self.name(loose[0])} is not {self.name(loose[1])}"))

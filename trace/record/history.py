@@ -214,7 +214,8 @@ def walk(roots: Sequence[Any], is_end: Callable[[Any], bool]) -> Iterator[Any]:
     seen = set(pending)
     while pending:
         yield (node := pending.pop())
-        for following, _ in () if is_end(node) else node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
+        if not is_end(node):
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    pending.append(following)

@@ -59,8 +59,9 @@ def hashes(notes: Notes, call: Call) -> None:
     """As `shallow`, for a function that makes a set."""
     shallow(notes, call)
     call.keeps = False
-    for value in call.args if notes.tracked.objects else ():
-        notes.hand(value)
+    if notes.tracked.objects:
+        for value in call.args:
+            notes.hand(value)
 
 
 def inspect(notes: Notes, call: Call) -> None:

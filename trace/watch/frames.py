@@ -277,8 +277,9 @@ class FrameWatcher:
         if chain[-1].parent.parent is not None:
             return None
         route = readings.route_through([activation.frame for activation in chain])
-        for activation in chain if route is not None else ():
-            activation.holds_reading = True
+        if route is not None:
+            for activation in chain:
+                activation.holds_reading = True
         return route
 
     def check_progress(self) -> None:

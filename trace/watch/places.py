@@ -230,8 +230,9 @@ def write_contents(container: Any, _: Any, items: tuple[Any, ...]) -> None:
         return
     if container and not all(a is b for a, b in zip(contents(container)[::2], items[::2])):
         base.clear(container)
-    for key in contents(container)[len(items) :: 2] if container else ():
-        base.__delitem__(container, key)
+    if container:
+        for key in contents(container)[len(items) :: 2]:
+            base.__delitem__(container, key)
     for key, value in zip(items[::2], items[1::2]):
         base.__setitem__(container, key, value)
 

@@ -39,7 +39,7 @@ def available_targets() -> dict[str, Target]:
     has = llvm.get_host_cpu_features()
     # Processors since VAES came divide quickly. LLVM would still guard each division with a branch
     # to a shorter one, which takes a tenth of the time to compile a kernel.
-    features = has.flatten() + ",-idivq-to-divl" * bool(has.get("vaes"))
+    features = has.flatten() + (",-idivq-to-divl" if has.get("vaes") else "")
     targets = {}
     if all(has.get(f"avx512{part}") for part in ("f", "vl", "dq", "bw")):
         targets["avx512"] = Target("avx512", 64, 32, triple, cpu, features)
