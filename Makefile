@@ -60,6 +60,7 @@ pytest: $(VENV)/.test browser
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/job_race.py
 
 tutorials: $(VENV)/.tutorials
 	$(BIN)/python tutorials/runner.py

@@ -9,6 +9,7 @@ from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.watch.listener import Obstacle
 
 MAX_EVENTS = 20
+MAX_LISTED = 8  # Differences between two calls, or inputs, variables or conditions of a graph.
 
 
 class TraceError(RuntimeError):
@@ -41,6 +42,11 @@ def message(name: str, obstacle: Obstacle, outcome: str = "runs eagerly") -> str
     return "\n".join([*lines, *([f"  {quoted(where)}"] if where else []), obstacle.advice])
 
 
+def some(items: list[str]) -> list[str]:
+    more = len(items) - MAX_LISTED
+    return items[:MAX_LISTED] + [f"and {more} more"] * (more > 0)
+
+
 class Story:
     """The latest things that happened to one traced function."""
 
@@ -59,7 +65,7 @@ class Story:
         caller = user_line()
         call = f" for the call at {printable(location(caller))}" if caller else ""
         count = amount(graphs, "graph")
-        listed = "".join(f"\n  {line}" for line in differences)
+        listed = "".join(f"\n  {line}" for line in some(differences))
         self.tell(f"{self.name} was traced again{call}; it now has {count}.{listed}")
 
     def give_up(self, obstacle: Obstacle, outcome: str = "runs eagerly") -> None:

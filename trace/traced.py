@@ -10,6 +10,7 @@ from eagertrace.graph.ir.printer import location, printable
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats
 from eagertrace.tracing.graph import Graph
+from eagertrace.tracing.graph_report import about_graphs
 from eagertrace.tracing.parts.caches import Whole
 from eagertrace.tracing.parts.report import about_parts
 
@@ -28,6 +29,10 @@ class Traced:
     @property
     def _latest(self) -> Entry | None:
         return self._cache.latest
+
+    @property
+    def _entries(self) -> list[Entry]:
+        return self._cache.entries
 
     @property
     def stats(self) -> Stats:
@@ -54,13 +59,12 @@ class Traced:
         printer.text(repr(self if self.graph is None else self.graph))
 
     def explain(self) -> str:
-        """Why it was traced again or ran eagerly, and what each pass did to the latest graph."""
+        """Why it was traced again or ran eagerly, and what each graph serves and is made of."""
         cache, stats = self._cache, self.stats
         code = getattr(inspect.unwrap(cache.function), "__code__", None)
         place = f" ({printable(location((code.co_filename, code.co_firstlineno)))})" if code else ""
         lines = [f"{cache.story.name}{place}: {stats.summary()}.", *cache.story.events]
-        if (entry := self._latest) is not None:
-            lines.append(_about(entry))
+        lines += about_graphs(self._entries, self._latest)
         return Text("\n".join([*lines, *about_parts(cache.parts)]))
 
 
@@ -69,12 +73,6 @@ class Text(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def _about(entry: Entry) -> str:
-    before, after = len(entry.plan.captured.nodes), len(entry.plan.graph.nodes)
-    lines = "".join(f"\n  {printable(line)}" for line in entry.plan.explain())
-    return f"The latest graph has {before} nodes as recorded and {after} optimised.{lines}"
 
 
 def tracing_of(target: Any) -> Traced | None:

@@ -53,6 +53,10 @@ class ModuleTracing(Traced):
         caches = self.last_used, self._cache, self._forward
         return next((cache.latest for cache in caches if cache and cache.latest), None)
 
+    @property
+    def _entries(self) -> list[Entry]:
+        return [*self._cache.entries, *(self._forward.entries if self._forward else ())]
+
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         method = types.MethodType(type(self.plain).forward, self.plain)
         cache = self._forward
