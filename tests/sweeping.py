@@ -7,6 +7,7 @@ from compiled import compiled_graphs
 from harness import assert_same
 
 from eagertrace import trace
+from eagertrace.tracing.traced import tracing_of
 
 
 def left_to_torch(traced):
@@ -15,6 +16,13 @@ def left_to_torch(traced):
     names = {node.op.name for node in compiled if all(v.base is None for v in node.outputs)}
     others = names - {"native", "size"}
     return others and (others, [line for line in compiled.log if "torch" in line or "not" in line])
+
+
+def stop_capturing(traced):
+    """From now on a call is replayed by a graph that there is, or else is the plain one."""
+    cache = tracing_of(traced)._cache
+    cache._may_capture = lambda *_: False
+    cache._eager = lambda args, kwargs: cache.function(*args, **kwargs)
 
 
 def sweep(function, make, sizes, *, captures=2, twin=None):

@@ -81,6 +81,10 @@ def remove_mode(mode: Any) -> bool:
     return is_on_top
 
 
+# It counts the modes and then pops as many, so none may leave in between.
+WITHOUT_MODES = inspect.unwrap(torch.utils._python_dispatch._disable_current_modes).__code__
+
+
 @contextlib.contextmanager
 def only_mode(mode: Any) -> Iterator[None]:
     """Put a mode in the place of all that this thread has, and leave any `vmap` for as long."""

@@ -55,14 +55,27 @@ def _(x: Layout, source: Layout, non_blocking: bool) -> Shape:
     return x.shape
 
 
-@shape_rule("zeros ones full empty.memory_format empty_strided rand randn")
+@shape_rule("zeros ones full empty.memory_format rand randn")
 def _(size: Sequence[Any], *options: Any) -> Shape:
     return tuple(size)
 
 
-@shape_rule("new_zeros new_ones new_full new_empty new_empty_strided randint")
+@shape_rule("new_zeros new_ones new_full new_empty randint")
 def _(first: Any, size: Sequence[Any], *options: Any) -> Shape:
     return tuple(size)
+
+
+@shape_rule("empty_strided")
+def _strided(size: Sequence[Any], stride: Sequence[Any], *options: Any) -> Shape:
+    """A fresh tensor is taken to have no gaps."""
+    span = 1
+    for dim in sorted(range(len(size)), key=lambda dim: hint(stride[dim])):
+        require(size[dim] == 1 or stride[dim] == span)
+        span *= size[dim]
+    return tuple(size)
+
+
+shape_rule("new_empty_strided")(lambda x, *options: _strided(*options))
 
 
 @shape_rule("scalar_tensor _local_scalar_dense")

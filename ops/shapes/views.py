@@ -52,8 +52,13 @@ def _(x: Layout, size: Sequence[Any], stride: Sequence[Any]) -> View:
 
 @shape_rule("as_strided")
 def _(x: Layout, size: Sequence[Any], stride: Sequence[Any], storage_offset: Any) -> View:
-    require(storage_offset is None)
+    require(storage_offset is None, *(step >= 0 for step in stride))
+    require(_last_offset(size, stride) <= _last_offset(x.shape, x.strides))
     return View(size, stride)
+
+
+def _last_offset(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    return sum((size - 1) * stride for size, stride in zip(shape, strides))
 
 
 @shape_rule("permute")

@@ -122,6 +122,7 @@ def test_a_scheduler_is_no_obstacle():
         (lambda x: torch.from_numpy(np.ones(3)).add_(x).sum(), "shares memory"),
         (new_class, "defines the class Local"),
         (lambda x: x * new_class(x).gain, "defines the class Local"),
+        (lambda x: str(x) + str(x), "makes text of a tensor"),
         (lambda x: torch.vmap(torch.sin)(x), "torch.func"),
         (lambda x: torch.func.grad(torch.sum)(x), "torch.func"),
         (lambda x: checkpoint(torch.sin, x, use_reentrant=False), "activation checkpointing"),

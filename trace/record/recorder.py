@@ -312,11 +312,12 @@ class Recorder(torch_ops.DispatchMode):
         return lambda result: self.attempt(self._call_ends, running, outer, start, result)
 
     def _call_ends(self, call: TorchCall, outer: TorchCall | None, start: int, result: Any) -> None:
-        torch_ops.remove_mode(self)
+        was_on = torch_ops.remove_mode(self)
         try:
             is_followed = self.follower.end(call, outer, result)
         finally:
-            torch_ops.push_mode(self)
+            if was_on:
+                torch_ops.push_mode(self)
         if not is_followed:
             nodes = self.tape.nodes[start:]
             if compound := whole_call(self.follower.types, call, nodes, result):

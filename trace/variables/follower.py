@@ -26,9 +26,9 @@ from eagertrace.tracing.variables.events import Event, Unfollowed
 from eagertrace.tracing.variables.shadow import Shadow
 from eagertrace.tracing.variables.typing import VaryingTypes
 from eagertrace.tracing.watch.listener import RAISED
+from eagertrace.tracing.watch.objects import COLLECTION, DICT, contents, kind_of
 from eagertrace.tracing.watch.variables import Variables
 
-_CONTAINERS = (tuple, list, torch.Size)
 SIZES: dict[str, Callable[..., Any]] = {
     "shape": lambda shape: shape,
     "size": lambda shape, dim=None: shape if dim is None else shape[dim],
@@ -49,6 +49,7 @@ class TorchCall:
     numbers: list[Expr] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     backward: Backward | None = None
+    has_other_containers: bool = False  # Than lists and tuples. Stand-ins cannot be put in those.
     is_lost: bool = False  # Python has run inside it, and has seen tensors before they were typed.
 
 
@@ -89,8 +90,12 @@ class Follower:
             value = self.tape.value(item)
             call.gradients[value] = item.requires_grad
             return value
-        if type(item) in _CONTAINERS:
-            return (list if type(item) is list else tuple)(self._abstract(x, call) for x in item)
+        if isinstance(item, list | tuple):
+            cls = list if isinstance(item, list) else tuple
+            return cls(self._abstract(each, call) for each in contents(item))
+        if kind_of(type(item)) in (COLLECTION, DICT):
+            self._abstract(contents(item), call)
+            call.has_other_containers = True
         if type(item) is slice:
             return slice(*self._abstract((item.start, item.stop, item.step), call))
         number = self.variables.tracked.decisive(item)
@@ -162,7 +167,8 @@ class Follower:
             results = [self.tape.value(tensor) for tensor in tensors_in(result)]
             nodes = [event.node for event in call.events if event.node is not None]
             self.on_finish(FinishedCall(call.function, call.args, call.kwargs, results, nodes))
-        if call.is_lost or result is RAISED or any(event.op.foreign for event in call.events):
+        is_foreign = any(event.op.foreign for event in call.events)
+        if call.is_lost or call.has_other_containers or result is RAISED or is_foreign:
             self.lose(call)
             return True
         if not self._depends(call):

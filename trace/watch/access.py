@@ -206,6 +206,8 @@ def write_attribute_directly(notes: Notes, owner: Any, name: str, value: Any = A
 
 def write_field(notes: Notes, owner: Any, descriptor: Any, value: Any) -> None:
     known = notes.outside.get(id(owner))
+    if type(descriptor) is types.GetSetDescriptorType:  # Its setter may compute.
+        notes.tracked.pin((owner, value))
     if descriptor.__objclass__ is torch_catalog.TensorBase:
         notes.listener.tensor_attribute(
             owner, descriptor.__name__, store=True, value=None if value is ABSENT else value

@@ -48,6 +48,10 @@ def blind(notes: Notes, call: Call) -> None:
     """The function keeps its arguments, or looks only at their classes."""
 
 
+def by_value(notes: Notes, call: Call) -> None:
+    """As `blind`, but it may look at numbers and strings, or keep them where C code will."""
+
+
 def shallow(notes: Notes, call: Call) -> None:
     """The function goes through its arguments' items, but not into them."""
     call.consumes = call.keeps = True

@@ -9,6 +9,7 @@ import builtins
 import collections
 import contextvars
 import functools
+import itertools
 import operator
 import os
 import re
@@ -33,8 +34,8 @@ from eagertrace.tracing.watch import (
     output,
     readings,
 )
-from eagertrace.tracing.watch.builtin_rules import Rule, blind, impure, inspect, shallow
-from eagertrace.tracing.watch.listener import Call
+from eagertrace.tracing.watch.builtin_rules import Rule, blind, by_value, impure, inspect, shallow
+from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.objects import (
     ABSENT,
@@ -115,11 +116,16 @@ def _track_length(notes: Notes, call: Call) -> None:
     length = length_of(notes, variables.unclaimed.pop()) if variables.unclaimed else None
     if length is not None or variables.is_active:
         call.keeps = True
-        call.then(
-            lambda result: notes.tracked.replace_result(
-                result, notes.tracked.find(call.returned) if length is None else length
-            )
-        )
+        call.then(functools.partial(_give_length, notes, call, length))
+
+
+def _give_length(notes: Notes, call: Call, length: Any, result: Any) -> None:
+    if length is None and (result is RAISED or type(call.returned) is not int):
+        return notes.tracked.pin(call.returned)
+    length = notes.tracked.find(call.returned) if length is None else length
+    if length >= 0:  # That becomes a condition, since `len` raises otherwise.
+        notes.tracked.replace_result(result, length)
+    return None
 
 
 def judge_unseen(notes: Notes, call: Call, iterable: Any) -> Call:
@@ -222,7 +228,7 @@ def _method_rule(owner: type, name: str) -> Rule:
         return deep
     if _is_numpy(owner):
         return deep
-    return blind if torch_catalog.is_harmless(owner) else impure
+    return by_value if torch_catalog.is_harmless(owner) else impure
 
 
 def _constructor_rule(notes: Notes, cls: type) -> Rule | None:
@@ -252,7 +258,7 @@ def _native_constructor_rule(base: type) -> Rule:
         return _CONSTRUCTORS[base]
     if base in PLAIN_CLASSES or base.__module__ == "itertools" or _is_numpy(base):
         return deep if base is not np.datetime64 else impure
-    return blind if torch_catalog.is_harmless(base) else impure
+    return by_value if torch_catalog.is_harmless(base) else impure
 
 
 def deep(notes: Notes, call: Call) -> None:
@@ -261,6 +267,18 @@ def deep(notes: Notes, call: Call) -> None:
     for value in (*call.args, *call.kwargs.values()):
         if type(value) not in PLAIN_CLASSES and callable(value):
             _check_callback(notes, value)
+    notes.tracked.has_hidden_work |= _hides_work(call)
+
+
+def _hides_work(call: Call) -> bool:
+    """Whether it makes an iterator that will look at what Python code returns to it."""
+    function, args = call.function, call.args
+    if function is not iter and not (isinstance(function, type) and hasattr(function, "__next__")):
+        return False
+    if function is itertools.chain or (function is map and args and is_followed(args[0])):
+        return False
+    sources = args[function is map :]
+    return not all(type(each) in PLAIN_CLASSES or type(each) in (list, tuple) for each in sources)
 
 
 def _check_callback(notes: Notes, function: Any) -> None:
@@ -419,8 +437,8 @@ _CALLABLE_OBJECTS: dict[type, Rule] = {
 _CONSTRUCTORS: dict[type, Rule] = {
     **dict.fromkeys((object, super, slice, functools.partial, property, types.MethodType), blind),
     **dict.fromkeys((staticmethod, classmethod, types.GenericAlias), blind),
-    **dict.fromkeys((operator.itemgetter, operator.attrgetter, types.MappingProxyType), blind),
-    **dict.fromkeys((threading.local, contextvars.Context), blind),
+    **dict.fromkeys((operator.itemgetter, operator.attrgetter), by_value),
+    **dict.fromkeys((threading.local, contextvars.Context, types.MappingProxyType), blind),
     **dict.fromkeys((list, tuple, collections.deque, torch.Size), shallow),
     **dict.fromkeys((set, frozenset), builtin_rules.hashes),
     **dict.fromkeys((zip, enumerate, reversed), shallow),
@@ -434,6 +452,7 @@ _CONSTRUCTORS: dict[type, Rule] = {
 # C code may call functions with these rules, once all that it could pass to them is guarded.
 _CALLBACK_RULES: set[Rule] = {
     blind,
+    by_value,
     shallow,
     deep,
     inspect,
@@ -521,8 +540,8 @@ def _function_rules() -> dict[int, Rule]:
     }
     known: dict[Any, Rule] = {
         **{getattr(builtins, name): rule for name, rule in named.items()},
-        **dict.fromkeys(cpython_private.HARMLESS_FUNCTIONS, blind),
-        **dict.fromkeys((contextvars.copy_context, sys.intern, sys.audit), blind),
+        **dict.fromkeys(cpython_private.HARMLESS_FUNCTIONS, by_value),
+        **dict.fromkeys((contextvars.copy_context, sys.intern, sys.audit), by_value),
         **dict.fromkeys((sys.exc_info, sys.exception), builtin_rules.handled_exception),
         **dict.fromkeys(
             (abc.get_cache_token, sys.is_finalizing, os.getpid), builtin_rules.ask_again

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops.private import cpython_private, torch_catalog
+from eagertrace.ops.private import cpython_private, torch_catalog, torch_ops
 from eagertrace.ops.private.cpython_private import (
     FUNCTION_OFFSET,
     LOCALS_OFFSET,
@@ -34,6 +34,10 @@ _OBSTACLES = {
     ),
     id(cpython_private.SHOW_WARNING_CODE): Obstacle(
         "C code issues a warning in it", "A replay would not. Remove the cause.", may_settle=True
+    ),
+    id(torch_ops.WITHOUT_MODES): Obstacle(
+        "it makes text of a tensor, or otherwise hides ops from torch's modes",
+        "A replay could not repeat that. Format its `item()` or `tolist()`.",
     ),
     id(torch.random.manual_seed.__code__): Obstacle(
         "it seeds torch's random generator", "A replay would not. Seed it outside the function."
@@ -130,12 +134,12 @@ class Activation:
     def _hand_over(self, result: Any, call: Call | None) -> None:
         """C code may be waiting for the frame's result."""
         notes = self.watcher.notes
-        if call is not None and call.keeps:
-            call.returned = result if call.after is not None else None
+        if call is not None and call.function is len and call.keeps:
+            call.returned = result
         elif self.frame.f_code.co_name in _CONVERSIONS:
             notes.tracked.pin(result)
         if call is not None and call.consumes:
-            notes.hand(result, pins=not call.keeps)
+            notes.hand(result, pins=not call.keeps or notes.tracked.has_hidden_work)
 
     def raised(self, error: BaseException) -> None:
         self.watcher.notice(error)

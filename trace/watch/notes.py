@@ -248,8 +248,9 @@ class Notes:
 
     def forget_objects(self) -> None:
         """Let go of the call's objects now. The notes are in cycles, which could wait long."""
-        for held in (self.outside, self.places, self.written, self.readings, self.tracked.objects):
+        for held in (self.outside, self.places, self.written, self.readings):
             held.clear()
+        self.tracked.forget()
         self.deferred.effects.clear()
 
     def whole(self, known: Known) -> None:

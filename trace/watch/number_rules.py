@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ _RESULTS = (tuple, list, np.ndarray, torch.Size)
 # NumPy's functions and methods that write to an argument.
 _WRITERS = {"sort", "partition", "fill", "put", "resize", "setfield", "setflags", "byteswap", "at"}
 _WRITERS |= {"copyto", "place", "putmask", "put_along_axis", "fill_diagonal", "__setitem__"}
+# And those of the standard library's modules that count as pure.
+_CHANGING = {operator.iadd, operator.iconcat, operator.imul, operator.ior, operator.delitem}
+_CHANGING |= {bisect.insort_left, bisect.insort_right}
 
 
 def with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> Any:
@@ -38,8 +42,10 @@ def joined(*texts: str) -> str:
     return "".join(texts)
 
 
-def formatted(value: Any, convert: Any, specification: str) -> str:
-    return format(value if convert is None else convert(value), specification)
+def formatted(value: Any, conversion: int, specification: str) -> str:
+    """A field of an f-string. The conversion is numbered as in CPython's instructions."""
+    converted = (str, repr, ascii)[conversion - 1](value) if conversion else value
+    return format(converted, specification)
 
 
 def numbers_in(container: Any, appended: tuple[Any, ...]) -> Any:
@@ -105,6 +111,8 @@ def compute(
 def _may_write(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if type(function) is np.ufunc and len(args) > function.nin:
         return True
+    if function in _CHANGING or getattr(function, "__module__", "") in ("_heapq", "_collections"):
+        return True
     owner, name = getattr(function, "__objclass__", None), getattr(function, "__name__", "")
     if owner in (list, collections.deque, dict, set) and name not in ("index", "count"):
         return True
@@ -124,8 +132,8 @@ def _track_result(
     for value, each in zip(values, operands[-len(values) :]):
         if type(value) is np.ndarray and not np.array_equal(value, hint(each), equal_nan=True):
             raise Refused(f"{title(function)} writes to an array that varies", "Make a new one.")
-    if type(result) is np.ndarray and any(result is value for value in values):
-        return None if tracked.holds(result) else notes.hand(*values)
+    if _shares_what_may_change(notes, result, values):
+        return notes.hand(*values)
     if type(result) in (bool, np.bool_):  # There is but one True, so it has to be a condition.
         notes.decide(*values)
     if function in _OF_INTEGERS and len(values) == 1 and _are_integers(values[0]):
@@ -138,6 +146,28 @@ def _track_result(
         tracked.typed(number)
     tracked.replace_result(result, number)
     return None
+
+
+def _shares_what_may_change(notes: Notes, result: Any, values: Sequence[Any]) -> bool:
+    """A replay works on copies of the call's own lists and arrays, which later writes miss."""
+    given = list(_mutable_parts(values))
+    for part in _mutable_parts([result]):
+        for other in given:
+            if type(part) is type(other) is np.ndarray and not notes.tracked.holds(other):
+                is_own = id(other) not in notes.outside
+                if part is other or (is_own and np.may_share_memory(part, other)):
+                    return True
+            elif part is other and type(part) is list:
+                return True
+    return False
+
+
+def _mutable_parts(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        if type(value) in (list, np.ndarray):
+            yield value
+        if type(value) in (list, tuple) and not PLAIN_CLASSES.issuperset(map(type, value)):
+            yield from _mutable_parts(value)
 
 
 def _is_data(value: Any) -> bool:

@@ -44,7 +44,6 @@ BINARY = [
 ]
 COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _MIRRORED = {"lt": "gt", "le": "ge", "eq": "eq", "ne": "ne", "gt": "lt", "ge": "le"}
-_CONVERSIONS = (None, str, repr, ascii)
 _HOLDERS = (DICT, COLLECTION, FROZEN)
 
 # The answer of a step whose instruction goes through what Python code returns to it.
@@ -138,13 +137,14 @@ def compare(notes: Notes, frame: Frame, top: int, name: str) -> Call | None:
 
 
 def identity(notes: Notes, frame: Frame, top: int, _: Any) -> None:
-    """`is` must see the one object that CPython has for each small integer."""
-    objects = notes.tracked.objects
-    if objects and type(OBJECTS[top - 2]) is type(OBJECTS[top - 1]) is int:
-        for word in (top - 2, top - 1) if OBJECTS[top - 2] is not OBJECTS[top - 1] else ():
-            if id(OBJECTS[word]) in objects:
-                notes.tracked.pin(OBJECTS[word])
-                cpython_private.replace_operand(word, OBJECTS[word] + 0)
+    """`is` must see the objects that tracked numbers have taken the place of."""
+    tracked, left, right = notes.tracked, OBJECTS[top - 2], OBJECTS[top - 1]
+    if left is right or type(left) is not type(right) or type(left) not in PLAIN_CLASSES:
+        return
+    for word, value in ((top - 2, left), (top - 1, right)):
+        tracked.pin(value if id(value) in tracked.objects else None)
+        if tracked.original(value) is not value:
+            cpython_private.replace_operand(word, tracked.original(value))
 
 
 def truth(notes: Notes, frame: Frame, top: int, _: Any) -> None:
@@ -157,7 +157,7 @@ def truth(notes: Notes, frame: Frame, top: int, _: Any) -> None:
             bool(calls.length_of(notes, notes.variables.unclaimed.pop()))
 
 
-def _format(notes: Notes, value: Any, convert: Any, specification: str) -> Call | None:
+def _format(notes: Notes, value: Any, convert: int, specification: str) -> Call | None:
     tracked = notes.tracked
     is_tracked = tracked.holds(value) or tracked.holds(specification)
     call = (
@@ -175,7 +175,7 @@ def format_by_flags(notes: Notes, frame: Frame, top: int, flags: int) -> Call | 
     value, specification = (
         (OBJECTS[top - 2], OBJECTS[top - 1]) if flags & 4 else (OBJECTS[top - 1], "")
     )
-    return _format(notes, value, _CONVERSIONS[flags & 3], specification)
+    return _format(notes, value, flags & 3, specification)
 
 
 def format_value(notes: Notes, frame: Frame, top: int, has_specification: bool) -> Call | None:

@@ -17,10 +17,11 @@ from eagertrace.ops.private import cpython_private
 from eagertrace.ops.variables.expressions import Expr, Variable
 from eagertrace.ops.variables.predicates import has_type
 from eagertrace.ops.variables.scope import Scope
-from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused, contents
 
 MAX_ITEMS = 1024  # Of a list of numbers that is followed. A replay checks each.
 UNKNOWN: Any = object()  # Stands for a value that no expression can give.
+_SHARED_INTEGERS = range(-5, 257)  # CPython has one object for each.
 _SEQUENCES = (tuple, list, torch.Size)
 
 
@@ -53,6 +54,9 @@ class Tracked:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.objects: dict[int, tuple[Any, Expr]] = {}  # By id. Being here keeps each alive.
+        self.originals: dict[int, Any] = {}  # What each took the place of.
+        # An iterator has been made whose C code works on what Python code hands to it.
+        self.has_hidden_work = False
         # Pinned at their first use other than arithmetic, since they have not been seen to change.
         self.reluctant: set[Variable] = set()
         self.replacement: Any = UNKNOWN  # For the result of the instruction that has just run.
@@ -84,7 +88,17 @@ class Tracked:
             self._pin(number)
             return value
         self.objects[id(twin)] = twin, number
+        self.originals[id(twin)] = self.original(value)
         return twin
+
+    def original(self, value: Any) -> Any:
+        """The object that an untraced call would have here."""
+        value = self.originals.get(id(value), value)
+        return value + 0 if type(value) is int and value in _SHARED_INTEGERS else value
+
+    def forget(self) -> None:
+        self.objects.clear()
+        self.originals.clear()
 
     def typed(self, number: Any) -> Any:
         """Have each replay compute an expression, in case it raises, and check its type."""
@@ -121,8 +135,8 @@ class Tracked:
         """Something that is not understood looks at a value, or at those in a tuple or slice."""
         if id(value) in self.objects:
             self._pin(self.decisive(value))
-        elif self.objects and type(value) in (tuple, torch.Size, slice, frozenset):
-            for part in _parts(value):
+        elif self.objects and issubclass(type(value), (tuple, slice, frozenset)):
+            for part in contents(value):
                 self.pin(part)
 
     def _pin(self, number: Any) -> None:
@@ -143,8 +157,8 @@ def _twin(value: Any) -> Any:
     cls = type(value)
     if cls is int:
         return cpython_private.unshared_int(value)
-    if cls is float:
-        return value * 1.0
+    if cls is float:  # Containers tell one NaN from another by its address.
+        return value * 1.0 if value == value else UNKNOWN
     if cls is str and value:
         return "".join([value, ""])
     return value.copy() if cls in PLAIN_CLASSES and issubclass(cls, np.number) else UNKNOWN

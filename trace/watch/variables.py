@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -114,6 +115,7 @@ class Variables:
             elif strides[dim] > 1 and (group := groups[len(shape) + dim]):
                 steps[dim] = self._size((group, strides[dim]), f"{name}.stride({dim})", "")
             runs.append(steps[dim] * sizes[dim])
+        _hold_order(sizes, steps)
         is_fixed = not any(isinstance(each, Expr) for each in (*sizes, *steps))
         return None if is_fixed else TensorLayout(tuple(sizes), tuple(steps))
 
@@ -123,6 +125,14 @@ class Variables:
             self._sizes[key] = self.scope.variable(key[1], origin, name)
             self.scope.require_size(self._sizes[key])
         return self._sizes[key]
+
+
+def _hold_order(sizes: list[Any], strides: list[Any]) -> None:
+    """Results lay their dimensions out in this order, and a write needs them not to overlap."""
+    dims = [dim for dim, size in enumerate(sizes) if hint(size) > 1 and hint(strides[dim])]
+    for inner, outer in itertools.pairwise(sorted(dims, key=lambda dim: hint(strides[dim]))):
+        if strides[outer] <= strides[inner] * (sizes[inner] - 1):  # Each answer is a condition.
+            bool(strides[outer] == strides[inner] or strides[outer] > strides[inner])
 
 
 class _Name:
