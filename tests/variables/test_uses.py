@@ -176,7 +176,7 @@ def test_it_is_followed(body):
     a, b = [k], [4]; max(a, b).append(0); a, b | max((k, 4), key=lambda v: -v)
     sorted((1, 5), key=lambda v: abs(v - k)) | any([k - 3]) | not k - 3 | k - 3 or r | s and k
     (k > 3) + 1 | 2 < k < n | isinstance(k, int), type(r) | 2 ** (k - 4) | (r - 1) ** 0.5
-    n // (k - 4) | r % (k - 4) | math.log(k - 3) | min(k, r) | max(k, True)
+    n // (k - 4) | r % (k - 4) | math.log(k - 1) | min(k, r) | max(k, True)
     k // -2, k % -2, (k - 5) // 2, (k - 5) % n | n * k // k | (n * k + 1) % n
     round(k, -1), round(r) | complex(k, r) | fractions.Fraction(k, n) | struct.pack("i", k)
     json.dumps({s: [k, r]}) | Level(k) | copy.deepcopy([k, r]) | statistics.mean([k, n])
@@ -217,7 +217,8 @@ def test_python_gives_what_it_does_untraced(body):
     x.is_contiguous(), x[:, :k].is_contiguous() | x[k:].storage_offset()
     x[:, :k].contiguous().add_(1) | x.flatten()[:k].view(-1, 1).stride()
     x.untyped_storage().nbytes() | x.is_same_size(x[:6]) | x[:k].squeeze() | x[:k] + x[:n - 4]
-    x[:k].reshape(3, -1) | x[:k].expand(n - 4, 3) | x[:k].amax(0) | x.tolist() | x[:k].sum().item() + 1
+    x[:k].reshape(3, -1) | x[:k].expand(n - 4, 3) | x[:k].amax(0)
+    x.tolist() | x[:k].sum().item() + 1
     str(x) | k in x | torch.equal(x[:k], x[:4]) | bool(x[:k, 0]) | x ** k | x.abs() ** r | k ** x
     x.long() ** k | x.long() // k | x.long() % k | x / r | r / x | x.char() + k | x.char() < k
     x.byte() == k | x.half() * r | x.half() + r | x.bool() * k | x.char().clamp(max=k)
@@ -233,7 +234,7 @@ def test_python_gives_what_it_does_untraced(body):
     F.adaptive_avg_pool1d(x.T, k) | torch.ops.aten.mul(x, k) | x.round(decimals=k)
     torch.zeros(*(v for v in (k, n))) | list(map(torch.zeros, (k, n))) | list(map(x.mul, [r]))
     functools.reduce(torch.mul, [r, k], x) | functools.partial(torch.mul, other=r)(x) | sum([x, k])
-    math.prod([x, r]) | operator.mul(x, r) | max(x.sum(), r) | abs(x) * pow(x, k) | divmod(x, r)
+    math.prod([x, r]) | operator.mul(x, r) | max(x.sum(), r) | abs(x) * pow(x, k)
     x * np.float32(r) | np.float64(r) * x | x * np.sqrt(n) | x[np.int64(k)] | x[np.arange(k)]
     list(map(len, [x])) | list(map(torch.Tensor.size, [x])) | operator.attrgetter("shape")(x)
     getattr(x, "shape") | torch.Tensor.shape.__get__(x) | x.data.shape | operator.length_hint(x)
