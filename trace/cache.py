@@ -38,7 +38,7 @@ MAX_VARIANTS = (
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
 MAX_WAIT = 50_000  # Calls between two attempts after giving up.
 HOPELESS_CALLS = 32  # After so many eager calls in a row, most calls skip even the lookup.
-MAX_SKIP = 15
+MAX_SKIP = 31
 
 _disabled: list[None] = []
 
@@ -109,6 +109,8 @@ class GraphCache:
         self._budget = Budget(self.stats)
         self._has_told_of_changes = False
         self._skip = 0  # Calls to run eagerly without a look.
+        self._last_attempts: Attempts | None = None
+        self._rest = 0  # Calls to run as if it were not traced.
 
     def sibling(self, function: Callable[..., Any]) -> GraphCache:
         """A cache for another way into the same code, with the same counters, story and budget."""
@@ -120,7 +122,7 @@ class GraphCache:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_dynamo_compiling() or FX[IS_FX_TRACING] or self._must_run_plainly():
             return self.function(*args, **kwargs)
-        if self._skip:
+        if self._skip > 0:  # Threads may count it down past 0.
             self._skip -= 1
             return self._eager(args, kwargs)
         tried = self._hot
@@ -135,11 +137,13 @@ class GraphCache:
 
     @ignored
     def _must_run_plainly(self) -> bool:
-        if not _disabled and not is_transformed():
+        if self._rest > 0:
+            self._rest -= 1
+        elif not _disabled and not is_transformed():
             return False
-        if active_recorder() is not None:
+        elif active_recorder() is not None:
             return True  # Its ops become part of the outer function's graph.
-        if not _disabled:
+        elif not _disabled:
             self.story.give_up(_TRANSFORMED)
         self.stats.eager_calls += 1
         return True
@@ -160,8 +164,11 @@ class GraphCache:
         self._budget.note_miss()
         if self._may_capture(bucket, numbers, args, kwargs):
             return self._capture(bucket, numbers, args, kwargs)
-        self._skip = min(self._budget.streak // HOPELESS_CALLS, MAX_SKIP)
+        self._pause(self._calls_to_skip())
         return self._eager(args, kwargs)
+
+    def _calls_to_skip(self) -> int:
+        return min(max(self._budget.streak - HOPELESS_CALLS, 0) // 4, MAX_SKIP)
 
     def _hit(self, bucket: Bucket, entry: Entry) -> None:
         self.stats.replays += 1
@@ -186,6 +193,9 @@ class GraphCache:
         self.stats.eager_calls += 1
         return self.function(*args, **kwargs)
 
+    def _pause(self, calls: int) -> None:
+        self._rest = calls
+
     def _record(self, recorder: Recorder) -> Any:
         return recorder.run()
 
@@ -196,7 +206,9 @@ class GraphCache:
         self, bucket: Bucket, numbers: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
         attempts = bucket.attempts(numbers)
-        attempts.calls += 1
+        # The calls that were skipped between two of one kind are taken to have been of that kind.
+        attempts.calls += 1 + self._calls_to_skip() * (attempts is self._last_attempts)
+        self._last_attempts = attempts
         for each in () if self.story.strict else (bucket.obstacles, attempts):
             if each.wait:
                 each.wait -= 1

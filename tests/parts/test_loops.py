@@ -235,7 +235,7 @@ def test_a_loop_without_tensor_work_is_switched_off_again():
         for n in range(20):
             count += n
         for _ in range(3):
-            x = (x / count).sin() + 1
+            x = (x / count).sin().tanh() * 2 + 1
         return x
 
     traced = et.trace(mixed)

@@ -25,11 +25,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
 
 
 def mlp():
-    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Tanh())
 
 
 def smooth(x, gain=2.0):
-    return (x * gain).sin() + x
+    return (x * gain).sin().tanh() / 2 + x
 
 
 class Block(nn.Module):
@@ -82,6 +82,20 @@ def test_modules_and_functions_replay_around_an_obstacle():
     assert "Its parts were replayed 14 times:" in story
     assert f"smooth (test_parts.py:{smooth.__code__.co_firstlineno}): 1 captured, 8 rep" in story
     assert "Sequential.forward" in story
+
+
+def test_an_obstacle_inside_inference_mode_leaves_torch_as_it_was():
+    def call(x):
+        with torch.inference_mode():
+            hidden = x + 1
+            time.perf_counter()
+            hidden = smooth(smooth(hidden))
+        return x * hidden.clone()
+
+    traced = trace(call)
+    for x in torch.randn(6, 3):
+        assert_same(traced(x), call(x))
+    assert traced.stats.part_replays
 
 
 def test_strict_still_demands_the_whole():
@@ -269,17 +283,17 @@ def test_every_kind_of_parameter_reaches_a_part():
 
 def test_a_part_follows_new_code_and_new_defaults():
     def part(x, gain=2.0):
-        return (x * gain).sin() + x
+        return (x * gain).sin().tanh() / 2 + x
 
     traced, x = trace(timed(part)), torch.randn(3)
     for _ in range(4):
         traced(x)
     part.__defaults__ = (5.0,)
     assert_same(traced(x), smooth(x, 5.0))
-    part.__code__ = (lambda x, gain: (x - gain).cos() * x).__code__
+    part.__code__ = (lambda x, gain: (x - gain).cos().exp() * x / 2).__code__
     replays = traced.stats.part_replays
     for _ in range(20):
-        assert_same(traced(x), (x - 5).cos() * x)
+        assert_same(traced(x), (x - 5).cos().exp() * x / 2)
     assert traced.stats.part_replays > replays
 
 

@@ -93,6 +93,7 @@ class Binding:
         """
         source, numbers = self._source, NumberWriter(self._source)
         lines = [*source.loads(guarded=True), *self._tensor_guards(), *numbers.sizes()]
+        lines.append("pinned_places.calls += 1")
         lines.append(unless("pinned_places.fast() or pinned_places.slow()"))  # It may fill a cache.
         keep, restore = numbers.generators()
         arithmetic, computed = numbers.inputs(self.computed)

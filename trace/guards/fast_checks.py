@@ -156,6 +156,7 @@ class PinnedPlaces:
 
     def __init__(self, pinned_places: list[Place]) -> None:
         self.fast: Callable[[], bool] = _never
+        self.calls = 0  # Since the slow test last ran.
         self.lock = system.new_lock()
         self.behind: dict[int, list[Place]] = collections.defaultdict(list)
         self.classes: dict[int, type] = {}
@@ -184,13 +185,16 @@ class PinnedPlaces:
             if not all(map(holds, self.each_time)):
                 return False
             changed = [word for word in self.behind if WORDS[word] != self.verified.get(word)]
-            if not all(self._verify(word, len(changed)) for word in changed):
+            # A few words that keep changing are such as the globals of a script with a loop.
+            # Many change at each step where a model is switched between training and evaluation.
+            is_frequent, self.calls = min(len(changed), self.calls) <= _FEW, 0
+            if not all(self._verify(word, is_frequent) for word in changed):
                 return False
             if changed or self.fast is _never:
                 self._learn()
             return True
 
-    def _verify(self, word: int, changed: int) -> bool:
+    def _verify(self, word: int, is_frequent: bool) -> bool:
         has_version = word not in self.classes or cpython_private.class_word(self.classes[word])
         content = WORDS[word]  # Read first, in case another thread writes.
         behind = self.behind[word]
@@ -199,8 +203,7 @@ class PinnedPlaces:
             return False
         self.fast = _never  # What the old stamp's words point to is about to be let go.
         self.kept[word], self.verified[word] = values, content
-        # A few words that keep changing are such as the globals of a script with a loop.
-        self.changes[word] += changed <= _FEW
+        self.changes[word] += is_frequent
         if not has_version or self.changes[word] > 2:
             self.each_time += behind
             del self.behind[word]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch import nn
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.ops.registry import VIEW
+from eagertrace.ops.variables.expressions import hint
 from eagertrace.tracing.cache import Bucket, GraphCache
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.parts.registry import LONG_LIFE, LOSSES, Callee, Parts
@@ -22,6 +24,9 @@ from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.objects import is_model
 
+MIN_WORK = 5  # Ops. With fewer, a replay saves less than it costs to reach it.
+MIN_AUTOGRAD_WORK = 10
+SMALL_TENSOR = 1024  # Elements.
 FRUITLESS_CALLS = 16  # So many more eager calls than replays, and a part is left to Python.
 
 
@@ -44,6 +49,9 @@ class _WithParts(GraphCache):
             return self.function(*args, **kwargs)
         finally:
             call.end()
+
+    def _pause(self, calls: int) -> None:
+        self._skip, self._rest = (calls, 0) if self.parts.diverted else (0, calls)
 
     def _is_survey_due(self) -> bool:
         """They come ever more seldom, to find what only some calls run."""
@@ -158,11 +166,16 @@ class Part(_WithParts):
 
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
         super()._keep(bucket, entry, differences)
-        if not self.stats.replays and _work_in(entry.plan.captured) < MIN_OPS:
+        if not self.stats.replays and _is_too_small(entry.plan.captured):
             self.leave()
 
 
-def _work_in(graph: Graph) -> int:
-    """How many tensors it computes."""
+def _is_too_small(graph: Graph) -> bool:
+    """Work is counted in small ops. The Python around a module's `forward` takes as long as two."""
     nodes = [node for node in graph if node.op.kind is not VIEW and not node.op.on_sizes]
-    return sum(max(len(node.written), bool(node.outputs)) for node in nodes)
+    results = [value for node in nodes for value in (*node.outputs[:1], *node.written)]
+    elements = sum(math.prod(map(hint, value.shape or ())) for value in results)
+    modules = sum(len(calls.results) for calls in graph.modules.values())
+    work = len(results) + sum(len(x.written) for x in nodes) + 2 * modules + elements / SMALL_TENSOR
+    needs_autograd = any(value.requires_grad for value in graph.outputs)
+    return len(results) < MIN_OPS or work < (MIN_AUTOGRAD_WORK if needs_autograd else MIN_WORK)

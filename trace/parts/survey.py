@@ -19,7 +19,7 @@ from eagertrace.tracing.parts.diversions import can_divert
 from eagertrace.tracing.sources import Line, is_library, own_code
 from eagertrace.tracing.watch.objects import is_model
 
-MIN_OPS = 3  # With fewer, a replay saves no more than its guards cost.
+MIN_OPS = 3  # A function with fewer is not worth a capture.
 LOOP_CALLS = 16  # A function that is called so often is reported before its caller has returned.
 QUIET_CALLS = 20_000  # The survey ends after so many calls of code that it has seen before.
 _SIZES = {"size", "dim", "numel", "stride"}

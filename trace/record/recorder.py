@@ -50,6 +50,7 @@ aten = torch.ops.aten
 IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *second_formulas.HOOKS}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
+_INFERENCE_BLOCK = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
 _GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
 # What a graph that is run inside the call does to be able to undo itself. So will the new graph.
 _JOURNAL_CALLS = [f.__code__ for f in (Journal.keep, Journal.keep_stream, Journal.note_draw)]
@@ -100,6 +101,7 @@ class Recorder(torch_ops.DispatchMode):
         self.intercepts: Mapping[CodeType, Callable[[FrameType], After | None]] = {
             torch_catalog.MODULE_CALL: self._module_starts,
             torch_ops.LIBRARY_OP_CALL: self._library_op_starts,
+            **dict.fromkeys(_INFERENCE_BLOCK, self._block_switches),
             **dict.fromkeys(_GRAPH_CALLS, lambda _: self.watch.may_fill_cache()),
             **dict.fromkeys(optimizers.step_codes(), self._step_starts),
             **dict.fromkeys(optimizers.group_codes(), self._group_starts),
@@ -146,8 +148,7 @@ class Recorder(torch_ops.DispatchMode):
         """Parts of torch go another way under any mode, so a refused call goes on without this."""
         if self._running or torch_autograd.backward_number() != self._backward:
             return False  # Torch would put the mode back.
-        torch_ops.remove_mode(self)
-        if symbolic.slot.recorder is self:
+        if torch_ops.remove_mode(self):
             symbolic.slot.recorder = None
             self.on_step_aside()
         return True
@@ -356,6 +357,13 @@ class Recorder(torch_ops.DispatchMode):
         if name in SIZES:
             return self.attempt(self.follower.size_of, name, tensor)
         return self.attempt(self._call_starts, Call(_SHAPED_ATTRIBUTES[name], (tensor,), {}))
+
+    def _block_switches(self, frame: FrameType) -> After | None:
+        """Leaving inference mode puts back the dispatch keys that entering it has found.
+
+        Those must not say that there is a mode, as this one may have stepped aside by then.
+        """
+        return (lambda _: torch_ops.push_mode(self)) if torch_ops.remove_mode(self) else None
 
     def _module_starts(self, frame: FrameType) -> After:
         self.modules.enter(frame.f_locals["self"])
