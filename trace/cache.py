@@ -32,9 +32,8 @@ from eagertrace.tracing.watch.named_sizes import Dynamic
 
 MAX_KINDS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
 MAX_GRAPHS = 64
-MAX_VARIANTS = (
-    8  # Graphs that were recorded with the same sizes and numbers, and are tried in turn.
-)
+MAX_HOT = 3  # The graphs used last, which are tried before a call is looked up.
+MAX_VARIANTS = 8  # Graphs recorded with the same sizes and numbers, which are tried in turn.
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
 MAX_WAIT = 50_000  # Calls between two attempts after giving up.
 HOPELESS_CALLS = 32  # After so many eager calls in a row, most calls skip even the lookup.
@@ -131,7 +130,8 @@ class GraphCache:
             if result is not MISS:
                 entry.hits += 1
                 self.stats.replays += 1
-                self.latest = entry
+                if self.latest is not entry:
+                    self._use(entry)
                 return result
         return self._miss(tried, args, kwargs)
 
@@ -180,14 +180,14 @@ class GraphCache:
         if not entry.has_earned and entry.hits >= self._budget.price_of_compiling:
             entry.has_earned = True
             entry.plan.set_compiled(True)
+        self._use(entry)
+
+    def _use(self, entry: Entry) -> None:
         self.latest = entry
         if entry.has_earned:
-            # A graph for one size is faster than a general one, and quick to turn a call down.
-            # One with checks may have run to its end before it does.
-            others = [
-                x for x in self._hot if x is not entry and x.hits > x.failures * EARNING_CALLS
-            ]
-            self._hot = tuple(sorted([entry, *others[:1]], key=lambda x: len(x.scope.variables)))
+            # A graph with checks may have run to its end before it turns a call down.
+            others = (x for x in self._hot if x.hits > x.failures * EARNING_CALLS)
+            self._hot = tuple(dict.fromkeys([entry, *others]))[:MAX_HOT]
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.stats.eager_calls += 1

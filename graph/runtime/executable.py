@@ -33,7 +33,7 @@ from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.runtime import bridge, driver
 from eagertrace.graph.runtime.threads import team_size
 from eagertrace.ops.private import torch_tensors
-from eagertrace.ops.variables.expressions import Expr
+from eagertrace.ops.variables.expressions import Expr, expressions_in
 from eagertrace.ops.variables.text import ExpressionWriter
 
 
@@ -133,6 +133,9 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
     if variables := node.args["numbers"]:
         numbers.names |= {variable: f"n{variable.number}" for variable in variables}
         lines.append(f"{numbers.sequence(variables)} = numbers")
+        types = [value.type.numbers for value in (*node.inputs, *node.outputs)]
+        needs = [program.threads, program.shared_bytes, program.private_bytes, program.holds_gil]
+        numbers.remember([*expressions_in([types, needs])], also=slots)
 
     def layout(type: Any) -> str:
         return (

@@ -35,14 +35,14 @@ def generate(
         writer.names |= {value: writer.bound(value.data) for value in graph.constants}
     has_journal = writer.body(undoes=failed is not None)
     lines = writer.lines
-    if any(node.op.obeys_modes for node in graph):
+    if any(map(_obeys_modes, graph)):
         guards = [] if autograd else [torch_modes.below_autograd]
         # A recorded graph holds the casts that autocast made. One built by hand leaves it on.
         if graph.is_recorded:
             guards.append(torch_modes.without_autocast)
         if guards:
             lines = [f"with {', '.join(writer.bound(g) + '()' for g in guards)}:", *_indent(lines)]
-    switches = any(node.op.obeys_modes and node.grad_enabled is not None for node in graph)
+    switches = any(_obeys_modes(node) and node.grad_enabled is not None for node in graph)
     source = [
         *(["journal = Journal()"] if has_journal else []),
         *["ambient = is_grad_enabled()"] * switches,
@@ -73,6 +73,10 @@ def reraise(error: Exception) -> None:
     raise error
 
 
+def _obeys_modes(node: Node) -> bool:
+    return node.op.obeys_modes and not node.op.on_sizes
+
+
 def _indent(lines: list[str]) -> list[str]:
     return ["    " + line for line in lines]
 
@@ -98,7 +102,7 @@ class _PythonWriter:
         undoable, point_of_no_return = undo_points(self.graph) if undoes else (set(), None)
         grad_enabled = None
         for node in self.graph:
-            if node.op.obeys_modes and node.grad_enabled is not grad_enabled:
+            if _obeys_modes(node) and node.grad_enabled is not grad_enabled:
                 grad_enabled = node.grad_enabled
                 mode = "ambient" if grad_enabled is None else grad_enabled
                 self.line(f"set_grad_enabled({mode})")

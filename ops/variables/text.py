@@ -1,12 +1,14 @@
 """Expressions as Python: to be read, and to be run."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from eagertrace.ops.variables import polynomials
 from eagertrace.ops.variables.expressions import Applied, Expr, Polynomial, Variable
+from eagertrace.ops.variables.predicates import has_type
 
 _INFIX = {
     operator.add: "+",
@@ -24,6 +26,7 @@ _INFIX = {
     operator.gt: ">",
     operator.is_: "is",
 }
+_FEWEST_REMEMBERED, _MOST_REMEMBERED = 8, 256  # Expressions, and sets of sizes.
 _PREFIX = {operator.neg: "-", operator.not_: "not "}
 
 
@@ -64,6 +67,8 @@ def _one_level(number: Any, part: Callable[[Any], str]) -> str:
         return f" {_INFIX[function]} ".join(map(part if is_comparison else enclosed, args))
     if function in _PREFIX:
         return _PREFIX[function] + enclosed(args[0])
+    if function is has_type:
+        return f"{part(type)}({part(args[0])}) is {part(args[1])}"
     if function is operator.getitem:
         return f"{enclosed(args[0])}[{part(args[1])}]"
     return f"{part(function)}({', '.join(map(part, args))})"
@@ -102,6 +107,32 @@ class ExpressionWriter:
 
     def sequence(self, items: Any) -> str:
         return f"({''.join(self.name(item) + ', ' for item in items)})"
+
+    def remember(self, sizes: Collection[Expr], also: Iterable[Expr]) -> None:
+        """Write one line that gets all these from a cache, with any others that they settle.
+
+        A program has hundreds of strides, offsets and counts, and the same sizes come again.
+        """
+        variables = frozenset[Variable]().union(*(size.variables for size in sizes))
+        given = {known: name for known, name in self.names.items() if known.variables <= variables}
+        wanted = dict.fromkeys(x for x in (*sizes, *also) if x.variables <= variables)
+        wanted = {each: None for each in wanted if each not in given}
+        if len(wanted) < _FEWEST_REMEMBERED or any(type(x.hint) is not int for x in given):
+            return
+        lines, constants = list[str](), dict[str, Any]()
+
+        def bind(item: Any) -> str:
+            constants[name := f"k{len(constants)}"] = item
+            return name
+
+        inner, parameters = ExpressionWriter(lines.append, bind), ", ".join(given.values())
+        inner.names |= given
+        results = inner.sequence(wanted)
+        source = "\n    ".join([f"def sizes({parameters}):", *lines, f"return {results}"])
+        exec(compile(source, "<sizes>", "exec"), constants)
+        cached = functools.lru_cache(_MOST_REMEMBERED)(constants.pop("sizes"))
+        self.names |= {each: inner.names[each] for each in wanted}
+        self._line(f"{results} = {self._bind(cached)}({parameters})")
 
     def _compute(self, number: Expr) -> None:
         pending = [number]  # A sum over a long loop nests too deeply for recursion.
