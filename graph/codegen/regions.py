@@ -1,5 +1,6 @@
 """The regions of a graph that become native code, each lowered to statements."""
 
+import copy
 import dataclasses
 from collections.abc import Collection
 from typing import Any
@@ -61,7 +62,8 @@ def _is_incidental(node: Node) -> bool:
 
 def _detach_draws(graph: Graph) -> None:
     """`randn_like(x)` and its kind need not wait for `x`: any tensor of that type will do."""
-    empty = fallback_op(torch.ops.aten.empty_strided.default)
+    empty = copy.copy(fallback_op(torch.ops.aten.empty_strided.default))
+    empty.kernel = torch.empty_strided  # Several times as quick as the overload.
     for node in graph:
         if node.op.kind is not CREATION or not node.inputs or not serves_a_draw(node):
             continue
