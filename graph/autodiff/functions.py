@@ -194,12 +194,17 @@ class _Part:
         if not torch_autograd.backward_keeps_graph():
             self.freed |= needs
             if self.freed == wiring.needs:
-                self.kept, self.whole, self.aliases, self.held = None, [], [], []
+                self._free()
         for port in wiring.hidden_exits:
             pending[number, port] = accumulated(pending.get((number, port)), found.pop(port, None))
         if wiring.weights and torch_autograd.have_hooks(wiring.weights):
             torch_autograd.accumulate_in_order(node)
         return found
+
+    def _free(self) -> None:
+        self.kept = None
+        if self.wiring.segment.slots:  # Otherwise it holds only sizes, and may run again.
+            self.whole, self.aliases, self.held = [], [], []
 
     def _gradients(self, node: Any, seeds: list[Any], unwanted: tuple[int, ...]) -> ByPort:
         """They come from a compiled backward if there is one, and it would be right."""

@@ -1,10 +1,12 @@
 """Whatever happens between a call and its backward passes, each plan gives what eager gives.
 
-Random programs with several results meet random events. `EAGERTRACE_FULL=1` runs many more.
+Random programs with several results, half of them with changing sizes, meet random events.
+`EAGERTRACE_FULL=1` runs many more.
 """
 
 import contextlib
 import copy
+import itertools
 import os
 import random
 
@@ -19,7 +21,7 @@ from eagertrace.graph.autodiff import recompute
 from eagertrace.graph.autodiff.backwards import Backwards
 
 SEEDS = range(600 if os.environ.get("EAGERTRACE_FULL") else 8)
-ROWS, WIDTH = 3, 8
+WIDTH = 8
 
 
 def _overwritten(net, a, b):
@@ -32,11 +34,11 @@ STEPS = [
     lambda net, a, b: net.first(a),
     lambda net, a, b: net.second(a).relu_(),
     lambda net, a, b: net.norm(a),
-    lambda net, a, b: net.convolution(a.reshape(ROWS, 2, 2, 2)).reshape(ROWS, WIDTH),
+    lambda net, a, b: net.convolution(a.reshape(len(a), 2, 2, 2)).reshape(-1, WIDTH),
     lambda net, a, b: a @ net.first.weight,
     lambda net, a, b: a * net.scale,
-    lambda net, a, b: a * net.scale.detach() + net.table.weight[2 : 2 + ROWS],
-    lambda net, a, b: a + net.table(net.ids),
+    lambda net, a, b: a * net.scale.detach() + net.table.weight[2 : 2 + len(a)],
+    lambda net, a, b: a + net.table(net.ids[: len(a)]),
     lambda net, a, b: a * b,
     lambda net, a, b: a + b,
     lambda net, a, b: (a / 3).tanh(),
@@ -56,7 +58,7 @@ class Net(nn.Module):
         self.norm, self.statistics = nn.LayerNorm(WIDTH), nn.BatchNorm1d(WIDTH)
         self.convolution, self.table = nn.Conv2d(2, 2, 3, padding=1), nn.Embedding(40, WIDTH)
         self.scale, self.dropout = nn.Parameter(torch.randn(WIDTH)), nn.Dropout(0.3)
-        self.register_buffer("ids", torch.tensor([4, 1, 4]))
+        self.register_buffer("ids", torch.tensor([4, 1, 4, 0, 9, 1, 2, 3]))
         count = chance.randint(5, 9)
         self.steps = [
             (chance.choice(STEPS), n + 1 - chance.choice([0, 0, 0, 1]), chance.randrange(n + 2))
@@ -112,15 +114,15 @@ def _weighted(x):
 
 
 def _transposed(x):
-    return (x.T * torch.arange(WIDTH * ROWS).view(WIDTH, ROWS)).sum()
+    return (x.T * torch.arange(x.numel()).view(WIDTH, -1)).sum()
 
 
-def _episode(model, net, flags, seed, changes):
+def _episode(model, net, flags, rows, seed, changes):
     """One call or two, and then some events. It gives all that could be seen."""
     chance, log, order = random.Random(seed), [], []
     torch.manual_seed(seed)
     net.zero_grad()
-    leaves = [torch.randn(ROWS, WIDTH, dtype=torch.float64, requires_grad=flag) for flag in flags]
+    leaves = [torch.randn(rows, WIDTH, dtype=torch.float64, requires_grad=flag) for flag in flags]
     inputs = [leaves[0] * 2, leaves[1]]
     results = model(*inputs)
     if chance.random() < 0.3 and results[0].requires_grad == flags[0]:
@@ -159,10 +161,12 @@ def test_random_events(seed, monkeypatch):
         weight.requires_grad_(chance.random() < 0.8)
     net, flags = copy.deepcopy(plain), [chance.random() < 0.5 for _ in range(2)]
     traced = et.trace(net, strict=True)
-    for each in (traced, plain):  # No backward follows the call that is recorded.
-        torch.manual_seed(0)
-        each(*(torch.randn(ROWS, WIDTH).double().requires_grad_(flag) for flag in flags))
+    sizes = itertools.cycle([3, 5, 4, 7, 2] if seed % 4 > 1 else [3])
+    for rows, each in itertools.product([next(sizes), next(sizes)], (traced, plain)):
+        torch.manual_seed(0)  # No backward follows the call that is recorded.
+        each(*(torch.randn(rows, WIDTH).double().requires_grad_(flag) for flag in flags))
     # The backward of an episode that comes again is compiled.
     for episode, changes in [(1, 1), (1, 0), (1, 1), (2, 0), (2, 1), (3, 1)]:
-        pair = (traced, net), (plain, plain)
-        assert_close(*(_episode(*each, flags, 10 * seed + episode, changes) for each in pair))
+        pair, events = [(traced, net), (plain, plain)], (next(sizes), 10 * seed + episode, changes)
+        assert_close(*(_episode(*each, flags, *events) for each in pair))
+    assert "compiling it failed" not in traced.explain()
