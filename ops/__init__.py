@@ -27,6 +27,7 @@ from eagertrace.ops import (  # noqa: F401
     shape,
     sizes,
     state,
+    weight_only,
 )
 from eagertrace.ops.custom import define
 from eagertrace.ops.registry import REGISTRY, Op

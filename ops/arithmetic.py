@@ -92,6 +92,7 @@ def _(input: Any, other: Any, alpha: Number) -> Args:
     "mul.Tensor mul.Scalar",
     samples=binary(),
     neutral=_unless_other_matters(1.0),
+    unrounded=("other",),
     formula=lambda math, a, b: a * b,
 )
 def mul(input: Operand, other: Operand) -> Tensor:
@@ -105,6 +106,7 @@ def mul(input: Operand, other: Operand) -> Tensor:
     samples=binary(),
     may_raise=_divides_integers,
     neutral=_unless_other_matters(1.0),
+    unrounded=("other",),
 )
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """Divide element by element, rounding by "floor" or "trunc" if asked."""
@@ -248,6 +250,7 @@ def _(input: Any, high: Any) -> Args:
     POINTWISE,
     "lerp.Scalar lerp.Tensor",
     samples=lambda: [call(floats(3, 19), floats(19), w) for w in (0.1, 0.9, floats(19))],
+    unrounded=("weight",),
 )
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Move from `input` towards `end` by the fraction `weight`."""

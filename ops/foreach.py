@@ -37,9 +37,11 @@ def _each(op: Op, in_place: bool, math: Math, tensors: list[Array], *args: Any) 
     results = []
     for n, x in enumerate(tensors):
         others = [arg[n] if isinstance(arg, list | tuple) else arg for arg in args]
-        dtypes = {getattr(other, "dtype", x.dtype) for other in others}
-        if not x.dtype.is_floating_point or dtypes - {x.dtype}:
+        dtypes = {getattr(other, "stored", x.stored) for other in others}
+        if not x.dtype.is_floating_point or dtypes - {x.stored}:
             return NotImplemented
+        if x.stored is not x.dtype and others and not hasattr(others[0], "stored"):
+            return NotImplemented  # Some of these round a number to half precision, and some don't.
         math.dtype, math.shape = x.dtype, x.shape
         results.append(op.formula(math, x, *others, *defaults))
         if in_place:

@@ -7,6 +7,9 @@ types that the op gave, and may keep dimensions of size 1 that it drops.
 A pointwise op's operands arrive in the dtype that it computes in, except that bools stay bools.
 So its formula reads as one on scalars. A creation op's tensors arrive as None.
 
+To a formula, bfloat16 and float16 tensors are float32. Only what it returns or writes is rounded
+to them, and an array's `stored` tells the dtype of its memory.
+
 Each operator rounds by itself. Where torch's kernel for the op rounds once, say `math.fma`.
 """
 

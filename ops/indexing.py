@@ -297,6 +297,16 @@ def _index_add(math: Math, x: Array, dim: int, index: Array, source: Array, alph
 index_add.scalar(_on_a_copy(_index_add))
 
 
+@aten(OTHER, "index_copy_", may_raise=True)
+def _index_copy(math: Math, x: Array, dim: int, index: Array, source: Array) -> Any:
+    if not x.ndim or source.ndim != x.ndim:
+        return NotImplemented
+    return math.put(x, {dim: along(index, dim, x.ndim)}, source, add=False)
+
+
+aten(OTHER, "index_copy", may_raise=True)(_on_a_copy(_index_copy))
+
+
 @index_add.exports
 def _(onnx: Onnx, x: Wire, dim: int, index: Wire, source: Wire, alpha: Number) -> Wire:
     line = onnx.reshape(index, [-1 if each == dim % x.ndim else 1 for each in range(x.ndim)])

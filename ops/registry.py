@@ -91,6 +91,7 @@ class Op:
         selects: Fact = False,
         clips: Callable[[Args], tuple[Any, Any]] | None = None,
         on_codes: bool = False,
+        unrounded: tuple[str, ...] = (),
         views: str | None = None,
         neutral: Callable[[Args], Any] | None = None,
         formula: Callable[..., Any] | None = None,
@@ -110,7 +111,7 @@ class Op:
         self.unpacks = returns.lower().startswith(("tuple", "list"))  # It returns a sequence.
         self.results = _result_count(returns)  # None if that depends on the arguments.
         # For each parameter that takes tensors, the types that need no help.
-        self._operands = {
+        self.operands = {
             p.name: _ACCEPTED[text]
             for p in parameters
             if (text := _annotation_text(p.annotation)) in _ACCEPTED
@@ -131,7 +132,9 @@ class Op:
         self.whole = whole  # Recorded as one node, and not as the torch ops in its kernel.
         self.selects = selects  # Its result holds elements of `input`, by place or order, and 0s.
         self.clips = clips  # Gives the bounds, if all that it does is limit `input` to them.
-        self.on_codes = on_codes  # Its 8-bit tensors are those of ops/quantization.py.
+        self.on_codes = on_codes  # Its 8-bit tensors are codes of quantized numbers.
+        # The operands that, as single numbers, stay float32 beside bfloat16 or float16 tensors.
+        self.unrounded = unrounded
         self.views = views  # The parameter whose memory the result may share, besides a VIEW's.
         self.neutral = neutral  # Gives the operand that the result is a mere copy of, or None.
         self.formula = formula  # What it computes, if it fuses: see ops/formula.py.
@@ -146,13 +149,13 @@ class Op:
 
     def _shortcut(self) -> Callable[..., Any]:
         """Plain tensors go straight to the kernel. A loop over them would cost a microsecond."""
-        if self.whole or not self._operands:
+        if self.whole or not self.operands:
             return self._call
         scope: dict[str, Any] = {"kernel": self.kernel, "general": self._call}
-        scope |= {f"{key}_types": accepted for key, accepted in self._operands.items()}
+        scope |= {f"{key}_types": accepted for key, accepted in self.operands.items()}
         tests = [
             f"type({key}) in {key}_types" if accepted else f"are_tensors({key})"
-            for key, accepted in self._operands.items()
+            for key, accepted in self.operands.items()
         ]
         positional, keywords = self.split({key: key for key in self.defaults})
         passed = ", ".join([*positional, *(f"{key}={key}" for key in keywords)])
@@ -203,9 +206,9 @@ class Op:
             return torch.as_tensor(data, device=device)
 
         for key, value in args.items():
-            if key not in self._operands:
+            if key not in self.operands:
                 args[key] = convert(value) if isinstance(value, np.ndarray) else value
-            elif not (accepted := self._operands[key]):
+            elif not (accepted := self.operands[key]):
                 args[key] = [convert(item) for item in value]
             elif type(value) not in accepted:
                 args[key] = convert(value)

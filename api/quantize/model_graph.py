@@ -6,7 +6,7 @@ import collections
 import concurrent.futures
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -62,8 +62,8 @@ class ModelRun(NamedTuple):
     hooked: list[Tensor | None]  # The graph's outputs in float, if hooks wait for their gradients.
 
 
-def copy_of(model: nn.Module, shares_parameters: bool = False) -> nn.Module:
-    memo: dict[int, Any] = {id(p): p for p in model.parameters() if shares_parameters}
+def copy_of(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     for module in model.modules():
         # Results that a module keeps, as `weight_norm` does, cannot be copied with their history.
         kept = (x for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf)
@@ -82,7 +82,7 @@ def aside(work: Callable[[], _T]) -> _T:
 def record(model: nn.Module, call: ModelCall, dynamic: Any = None) -> ModelRecording:
     """Record a copy of the model without gradients, which leaves no mark on it."""
     with _recording(gradients=False):
-        twin, call = copy_of(model, shares_parameters=True), call.copied()
+        twin, call = copy_of(model, model.parameters()), call.copied()
         state = state_of(twin)
         with PrivateStreams():
             graph = capture(twin, *call.args, dynamic=dynamic, **call.kwargs)

@@ -7,7 +7,6 @@ range is named after a layer that it serves, such as "layer1.0.conv1/input", and
 from __future__ import annotations
 
 import collections
-import fnmatch
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from typing import Any
 from eagertrace import ops
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.registry import CREATION, POINTWISE, VIEW, holds
+from eagertrace.quantize.skipping import is_among
 from eagertrace.tracing.graph import Graph
 
 
@@ -49,12 +49,6 @@ class Point:
     # If it goes only to an add and a ReLU, the other operand's range. What lies further below zero
     # than that one reaches above it makes no difference.
     partner: str | None = None
-
-
-def is_among(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a pattern is the name of this layer or of a module around it, or a glob for one."""
-    scopes = [name[:end] for end, character in enumerate(f"{name}.") if character in ".#"]
-    return any(p == scope or fnmatch.fnmatchcase(scope, p) for p in patterns for scope in scopes)
 
 
 def readers(value: Value) -> list[Node]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import difflib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,9 +18,10 @@ from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.graph_function import GraphFunction
 from eagertrace.quantize.model_calls import Example, ModelCall
 from eagertrace.quantize.model_graph import aside, copy_of, record, run
-from eagertrace.quantize.placement import Placement, is_among
+from eagertrace.quantize.placement import Placement
 from eagertrace.quantize.python_state import state_of
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
+from eagertrace.quantize.skipping import check_patterns, patterns_of
 from eagertrace.tracing.cache import SETTLING_CALLS
 from eagertrace.tracing.explain import Story
 from eagertrace.tracing.graph import Graph
@@ -64,30 +64,17 @@ def prepare(
     for name, delay in (("quant_delay", quant_delay), ("freeze_bn_delay", freezing)):
         if type(delay) is not int or delay < 0:
             raise ValueError(f"{name} is a number of steps, not {delay!r}.")
-    patterns = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError("skip takes the names of layers, as in model.named_modules().")
+    patterns = patterns_of(skip)
     scheme, example = Scheme(bits, bool(per_channel)), Example.of(ModelCall(args, kwargs))
     with torch.inference_mode(False):
         prepared = Prepared(copy_of(model), example, scheme, quant_delay, freeze_bn_delay, patterns)
     with prepared.evaluating():
         placement = prepared.place(record(prepared.model, ModelCall(args, kwargs)).graph)
     layers = [layer.name for layer in placement.layers.values()]
-    _check_names(model, patterns, [*layers, *placement.skipped])
-    return prepared
-
-
-def _check_names(model: nn.Module, patterns: tuple[str, ...], layers: list[str]) -> None:
-    if not layers:
+    if not layers and not placement.skipped:
         raise ValueError(f"{type(model).__name__} runs no convolution and no linear layer.")
-    # A layer that the example call does not reach is known by its weight.
-    known = [*layers, *(name for name, weight in model.named_parameters() if weight.ndim > 1)]
-    for pattern in patterns:
-        if not any(is_among(name, [pattern]) for name in known):
-            nearest = difflib.get_close_matches(pattern, layers) or layers[:3]
-            raise ValueError(
-                f"There is no layer {pattern!r} to skip. Some are {', '.join(nearest)}."
-            )
+    check_patterns(model, patterns, [*layers, *placement.skipped])
+    return prepared
 
 
 class Ranges(nn.Module):

@@ -123,7 +123,10 @@ class Planner(Protocol):
     """
 
     def read(self, value: Value) -> Operand:
-        """The value in memory, with whatever strides it has there."""
+        """The value in memory, with whatever strides it has there. Halves are copied to float32."""
+
+    def read_stored(self, value: Value, is_dense: bool = False) -> Operand:
+        """Like `read` or `read_dense`, for a kernel that widens halves as it loads them."""
 
     def read_dense(self, value: Value, order: Sequence[int] | None = None) -> Operand:
         """The value without gaps in `order` (row-major by default), copied only if need be."""
@@ -135,7 +138,10 @@ class Planner(Protocol):
         """Uninitialised elements, aligned to 64 bytes, that last as long as steps name them."""
 
     def write(self, value: Value, order: Sequence[int] | None = None) -> Operand:
-        """Dense memory in `order` that the template's steps will fill with `value`."""
+        """Dense memory in `order` that the template's steps will fill with `value`.
+
+        For halves it is float32, and is rounded afterwards.
+        """
 
     def result(
         self, value: Value, order: Sequence[int] | None = None, bias: Value | None = None

@@ -16,10 +16,12 @@ from typing import Any
 import torch
 
 from eagertrace import ops
+from eagertrace.graph.codegen.cpu.node_checks import quicker_in_half
 from eagertrace.graph.codegen.kernel import TEMPLATES, Banding, Kernel, Operand, Result, Template
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.nests import Chain
-from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.graph.codegen.loops.primitives import HALVES, TYPES, widened
 from eagertrace.graph.codegen.loops.statements import (
     Access,
     Buffer,
@@ -43,8 +45,10 @@ from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
 from eagertrace.ops.shapes.common import broadcast
 from eagertrace.ops.variables.expressions import (
+    Expr,
     Undecided,
     hint,
+    is_one,
     same,
 )
 
@@ -116,6 +120,9 @@ class RegionBuilder:
         self.writer.statements.append(self._template_steps)
         for value, bias in self._biases:
             self._arrays[value] = self._arrays[value] + bias
+        for value in node.outputs:
+            if value in self._arrays:
+                self._arrays[value] = self._arrays[value].to(value.dtype)
 
     def _matmul(self, left: Array, right: Array) -> Array:
         """A product within a formula, by the template for nodes."""
@@ -126,7 +133,9 @@ class RegionBuilder:
         operands = [graph.add_input(type, "x") for type in types]
         self._arrays.update(zip(operands, (left, right)))
         node = graph.add(ops.matmul, ops.matmul.bind(*operands), [result])
-        if reason := TEMPLATES[ops.matmul].declines(node):
+        rows = left.count // left.shape[-1]
+        reason = quicker_in_half(left.stored, rows, left.count * right.shape[-1])
+        if reason := reason or TEMPLATES[ops.matmul].declines(node):
             raise Unsupported(reason)
         self._add_template(TEMPLATES[ops.matmul], node)
         return self._arrays[node.output]
@@ -148,6 +157,8 @@ class RegionBuilder:
             is_code = value.dtype in (torch.uint8, torch.int8)
             if not (node.op.on_codes if is_code else value.dtype in TYPES):
                 raise Unsupported(f"a tensor is {value.dtype}")
+            if value.dtype is torch.float16 and jit.target().isa == "generic":
+                raise Unsupported("this processor has no instructions for float16")
             is_piece = node.op is ops.cat and value.node is not node  # Such as a new cache.
             if 0 in hint(value.shape) and not is_piece and not _stands_for_none(value):
                 raise Unsupported("a tensor is empty")
@@ -172,9 +183,11 @@ class RegionBuilder:
     def _evaluate(self, op: Op, args: Args, result: TensorType | None) -> Any:
         writer = self.writer
         if result is not None and result.has_layout:
-            writer.dtype, writer.shape = result.dtype, result.shape  # type: ignore[assignment]
+            writer.stored, writer.shape = result.dtype, result.shape  # type: ignore[assignment]
+        writer.dtype = widened(writer.stored)
         is_test = op.kind is POINTWISE and writer.dtype is torch.bool
-        writer.working = _common_dtype(leaves(args)) if is_test else writer.dtype
+        common = _common_dtype(leaves(args)) if is_test else writer.stored
+        writer.working = widened(common)
         if writer.working not in TYPES:
             raise Unsupported(f"it computes in {writer.working}")
 
@@ -192,10 +205,13 @@ class RegionBuilder:
                 return None
             array = self.array(leaf)
             is_cast = op.kind is POINTWISE and array.dtype is not torch.bool
-            return array.to(writer.working) if is_cast else array
+            return array.computed_in(writer.working) if is_cast else array
 
+        operands = map_leaves(operand, args)
+        if op.kind is POINTWISE and common in HALVES:
+            operands = {k: _rounded_operand(writer, op, k, x, common) for k, x in operands.items()}
         assert op.formula is not None
-        found = op.formula(writer, *map_leaves(operand, args).values())
+        found = op.formula(writer, *operands.values())
         if found is NotImplemented:
             raise Unsupported("its formula does not cover these arguments")
         return found
@@ -210,7 +226,7 @@ class RegionBuilder:
             if not value.is_used:
                 continue
             if 0 in hint(value.shape):
-                x = writer.empty(value.shape)
+                x = writer.allocate(value.dtype, value.shape, range(len(value.shape)))
             if (
                 isinstance(x, Array)
                 and not same(x.shape, value.shape)
@@ -275,15 +291,23 @@ class RegionBuilder:
 
     def read(self, value: Value) -> Operand:
         x = self.array(value)
+        if x.stored in HALVES:
+            return self.read_dense(value, x.order)
         return x.operand if x.memory.is_memory else self.read_dense(value)
+
+    def read_stored(self, value: Value, is_dense: bool = False) -> Operand:
+        x = self.array(value)
+        if is_dense or not x.memory.is_memory:
+            x = self.writer.dense(x, range(x.ndim))
+        return x.operand
 
     def read_dense(self, value: Value, order: Sequence[int] | None = None) -> Operand:
         x = self.array(value)
         order = tuple(range(x.ndim) if order is None else order)
         strides = dense_strides(x.shape, order)
-        if not x.memory.is_memory or not x.has_strides(strides):
+        if not x.memory.is_memory or not x.has_strides(strides) or x.stored in HALVES:
             if value.is_written or (value, order) not in self._copies:
-                self._copies[value, order] = self.writer.copy(x, order)
+                self._copies[value, order] = self.writer.copy(x.to(x.dtype), order)
             x = self._copies[value, order]
         return dataclasses.replace(x.operand, strides=strides)
 
@@ -305,7 +329,7 @@ class RegionBuilder:
 
     def write(self, value: Value, order: Sequence[int] | None = None) -> Operand:
         order = range(len(value.shape)) if order is None else order
-        x = self._arrays[value] = self.writer.allocate(value.dtype, value.shape, order)
+        x = self._arrays[value] = self.writer.allocate(widened(value.dtype), value.shape, order)
         self._template_steps.writes.add(x.memory)
         return x.operand
 
@@ -332,6 +356,19 @@ class RegionBuilder:
         banding: Banding | None = None,
     ) -> None:
         self._template_steps.steps.append(Step(kernel, arguments, work, banding=banding))
+
+
+def _rounded_operand(writer: StatementWriter, op: Op, name: str, x: Any, half: torch.dtype) -> Any:
+    """Torch brings a pointwise op's operands to half precision first, but not its options."""
+    if name in op.unrounded and (not isinstance(x, Array) or is_one(x.count)):
+        return x
+    if isinstance(x, Array):
+        return x if x.dtype is torch.bool else x.to(half)
+    if name not in op.operands or x is None:
+        return x
+    if isinstance(x, Expr):
+        return writer.full((), x, half)
+    return torch.tensor(x, dtype=torch.float32, device="cpu").to(half).item()
 
 
 def _call_with(function: Callable[..., torch.Tensor], options: Any, *args: Any) -> torch.Tensor:

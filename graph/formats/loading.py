@@ -28,6 +28,7 @@ from eagertrace.graph.ir.verifier import verify
 from eagertrace.graph.passes.pipeline import PASSES
 from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops import allowlist
+from eagertrace.ops.custom import is_built_in
 from eagertrace.ops.private import torch_ops
 from eagertrace.ops.private.system import is_out_of_memory
 from eagertrace.ops.registry import VIEW, Op, leaves
@@ -239,7 +240,7 @@ class _GraphReader:
         if len(self.values) + len(results) > schema.MAX_VALUES or len(name) > schema.MAX_NAME:
             raise FormatError("the name is longer, or the values are more, than the limit")
         types = [SIZE if op.on_sizes else self._type(result) for result in results]
-        is_declared = op.overload is None and not (op.whole and op.may_raise)
+        is_declared = op.overload is None and is_built_in(op)
         if (
             is_declared
             and types

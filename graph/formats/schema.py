@@ -11,6 +11,7 @@ import torch
 from eagertrace.graph.formats.files import FormatError
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import SIZE
+from eagertrace.ops.custom import is_built_in
 from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import POINTWISE, Op, leaves
 
@@ -133,7 +134,7 @@ def misplaced_operand(node: Node) -> str | None:
     Torch takes a tensor for a number. A shape could then differ from the one that was rehearsed.
     """
     op = node.op
-    if op.results == 0 or op.kind is POINTWISE or (op.whole and op.may_raise):
+    if op.results == 0 or op.kind is POINTWISE or (op.whole and not is_built_in(op)):
         return None
     for name, argument in node.args.items():
         given = [leaf for leaf in leaves({name: argument}) if type(leaf) is Value]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import SIZE, TensorType
+from eagertrace.ops.custom import is_built_in
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
 from eagertrace.ops.shapes.common import broadcast
@@ -98,7 +99,7 @@ def _dense_strides(
 
 def _run_on_meta(op: Op, args: Args) -> Any:
     """Run the kernel on tensors without data, which also reports shapes that do not fit."""
-    if op.whole and op.may_raise:
+    if op.whole and not is_built_in(op):
         return None  # A user's kernel may read values.
 
     def stand_in(leaf: Any) -> Any:

@@ -17,6 +17,7 @@ from eagertrace.graph.passes.identities import eliminate_identities
 from eagertrace.graph.passes.in_place import remove_in_place
 from eagertrace.graph.passes.rows import narrow_rows
 from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.passes.weight_only import absorb_dequantization
 from eagertrace.graph.progress import counted
 
 
@@ -69,6 +70,7 @@ PASSES = Passes(
         remove_dead_code,
         remove_in_place,
         eliminate_identities,
+        absorb_dequantization,
         merge_duplicates,
         fold_constants,
         fold_batch_norm,

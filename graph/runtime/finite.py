@@ -25,16 +25,21 @@ def non_finite_check(graph: Graph) -> Callable[[Sequence[Any]], bool] | None:
 
     def has_non_finite(inputs: Sequence[Any]) -> bool:
         tensors = constants + [inputs[position] for position in positions]
-        return not all(math.isfinite(tensor.detach().sum()) for tensor in tensors)
+        return not all(math.isfinite(_total(tensor)) for tensor in tensors)
 
     return has_non_finite
+
+
+def _total(tensor: torch.Tensor) -> torch.Tensor:
+    """A sum of finite float16 numbers easily overflows."""
+    return tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _pads_gradient(node: Node) -> bool:
     if node.op is not ops.convolution_backward or node.args["transposed"]:
         return False
     weight = node.args["weight"]
-    is_native = weight.device == torch.device("cpu") and weight.dtype.itemsize >= 4
+    is_native = weight.device == torch.device("cpu")
     return is_native and node.args["output_mask"][0] and any(n != 1 for n in weight.shape[2:])
 
 

@@ -11,7 +11,15 @@ import torch
 from observing import copied, is_dense, map_tensors, tensors_in
 from torch.utils._pytree import tree_leaves
 
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.int64, torch.bool]
+DTYPES = [
+    torch.float32,
+    torch.float64,
+    torch.bfloat16,
+    torch.float16,
+    torch.complex64,
+    torch.int64,
+    torch.bool,
+]
 
 
 @functools.cache

@@ -71,6 +71,8 @@ def _check_case(entry, case, device, chance, functions, report):
     def compare(arguments, when):
         expected, actual = observe(plain, arguments, device), observe(traced, arguments, device)
         refusals.extend(actual.refusals)
+        if _difference(entry, case, actual, expected) and _precision(case).itemsize == 2:
+            _allow_for_eagers_error(actual, expected, plain, arguments, device)
         if fault := _difference(entry, case, actual, expected):
             excuse = _excuse(entry, case, actual, expected, plain, arguments, device)
             assert excuse, f"{when}, {fault}"
@@ -109,11 +111,32 @@ def _difference(entry, case, actual, expected):
             expected,
             values=not (entry.has_nondeterministic_output or resizes_out),
             zeros=is_elementwise and entry.name not in EITHER_ZERO,
-            precision=case.dtype if case.dtype and case.dtype.is_floating_point else torch.float32,
+            precision=_precision(case),
         )
     except AssertionError as fault:
         return str(fault)
     return None
+
+
+def _precision(case):
+    """The narrowest dtype on the way."""
+    if "autocast" in case.way:
+        return torch.bfloat16
+    return case.dtype if case.dtype and case.dtype.is_floating_point else torch.float32
+
+
+def _allow_for_eagers_error(actual, expected, plain, arguments, device):
+    """In half precision, cancellation can leave eager with no right digit.
+
+    So elements are taken as expected if, against float64, they err by at most twice eager's worst.
+    """
+    exact = observe(plain, map_tensors(_widened, arguments), device)
+    for ours, eager, true in zip(*(tensors_in(x.result) for x in (actual, expected, exact))):
+        if ours.shape == eager.shape == true.shape and ours.is_floating_point() and ours.numel():
+            worst = (eager.data - true.data).abs().nan_to_num(0, 0).max()
+            eager.data.copy_(
+                ours.data.where((ours.data - true.data).abs() <= 2 * worst, eager.data)
+            )
 
 
 def _excuse(entry, case, actual, expected, plain, arguments, device):
@@ -141,7 +164,7 @@ def _strides_that_step(tensor):
 
 
 def _widened(tensor):
-    dtype = torch.float64 if tensor.dtype is torch.float32 else tensor.dtype
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
 
 

@@ -61,3 +61,18 @@ def test_what_is_left_to_torch_and_why():
     assert "not [batch, heads" in reason_for_declining(attend, *randn(3, 2, 5, 8))
     assert "broadcasts" in reason_for_declining(attend, randn(2, 2, 5, 8), *randn(2, 1, 2, 5, 8))
     assert "same for all keys" in reason_for_declining(attend, *randn(3, 1, 2, 5, 8), randn(5, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_a_few_queries_to_a_long_cache(dtype):
+    query, cache = randn(2, 6, 2, 70).to(dtype), randn(2, 2, 2, 400, 70).to(dtype)
+    for keys in (128, 129, 300):
+        key, value = cache[..., :keys, :]
+        check(attend, query, key, value, randn(2, 6, 2, keys) > 0, enable_gqa=True)
+
+
+def test_chunks_of_a_cache_that_are_masked_whole_or_not_finite():
+    query, (key, value), mask = randn(1, 1, 5, 4), randn(2, 1, 1, 300, 4), torch.zeros(5, 300)
+    mask[0], mask[1, :200], mask[2, 290], mask[3, 7] = -math.inf, -math.inf, math.nan, math.inf
+    mask[4, 128:] = torch.finfo(torch.float32).min
+    check(attend, query, key, value, mask)

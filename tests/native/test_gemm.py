@@ -8,10 +8,8 @@ from tiled import check, isa, lowered, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops, trace
-from eagertrace.graph.codegen.cpu import dot_gemm, matmul, packing, panel_gemm, row_gemm
-from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat
+from eagertrace.graph.codegen.cpu import dot_gemm, matmul
 from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.codegen.llvm.values import F32, I32
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -56,24 +54,6 @@ def test_one_program_takes_any_number_of_rows():
         layer = functools.partial(torch.nn.functional.linear, weight=weight)
         rows = (4, 6, 2, 3, 5, 17, 64, 333, 2000)
         assert not left_to_torch(sweep(layer, lambda n, w=weight: randn(n, w.shape[1]), rows))
-
-
-@pytest.mark.parametrize(("rows", "is_transposed"), [(1, 0), (13, 0), (170, 0), (1, 1), (13, 1)])
-def test_a_narrower_format_needs_only_its_record(monkeypatch, rows, is_transposed):
-    """This one takes the upper half of each float32, as a bfloat16 would be widened."""
-
-    def load(parts, index, lanes, mask):
-        bits = parts[0].builder.load(parts[0] + index, lanes, mask).bitcast(I32)
-        return (bits & -(1 << 16)).bitcast(F32)
-
-    format = WeightFormat((torch.float32,), 32, torch.float32, load)
-    for module in (dot_gemm, packing, panel_gemm, row_gemm):
-        monkeypatch.setattr(module, "plain", lambda dtype: format)
-    x, weight = randn(rows, 300), randn(300, 260).T if is_transposed else randn(260, 300)
-    traced = trace(torch.nn.functional.linear)
-    widened = (weight.view(torch.int32) & -(1 << 16)).view(torch.float32)
-    traced(x, weight)
-    torch.testing.assert_close(traced(x, weight), x @ widened.T, rtol=1e-4, atol=1e-4)
 
 
 def test_every_remainder_of_columns():
@@ -145,6 +125,4 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns():
 
 
 def test_what_is_left_to_torch_and_why():
-    half = randn(4, 4).bfloat16()
-    assert "left to torch" in reason_for_declining(ops.mm, half, half)
-    assert "not all float32" in reason_for_declining(ops.mm, *torch.ones(2, 4, 4).long())
+    assert "not floats of one dtype" in reason_for_declining(ops.mm, *torch.ones(2, 4, 4).long())

@@ -12,6 +12,7 @@ from eagertrace import ops
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.runtime import bridge, driver, dropout
 from eagertrace.ops.fallback import fallback_op
+from eagertrace.ops.weight_only import quantize_weight
 
 IMAGES, LARGE = randn(1, 10, 5, 5), randn(1, 32, 17, 17)
 CALLS = {
@@ -27,6 +28,9 @@ CALLS = {
     "resizing": (fallback_op(torch.ops.aten.upsample_bilinear2d.default), IMAGES, [7, 9], False),
     "attention": (ops.scaled_dot_product_attention, IMAGES, IMAGES, IMAGES, randn(5, 5) > 0),
     "gelu": (ops.gelu, IMAGES),
+    "bfloat16": (ops.linear, randn(1, 37).bfloat16(), randn(19, 37).bfloat16()),
+    "float16": (ops.linear, randn(1, 37).half(), randn(19, 37).half()),
+    "4 bits": (ops.weight_only_linear, randn(1, 37), *quantize_weight(randn(19, 37), 4, 32), 37),
 }
 
 

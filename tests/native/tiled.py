@@ -17,6 +17,14 @@ from eagertrace.graph.weights import derived, snapshots
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.registry import map_leaves
 
+# As shares of the largest result. For halves it is one unit in the last place.
+TOLERANCES = {
+    torch.float32: 4e-6,
+    torch.float64: 1e-14,
+    torch.bfloat16: 2**-7,
+    torch.float16: 2**-10,
+}
+
 
 @pytest.fixture(params=list(jit.available_targets())[:2])
 def isa(request):
@@ -106,7 +114,7 @@ def check(op, *args, constants=(), **kwargs):
             actual = node.op.run(map_leaves(tensors.get, node.args))
             for result, wanted in zip(actual, expected, strict=True):
                 scale = wanted.nan_to_num(0, 0, 0).abs().max().item()
-                tolerance = {torch.float32: 4e-6, torch.float64: 1e-14}.get(wanted.dtype, 0) * scale
+                tolerance = TOLERANCES.get(wanted.dtype, 0) * scale
                 torch.testing.assert_close(result, wanted, rtol=0, atol=tolerance, equal_nan=True)
     finally:
         torch.set_num_threads(before)

@@ -121,6 +121,8 @@ def _others():
     yield "fourth_power", lambda x: x**4, [row]
     yield "scaled_sum", lambda x, y: (x.add(y, alpha=0.3), x.sub(y, alpha=0.3)), [row, other]
     yield "index_add", lambda x, y: x.index_add_(0, ids[:, 0], y), [row, other]
+    yield "index_copy", lambda x, y: x.index_copy(0, ids[:1, 0], y[:1]), [row, other]
+    yield "index_copy_", lambda x, y: x.index_copy_(0, ids[:1, 0], y[:1]), [row, other]
     yield "scatter_add", lambda x, y: x.scatter_add_(0, ids, y), [row, other]
     yield "scatter", lambda x: x.scatter_(0, ids, 2.0), [row]
     yield "put", lambda x, y: x.index_put([ids[:, 0]], y, accumulate=True), [row, other]

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 
 from eagertrace import ops
+from eagertrace.graph.codegen.cpu.attention_softmax import Softmax, normaliser
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, pieces, unravel
+from eagertrace.graph.codegen.cpu.decoding_attention import MOST_ROWS, add_decoding_attention
 from eagertrace.graph.codegen.cpu.microkernel import (
     Sums,
     element_type,
@@ -21,10 +23,11 @@ from eagertrace.graph.codegen.cpu.packing import Destination, Packer, part
 from eagertrace.graph.codegen.cpu.prefetching import Pacing
 from eagertrace.graph.codegen.cpu.weight_formats import Weights
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner, template
-from eagertrace.graph.codegen.llvm import elementary, jit
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, I32, Index, Register
-from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.codegen.llvm.values import BOOL, Index, Register
+from eagertrace.graph.codegen.loops.primitives import widened
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.attention import hides_nan_below
 from eagertrace.ops.variables.expressions import is_one, minimum, typical
 
@@ -38,15 +41,13 @@ class _Attention(NamedTuple):
     """What shapes the code. Lengths, batch, heads and their strides are arguments."""
 
     dtype: torch.dtype
+    softmax: Softmax
     features: int
     strides: tuple[int, ...]  # Of query, key and value, along the features.
     key_width: int
     value_width: int
     height: int
-    scale: float
     is_causal: bool
-    mask_dtype: torch.dtype | None
-    hides_nan_below: int  # Keys.
     packs_values: bool
 
 
@@ -68,8 +69,43 @@ def _declines(node: Node) -> str | None:
 
 @template(ops.scaled_dot_product_attention, declines=_declines)
 def attention(node: Node, plan: Planner) -> None:
-    query, key, value = (plan.read(node.args[name]) for name in ("query", "key", "value"))
-    mask, scale, dtype = node.args["attn_mask"], node.args["scale"], query.dtype
+    query, key, value, mask, _, is_causal, scale, _ = node.args.values()
+    (_, heads, queries, features), (_, key_heads, keys, _) = query.shape, key.shape
+    softmax = Softmax(
+        query.dtype,
+        features**-0.5 if scale is None else scale,
+        None if mask is None else widened(mask.dtype),
+        hides_nan_below(query.dtype, keys) if mask is None else 0,
+    )
+    masks, output = _mask_arguments(plan, mask), plan.write(node.output, (0, 2, 1, 3))
+    rows = heads // key_heads * queries
+    if is_fixed(rows) and rows <= MOST_ROWS and not is_causal:
+        operands = [plan.read(query), plan.read_stored(key), plan.read_stored(value)]
+        if all(is_one(x.strides[3]) for x in operands):
+            add_decoding_attention(plan, softmax, operands, masks, output)
+            return
+    _add_tiles(plan, softmax, [*map(plan.read, (query, key, value))], masks, output, is_causal)
+
+
+def _mask_arguments(plan: Planner, mask: Value | None) -> list[Operand | int]:
+    if mask is None:
+        return []
+    operand = plan.read(mask)
+    if not is_one(operand.strides[-1]):
+        operand = plan.read_dense(mask)
+    strides = [0 if is_one(size) else step for size, step in zip(operand.shape, operand.strides)]
+    return [operand, *[0, 0, 0, *strides[:-1]][-3:]]
+
+
+def _add_tiles(
+    plan: Planner,
+    softmax: Softmax,
+    operands: list[Operand],
+    masks: list[Operand | int],
+    output: Operand,
+    is_causal: bool,
+) -> None:
+    (query, key, value), dtype = operands, softmax.dtype
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
     target, element = jit.target(), element_type(dtype.itemsize)
     key_width = tile_width(target, element, _NARROW_PANEL if typical(keys) <= _FEW_KEYS else 1024)
@@ -78,15 +114,13 @@ def attention(node: Node, plan: Planner) -> None:
     height = tile_height(target, element, max(key_width, value_width)) if has_tiles else queries
     spec = _Attention(
         dtype,
+        softmax,
         features,
         tuple(operand.strides[3] for operand in (query, key, value)),
         key_width,
         value_width,
         height,
-        features**-0.5 if scale is None else scale,
-        node.args["is_causal"],
-        None if mask is None else mask.dtype,
-        hides_nan_below(dtype, keys) if mask is None else 0,
+        is_causal,
         has_tiles or not is_one(value.strides[3]) or features % value_width != 0,
     )
     padded_keys = ceil_div(keys, key_width) * key_width
@@ -99,18 +133,11 @@ def attention(node: Node, plan: Planner) -> None:
     )
     arguments: list[Operand | int] = [
         *(part for operand in (query, key, value) for part in _with_strides(operand)),
-        plan.write(node.output, (0, 2, 1, 3)),
+        output,
         *(plan.scratch(dtype, size, per_thread=True) for size in sizes),
         *(batch, heads, heads // key.shape[1], queries, keys, score_stride),
+        *masks,
     ]
-    if mask is not None:
-        operand = plan.read(mask)
-        if not is_one(operand.strides[-1]):
-            operand = plan.read_dense(mask)
-        strides = [
-            0 if is_one(size) else step for size, step in zip(operand.shape, operand.strides)
-        ]
-        arguments += [operand, *[0, 0, 0, *strides[:-1]][-3:]]
     work = (
         batch * heads * (queries + 8) * padded_keys * (2 * features + 30) // target.lanes(element)
     )
@@ -152,8 +179,11 @@ def _emit(b: Builder, call: KernelCall, spec: _Attention) -> None:
     operands = [[call.pointer(spec.dtype), *(call.integer() for _ in range(3))] for _ in range(3)]
     output, key_panels, value_panels, scores = (call.pointer(spec.dtype) for _ in range(4))
     batch, heads, group, queries, keys, score_stride = (call.integer() for _ in range(6))
-    if spec.mask_dtype is not None:
-        masks, *mask_strides = call.pointer(spec.mask_dtype), *(call.integer() for _ in range(3))
+    if spec.softmax.mask_dtype is not None:
+        masks, *mask_strides = (
+            call.pointer(spec.softmax.mask_dtype),
+            *(call.integer() for _ in range(3)),
+        )
     features, height = spec.features, spec.height
     tiles, packed_head, sight = ceil_div(queries, height), b.variable(-1), b.variable(keys)
 
@@ -184,7 +214,7 @@ def _emit(b: Builder, call: KernelCall, spec: _Attention) -> None:
         length = b.minimum(queries - first, count * height)
         block = _QueryBlock(first, length, count, keys, sight.value, _Matrix(scores, score_stride))
         mask = None
-        if spec.mask_dtype is not None:
+        if spec.softmax.mask_dtype is not None:
             mask = _Matrix(masks + item * mask_strides[0] + head * mask_strides[1], mask_strides[2])
         _score(b, spec, block, query, key_panels)
         factors = _exponentiate(b, spec, block, mask)
@@ -235,43 +265,17 @@ def _exponentiate(
 ) -> Register:
     """Turn products into a softmax's numerators, and give what to multiply each row by."""
     element = element_type(spec.dtype.itemsize)
-    lanes = b.target.lanes(element)
-    lowest = b.constant(-math.inf, element.vector(lanes))
     peaks, factors = (b.stack(element, _MOST_TILES * spec.height) for _ in range(2))
     # Each pass has its own loop over the rows, so that the processor can overlap short ones.
     with b.loop(block.size) as i:
-        scores, largest = block.scores.row(i), b.variable(lowest)
         visible = b.minimum(block.keys, block.first + i + 1) if spec.is_causal else block.keys
-        with b.loop(0, block.seen(i // spec.height, spec.height), lanes) as column:
-            is_visible = b.iota(lanes) < (visible - column).to(I32)
-            score = b.load(scores + column, lanes) * spec.scale
-            if mask is not None:
-                term = b.load(mask.row(block.first + i) + column, lanes, is_visible)
-                score += b.select(term, 0, lowest) if spec.mask_dtype == torch.bool else term
-            score = b.select(is_visible, score, lowest)
-            b.store(scores + column, score)
-            largest.value = _larger(score, largest.value)
-        peaks[i] = b.reduce(_larger, largest.value)
+        seen, terms = block.seen(i // spec.height, spec.height), mask and mask.row(block.first + i)
+        peaks[i] = spec.softmax.mask(block.scores.row(i), seen, visible, terms)
     with b.loop(block.size) as i:
-        # As in torch, a query whose keys are all masked gives zeros.
-        scores, is_masked = block.scores.row(i), peaks[i] == -math.inf
-        peak, total = b.select(is_masked, 0, peaks[i]), b.variable(0, lowest.type)
-        with b.loop(0, block.seen(i // spec.height, spec.height), lanes) as column:
-            exponent = b.load(scores + column, lanes) - peak
-            # Subnormal weights are slow and change no sum. Torch drops them too.
-            is_negligible = exponent < math.log(torch.finfo(spec.dtype).tiny)
-            weight = elementary.exp(b.select(is_negligible, lowest, exponent))
-            if spec.hides_nan_below:
-                weight = b.select(is_masked & (block.keys < spec.hides_nan_below), 0, weight)
-            b.store(scores + column, weight)
-            total.value += weight
-        factors[i] = b.select(is_masked, 1, 1 / b.reduce("add", total.value))
+        seen = block.seen(i // spec.height, spec.height)
+        total = spec.softmax.exponentiate(block.scores.row(i), seen, peaks[i], block.keys)
+        factors[i] = normaliser(peaks[i], total)
     return factors
-
-
-def _larger(new: Register, old: Register) -> Register:
-    """One instruction, which passes over a new NaN."""
-    return new.builder.select(new > old, new, old)
 
 
 def _average(

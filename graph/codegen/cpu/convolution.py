@@ -13,6 +13,7 @@ from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.node_checks import (
     channels_last,
     per_dimension,
+    quicker_in_half,
     unsupported_dtype,
     unsupported_variables,
 )
@@ -24,8 +25,9 @@ from eagertrace.graph.codegen.cpu.window import Span, add_narrow_groups, unsuppo
 from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result, template
 from eagertrace.graph.codegen.llvm import jit
+from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.ops.variables.expressions import hint, is_one, maximum
+from eagertrace.ops.variables.expressions import hint, is_one, maximum, typical
 
 _MOST_PHASES = 64
 _LIGHT = 64  # Products for each result.
@@ -50,7 +52,11 @@ def unsupported_convolution(node: Node) -> str | None:
         return "its padding is given by name"
     options = [node.args[key] for key in ("stride", "padding", "dilation", "groups")]
     varying = unsupported_variables(node.args["input"].shape[1], node.args["weight"].shape, options)
-    return varying or unsupported_dtype(*node.inputs)
+    if reason := varying or unsupported_dtype(*node.inputs):
+        return reason
+    images, weight = node.args["input"], node.args["weight"]
+    pixels = typical(math.prod(images.shape)) // images.shape[1]
+    return quicker_in_half(images.dtype, pixels, pixels * math.prod(weight.shape))
 
 
 def wasteful_groups(node: Node, columns: int, small: Value) -> str | None:
@@ -68,7 +74,7 @@ def too_many_phases(node: Node) -> str | None:
 def _has_narrow_groups(node: Node) -> bool:
     """Whether a vector holds several whole groups, of inputs and of outputs alike."""
     input, weight = node.args["input"], node.args["weight"]
-    half, members = jit.target().vector_bytes // input.dtype.itemsize // 2, weight.shape[1]
+    half, members = jit.target().vector_bytes // widened(input.dtype).itemsize // 2, weight.shape[1]
     is_square = node.args["groups"] > 1 and input.shape[1] == weight.shape[0]
     is_short = members == 1 or members * weight.shape[-1] <= _MOST_UNROLLED
     return bool(is_square and half % members == 0 and is_short)
@@ -128,9 +134,9 @@ def add_convolution(
 
 def _channel_block(weight: Operand, groups: int) -> int:
     """A large weight is packed as it lies: every tap of so many channels at a time. Else 0."""
-    block = CACHE_LINE // weight.dtype.itemsize
+    block = CACHE_LINE // widened(weight.dtype).itemsize
     has_taps_inside = weight.strides[1] > 1 and math.prod(weight.shape[2:]) > 1
-    is_large = not is_light(math.prod(weight.shape) // groups * weight.dtype.itemsize)
+    is_large = not is_light(math.prod(weight.shape) // groups * widened(weight.dtype).itemsize)
     return block if has_taps_inside and is_large and weight.shape[1] % block == 0 else 0
 
 

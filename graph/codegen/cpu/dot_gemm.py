@@ -8,6 +8,8 @@ Rows are interleaved, as many to a vector as fit. Those that remain get vectors 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from eagertrace.graph.codegen.cpu.axes import (
     Axes,
     Gemm,
@@ -29,36 +31,51 @@ from eagertrace.graph.codegen.cpu.dot_microkernel import (
     pack_activations,
     strip_rows,
 )
-from eagertrace.graph.codegen.cpu.dot_panel import PANEL, RUN_BYTES, Block, Dots, multiply_panel
+from eagertrace.graph.codegen.cpu.dot_panel import (
+    PANEL,
+    RUN_BYTES,
+    SLAB_BYTES,
+    Block,
+    Dots,
+    multiply_panel,
+)
 from eagertrace.graph.codegen.cpu.prefetching import STREAMED
-from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
+from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, Result
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.ops.variables.expressions import maximum, minimum, typical
 
-_SLAB_BYTES = 2048  # Of each row, so that a strip and a tile fit the first-level cache together.
 _FEWEST_IN_A_BLOCK, _MOST_IN_A_BLOCK = 48, 192  # Rows. Fewer could not hide reading the weight.
 _MOST_SINGLE_ROWS = 4  # More are quicker in a vector that they do not fill.
 
 
-def add_dot_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, result: Result) -> None:
-    target, format, dtype = jit.target(), plain(right.dtype), left.dtype
+def add_dot_gemm(
+    plan: Planner,
+    left: Operand,
+    format: WeightFormat,
+    parts: Sequence[Operand],
+    gemm: Gemm,
+    result: Result,
+) -> None:
+    target, dtype = jit.target(), left.dtype
     batches, rows, depth = volume(gemm.batch), volume(gemm.rows), volume(gemm.depth)
     columns, lanes = gemm.columns.size, target.vector_bytes // dtype.itemsize
     height = target.vector_bytes // RUN_BYTES  # Interleaved rows in a vector.
     vectors = (rows + max(height - 1 - _MOST_SINGLE_ROWS, 0)) // height
     single_rows = maximum(rows - vectors * height, 0)
-    fitting = target.cache_bytes // 2 // _SLAB_BYTES
+    fitting = target.cache_bytes // 2 // SLAB_BYTES
     most = min(max(fitting, _FEWEST_IN_A_BLOCK), _MOST_IN_A_BLOCK) // height
     blocks = maximum(ceil_div(vectors, most), 1)
     # Without interleaved rows, the activations are small enough to need no slabs.
-    slabs = 1 + minimum(vectors, 1) * ((depth * dtype.itemsize - 1) // _SLAB_BYTES)
-    slab = ceil_div(depth, slabs * 2 * lanes) * 2 * lanes
+    is_cut = 1 if format.is_narrow else minimum(vectors, 1)
+    slabs = 1 + is_cut * ((depth * dtype.itemsize - 1) // SLAB_BYTES)
+    unit = STREAM_BYTES // dtype.itemsize if format.is_narrow else 2 * lanes
+    slab = ceil_div(depth, slabs * unit) * unit
     # The odd vector spreads the rows over the sets of the cache.
     row_stride = (ceil_div(depth, lanes) + 1) * lanes
 
-    is_large = typical(columns * depth) * format.bits > 8 * STREAMED
+    is_large = format.is_narrow or typical(columns * depth) * format.bits > 8 * STREAMED
     spec = Dots(
         format,
         *_tile_sizes(vectors, single_rows, blocks, is_large),
@@ -73,7 +90,7 @@ def add_dot_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, resul
     sizes = (batches, rows, vectors, blocks, columns, gemm.columns.right, depth, slab, row_stride)
     plan.step(
         Kernel(_emit, (spec, *axes, not is_multiple(columns, lanes), result.epilogue)),
-        [left, right, packed, sums, *sizes, *result.arguments],
+        [left, *parts, packed, sums, *sizes, *result.arguments],
         batches * rows * columns * (depth + 4) // lanes,
     )
 

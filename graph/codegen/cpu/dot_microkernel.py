@@ -18,7 +18,7 @@ from eagertrace.graph.codegen.cpu.axes import steps_with_tail
 from eagertrace.graph.codegen.cpu.packing import transposed
 from eagertrace.graph.codegen.cpu.prefetching import STREAM_AHEAD, Pattern, Prefetch
 from eagertrace.graph.codegen.cpu.shared import call_shared
-from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
+from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, WeightFormat, Weights
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
@@ -83,6 +83,18 @@ def _emit_packing(b: Builder, is_ragged: bool) -> None:
             b.store(to + (step * len(rows) + number * lanes), vector)
 
 
+def widen_strip(b: Builder, strip: Strip, most_bytes: int, is_ragged: bool) -> Strip:
+    """A plain copy on the stack, for tiles that would otherwise each widen the same weights."""
+    element, count = strip.start.element, strip_rows(b.target)
+    stride, size = (most_bytes + CACHE_LINE) // element.size, STREAM_BYTES // element.size
+    copy = b.stack(element, count * stride)
+    with b.loop(count) as number:
+        row, to = strip.row(number), copy + number * stride
+        for step, mask in steps_with_tail(b, strip.depth, size, is_ragged):
+            b.store(to + step, (row + step).load(size, mask))
+    return Strip(Weights.at(copy), stride, count, strip.depth)
+
+
 def multiply_strip(
     b: Builder,
     shape: DotShape,
@@ -113,7 +125,7 @@ def _emit(b: Builder, spec: tuple[DotShape, Pattern | None]) -> None:
     width, results = min(strip_rows(b.target), lanes), []
     for number, line in enumerate(totals):
         for column in range(0, len(line), width):
-            rows = _summed(b, line[column : column + width], shape.run)
+            rows = summed(b, line[column : column + width], shape.run)
             for row, vector in enumerate(rows, number * len(rows)):
                 results.append((row * shape.sums_stride + column, vector))
     for is_added in b.branches(adds != 0):
@@ -179,7 +191,7 @@ def _row_by_row(
     return [[b.load(place + i * lanes, lanes) for i in range(count)] for place in kept]
 
 
-def _summed(b: Builder, columns: list[Register], run: int) -> list[Register]:
+def summed(b: Builder, columns: list[Register], run: int) -> list[Register]:
     """Sum the lanes of each run. Gives a vector across the columns for each row of activations."""
     lanes, count = columns[0].lanes, len(columns)
     for size in (1 << power for power in range(run.bit_length() - 1)):

@@ -1,7 +1,8 @@
 """The inner loops of the gemm on dot products: a block of packed rows times a panel of the weight.
 
     for each slab of the depth:         the block's part of it stays in the second-level cache
-      for each strip of weight rows:    it comes from memory once, and stays in the first
+      for each strip of weight rows:    it comes from memory once, and stays in the first,
+                                        widened if its format is narrow
         for each tile of the block:     one call of the microkernel
 
 They know no epilogue and no layout of rows, so most layers of a model share their code.
@@ -21,15 +22,17 @@ from eagertrace.graph.codegen.cpu.dot_microkernel import (
     multiply_strip,
     steps_in_a_turn,
     strip_rows,
+    widen_strip,
 )
 from eagertrace.graph.codegen.cpu.prefetching import Pacing
 from eagertrace.graph.codegen.cpu.shared import call_shared
-from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
+from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights, plain
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import BOOL, I64, Index, Register
 
 # The run of interleaved rows. A load repeats it across a vector at no cost, unlike a longer one.
 RUN_BYTES = 8
+SLAB_BYTES = 2048  # Of each row, so that a strip and a tile fit the first-level cache together.
 PANEL = 128  # Columns. A block that has left the second-level cache is fetched once for each.
 
 
@@ -45,7 +48,8 @@ class Dots(NamedTuple):
     has_ragged_depth: bool
 
     def shape(self, run: int, vectors: int, is_streamed: bool = False) -> DotShape:
-        return DotShape(self.format, run, vectors, self.has_ragged_depth, is_streamed, PANEL)
+        format = self.format if is_streamed else plain(self.format.dtype)
+        return DotShape(format, run, vectors, self.has_ragged_depth, is_streamed, PANEL)
 
 
 class Block(NamedTuple):
@@ -98,8 +102,11 @@ def _emit_slabs(b: Builder, spec: Dots, block: Block, panel: Weights) -> None:
             is_last = step + length == block.depth
             turn = b.select(is_last, rows * stride - step, length - column * stride)
             move = b.select(column + rows < block.columns, rows * stride, turn)
+            following = (strip.start + move).address()
+            if spec.format.is_narrow:
+                strip = widen_strip(b, strip, SLAB_BYTES, spec.has_ragged_depth)
             for emit in emitters:
-                emit(strip, block.sums + column, (strip.start + move).address())
+                emit(strip, block.sums + column, following)
 
 
 def _tiles(

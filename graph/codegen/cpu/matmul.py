@@ -9,7 +9,7 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides, is_exactly, is_multiple
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
-from eagertrace.graph.codegen.cpu.node_checks import unsupported_dtype
+from eagertrace.graph.codegen.cpu.node_checks import quicker_in_half, unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.ir.nodes import Node, Value
@@ -42,7 +42,8 @@ def _declines(node: Node) -> str | None:
     is_huge = min(rows, columns, typical(left.shape[-1])) >= _HUGE
     if is_huge and right.root.data is None and _has_tuned_blas():
         return "torch is as quick at large products that change on both sides"
-    return unsupported_dtype(left, right, bias, node.output)
+    reason = unsupported_dtype(left, right, bias, node.output)
+    return reason or quicker_in_half(left.dtype, rows, math.prod(outer) * columns * left.shape[-1])
 
 
 def _has_tuned_blas() -> bool:
@@ -54,7 +55,7 @@ def _has_tuned_blas() -> bool:
 @template(ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul, declines=_declines)
 def matrix_product(node: Node, plan: Planner) -> None:
     left_value, right_value, bias = _operands(node)
-    left, right = plan.read(left_value), plan.read(right_value)
+    left, right = plan.read(left_value), plan.read_stored(right_value)
     *outer, columns = node.output.shape
     along_depth, along_columns = right.strides[-2:]
     if node.op is ops.linear:

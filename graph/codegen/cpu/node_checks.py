@@ -8,14 +8,31 @@ from typing import Any
 import torch
 
 from eagertrace.graph.ir.nodes import Value
-from eagertrace.ops.variables.expressions import varies
+from eagertrace.ops.variables.expressions import typical, varies
+
+_MANY_ROWS, _MANY_PRODUCTS = 128, 1 << 24
+_HALF_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("amx_fp16",),
+}
 
 
 def unsupported_dtype(*values: Value | None) -> str | None:
-    dtypes = {value.dtype for value in values if value is not None}
-    if dtypes in ({torch.float32}, {torch.float64}):
-        return None
-    return "its operands are not all float32 or all float64"
+    dtype, *others = {value.dtype for value in values if value is not None}
+    return (
+        "its operands are not floats of one dtype"
+        if others or not dtype.is_floating_point
+        else None
+    )
+
+
+def quicker_in_half(dtype: torch.dtype, rows: int, products: int) -> str | None:
+    """For a product that is bound by arithmetic, which native code does in float32."""
+    has = torch.cpu.get_capabilities()
+    is_large = typical(rows) >= _MANY_ROWS and typical(products) >= _MANY_PRODUCTS
+    if is_large and any(map(has.get, _HALF_INSTRUCTIONS.get(dtype, ()))):
+        return f"torch has this processor's instructions for large products in {dtype}"
+    return None
 
 
 def unsupported_variables(*numbers: Any) -> str | None:

@@ -157,7 +157,7 @@ def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Pa
         run = Axis(run.size * taps.size, run.left, taps.right)
     packer = Packer.of(plain(right.dtype), width, run, gemm.columns, taps.size)
     count = volume(batch) * ceil_div(gemm.columns.size, width) * stride
-    panels = plan.scratch(right.dtype, count)
+    panels = plan.scratch(packer.format.dtype, count)
     spec = [loosened(open_ended(merged(axes)), kept=1) for axes in (batch, outer)]
     sizes = [volume(batch), volume(outer), *run[:3], taps.size, taps.left]
     sizes += [gemm.columns.size, gemm.columns.right, width]
@@ -165,7 +165,7 @@ def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Pa
     plan.step(
         Kernel(_emit_step, (packer, *spec)),
         [right, panels, *sizes],
-        count * right.dtype.itemsize // jit.target().vector_bytes * cost,
+        count * panels.dtype.itemsize // jit.target().vector_bytes * cost,
     )
     return Panels(panels, stride), packed
 

@@ -36,14 +36,14 @@ def read_padded(
     padded_sizes = tuple(map(sum, zip(before, sizes, after)))
     pixel, source_pixel = (1, 1) if is_planar else (block or channels, channels)
     shape = (images.shape[0], channels // pixel, *padded_sizes, pixel)
-    padded = plan.scratch(images.dtype, math.prod(shape))
-    kernel = Kernel(_emit, (images.dtype, sizes, before, padded_sizes, pixel, source_pixel))
+    padded = plan.scratch(source.dtype, math.prod(shape))
+    kernel = Kernel(_emit, (source.dtype, sizes, before, padded_sizes, pixel, source_pixel))
     lines = math.prod(shape[:-2]) // (source_pixel // pixel)
     plan.step(kernel, [source, padded, lines], math.prod(shape) // 8)
     image, plane, *steps, _ = dense_strides(shape)
     corner = sum(margin * step for margin, step in zip(before, steps))
     strides = (image, plane if is_planar else 1, *steps)
-    return Operand(padded.memory, images.dtype, images.shape, strides, corner), plane
+    return Operand(padded.memory, source.dtype, images.shape, strides, corner), plane
 
 
 def _emit(

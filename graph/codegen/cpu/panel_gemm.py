@@ -26,7 +26,7 @@ from eagertrace.graph.codegen.cpu.axes import (
 from eagertrace.graph.codegen.cpu.microkernel import tile_height, tile_width
 from eagertrace.graph.codegen.cpu.packing import Packer, Panels, in_panels
 from eagertrace.graph.codegen.cpu.panel_kernel import Sizes, Source, Tiling, emit_gemm
-from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, plain
+from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, WeightFormat, plain
 from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand, Planner, Reach, Result
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.primitives import TYPES
@@ -89,12 +89,15 @@ def add_panel_gemm(
         right, gemm = Panels(left, 0), gemm._replace(depth=(Axis(0),))
     source = Source.PANELS
     if isinstance(right, Operand):
-        source = _source(gemm, dtype, width, has_many_tiles and is_light(panels * panel_bytes))
+        source = _source(
+            gemm, plain(right.dtype), width, has_many_tiles and is_light(panels * panel_bytes)
+        )
         if source is Source.PANELS:
             right, gemm = in_panels(plan, right, gemm, width)
         else:
             right = Panels(right, width * gemm.columns.right)
-    slabs = _slabs(gemm, source, dtype, width, tiles)
+    format = plain(right.operand.dtype)
+    slabs = _slabs(gemm, source, format, width, tiles)
     is_shallow = is_fixed(depth) and depth <= _SHALLOW and is_one(volume(slabs.outside))
     is_shallow = is_shallow and has_many_tiles and not source.packs
 
@@ -104,7 +107,7 @@ def add_panel_gemm(
     is_large = typical(panels * panel_bytes) > 2 * _SLAB_BYTES
     has_few_tiles = typical(tiles) <= _FEWEST_TILES
     tiling = Tiling(
-        plain(dtype),
+        format,
         source,
         slabs.packer,
         slabs.taps,
@@ -151,10 +154,10 @@ def add_panel_gemm(
     )
 
 
-def _source(gemm: Gemm, dtype: torch.dtype, width: int, is_worth_a_step: bool) -> Source:
+def _source(gemm: Gemm, format: WeightFormat, width: int, is_worth_a_step: bool) -> Source:
     depth = merged(gemm.depth)
     if is_one(gemm.columns.right) and is_fixed(gemm.columns.size) and gemm.columns.size >= width:
-        if typical(depth[-1].right) * dtype.itemsize <= _CLOSE:
+        if typical(depth[-1].right) * format.dtype.itemsize <= _CLOSE and not format.is_narrow:
             return Source.IN_PLACE
         return Source.COPIED if len(depth) == 1 else Source.PANELS
     is_one_run = len(merged(Axis(axis.size, right=axis.right) for axis in depth)) == 1
@@ -171,7 +174,8 @@ def _taps(depth: Axes) -> int:
     return volume(taps) if not others and run.right == 1 and volume(taps) <= _MOST_TAPS else 1
 
 
-def _slabs(gemm: Gemm, source: Source, dtype: torch.dtype, width: int, tiles: int) -> _Slabs:
+def _slabs(gemm: Gemm, source: Source, format: WeightFormat, width: int, tiles: int) -> _Slabs:
+    dtype = format.dtype
     depth, lanes = merged(gemm.depth), jit.target().lanes(TYPES[dtype])
     if source is Source.PANELS and is_one(tiles) and is_fixed(volume(depth)):
         depth = _in_streams(gemm, dtype)
@@ -200,7 +204,7 @@ def _slabs(gemm: Gemm, source: Source, dtype: torch.dtype, width: int, tiles: in
         return _Slabs(outside, inside, length, cut.right)
     # What a slab is a whole number of, as the source has it.
     run = Axis(volume(inner) if inner else cut.size, right=depth[-1].right if taps == 1 else 1)
-    packer = Packer.of(plain(dtype), width, run, gemm.columns, taps)
+    packer = Packer.of(format, width, run, gemm.columns, taps)
     return _Slabs(outside, inside, length, cut.right, packer, taps)
 
 

@@ -8,6 +8,7 @@ from eagertrace.graph.codegen.cpu import (
     pooling,
     quantized,
     resizing,
+    weight_only,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "pooling",
     "quantized",
     "resizing",
+    "weight_only",
 ]

@@ -12,6 +12,7 @@ from eagertrace.graph.codegen.cpu.packing import transposed
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.codegen.loops.statements import Access, Step
 from eagertrace.ops.variables.expressions import (
     is_one,
@@ -26,7 +27,7 @@ _SQUARES_IN_A_RUN = 8
 def transposition(source: Access, target: Access, cuts: Sequence[int]) -> Step | None:
     """The step for a copy whose two sides are each contiguous along an axis of their own."""
     dtype = source.buffer.dtype
-    lanes = jit.target().vector_bytes // dtype.itemsize
+    lanes = jit.target().vector_bytes // widened(dtype).itemsize
     axes = [
         Axis(end // cut, *(a.stride_at(cut) for a in (source, target)))
         for cut, end in pairwise(cuts)
@@ -59,7 +60,7 @@ def _holds_a_vector(axis: Axis, lanes: int) -> bool:
 def _emit(b: Builder, call: KernelCall, dtype: torch.dtype, rank: int) -> None:
     source, target = call.pointer(dtype), call.pointer(dtype)
     read, written, *outer = (Axis(*(call.integer() for _ in range(3))) for _ in range(2 + rank))
-    lanes = b.target.vector_bytes // dtype.itemsize
+    lanes = b.target.vector_bytes // widened(dtype).itemsize
     # A unit of work stays within few pages on both sides.
     run = _SQUARES_IN_A_RUN * lanes
     runs = [ceil_div(axis.size, run) for axis in (written, read)]

@@ -13,7 +13,7 @@ import torch
 
 from eagertrace.graph.codegen.kernel import KernelCall
 from eagertrace.graph.codegen.llvm.values import I8, Index, Register, Type, pointer
-from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.graph.codegen.loops.primitives import TYPES, widened
 
 CACHE_LINE = 64  # Bytes.
 
@@ -28,6 +28,11 @@ class WeightFormat(NamedTuple):
     """Takes the parts, an index, a count of lanes and a mask. Masked-off lanes are zero."""
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether a load has to widen it."""
+        return self.parts != (self.dtype,)
+
+    @property
     def per_line(self) -> int:
         """Elements in a cache line."""
         return 8 * CACHE_LINE // self.bits
@@ -40,7 +45,7 @@ def _load_as_it_is(
 
 
 def plain(dtype: torch.dtype) -> WeightFormat:
-    return WeightFormat((dtype,), 8 * dtype.itemsize, dtype, _load_as_it_is)
+    return WeightFormat((dtype,), 8 * dtype.itemsize, widened(dtype), _load_as_it_is)
 
 
 class Weights:

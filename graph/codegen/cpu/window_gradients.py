@@ -23,6 +23,7 @@ from eagertrace.graph.codegen.cpu.window import Span
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, template
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import Register
+from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.ir import nodes
 
 _MOST_OVERLAP = 49
@@ -68,7 +69,7 @@ def _add_collecting(
     order = channels_last(output, 2)
     *batch, channels, height, width = output.shape
     gradients, result = plan.read_dense(gradient, order), plan.result(output, order)
-    kernel = Kernel(_emit_collecting, (output.dtype, spans, channels, share, result.epilogue))
+    kernel = Kernel(_emit_collecting, (gradients.dtype, spans, channels, share, result.epilogue))
     lines = math.prod(batch) * height
     work = lines * width * ceil_div(channels, 16) * (8 + 6 * _overlap(spans))
     plan.step(kernel, [gradients, lines, *result.arguments, *operands], work)
@@ -172,7 +173,7 @@ def add_depthwise_gradient(
 ) -> None:
     weights, share = (
         plan.read_dense(weight, (2, 3, 1, 0)),
-        (_by_weight, weight.dtype, weight.shape[0]),
+        (_by_weight, widened(weight.dtype), weight.shape[0]),
     )
     _add_collecting(plan, gradient, spans, output, share, weights)
 
@@ -201,7 +202,9 @@ def add_depthwise_weight_gradient(
     images, pixels, taps, _ = read_windows(plan, input, spans)
     assert images.strides[1] == 1
     result, channels = plan.result(output, (2, 3, 1, 0)), output.shape[0]
-    kernel = Kernel(_emit_depthwise_sums, (output.dtype, pixels, taps, channels, result.epilogue))
+    kernel = Kernel(
+        _emit_depthwise_sums, (gradients.dtype, pixels, taps, channels, result.epilogue)
+    )
     work = math.prod(gradient.shape) * math.prod(output.shape[2:]) // 8
     plan.step(kernel, [gradients, images, *result.arguments], work)
 

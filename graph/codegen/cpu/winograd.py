@@ -36,6 +36,7 @@ from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Planne
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import Index, Register
+from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.ir import nodes
 from eagertrace.ops.variables.expressions import typical
 
@@ -72,7 +73,7 @@ def winograd_pays(input: nodes.Value, weight: nodes.Value, spans: tuple[Span, ..
 
 
 def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> None:
-    input, weight, dtype = node.args["input"], node.args["weight"], node.output.dtype
+    input, weight, dtype = node.args["input"], node.args["weight"], widened(node.output.dtype)
     target, element = jit.target(), element_type(dtype.itemsize)
     (outputs, inputs), patches = weight.shape[:2], _patches(input, spans)
     width, lanes = tile_width(target, element, outputs), target.lanes(element)

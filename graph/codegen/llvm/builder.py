@@ -18,8 +18,11 @@ from typing import Any, NamedTuple
 
 from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.graph.codegen.llvm.values import (
+    BF16,
     BOOL,
+    F32,
     I8,
+    I16,
     I32,
     I64,
     Index,
@@ -81,6 +84,7 @@ class Builder:
         self._stack: list[str] = []
         self._lines: list[str] = []
         self._numbers = count()
+        self._halves: dict[tuple[str, Type], Register] = {}  # The bits of floats that were widened.
 
     def __str__(self) -> str:
         width = self.target.vector_bytes * 8
@@ -154,6 +158,13 @@ class Builder:
         result = first.type.vector(len(lanes))
         return self.emit(result, f"shufflevector {both}, {self.constant(lanes, I32)}")
 
+    def joined(self, vectors: Sequence[Register]) -> Register:
+        """A power of two of equal vectors, end to end."""
+        if len(vectors) == 1:
+            return vectors[0]
+        pairs = zip(vectors[::2], vectors[1::2])
+        return self.joined([self.shuffle(x, range(2 * x.lanes), y) for x, y in pairs])
+
     def iota(self, lanes: int, type: Type = I32) -> Register:
         return self.constant(range(lanes), type)
 
@@ -210,6 +221,31 @@ class Builder:
             vector = combine(low, high)
         return combine(vector[0], vector[1])
 
+    # Half precision
+
+    def widened(self, bits: Register, half: Type) -> Register:
+        """The float32 that the 16 bits of a bfloat16 or a float16 stand for."""
+        if half == BF16:
+            result = (bits.to(I32) << 16).bitcast(F32)
+        else:
+            halves, wide = _halves(bits.lanes), F32.vector(bits.lanes)
+            source = self.emit(bits.type, f"bitcast {bits} to {halves}")
+            result = self.emit(wide, f"fpext {halves} {source.name} to {wide}")
+        self._halves[result.name, half] = bits
+        return result
+
+    def narrowed(self, value: Register, half: Type) -> Register:
+        """The 16 bits nearest to a float32. Ties go to even."""
+        if (known := self._halves.get((value.name, half))) is not None:
+            return known
+        if half == BF16:  # The instructions for this would flush subnormal numbers.
+            bits = value.bitcast(I32)
+            nearest = (bits + 0x7FFF + ((bits >> 16) & 1)).shift_right_unsigned(16)
+            return self.select(value != value, 0x7FC0, nearest).to(I16)
+        halves, type = _halves(value.lanes), I16.vector(value.lanes)
+        rounded = self.emit(type, f"fptrunc {value} to {halves}")
+        return self.emit(type, f"bitcast {halves} {rounded.name} to {type}")
+
     # Memory
 
     def variable(self, initial: Source, type: Type | None = None) -> Local:
@@ -239,13 +275,19 @@ class Builder:
     ) -> Register:
         """Read consecutive elements, or gather through a vector of pointers.
 
-        Lanes outside `mask` touch no memory and are `other`. A bool is a byte in memory.
+        Lanes outside `mask` touch no memory and are `other`. A bool is a byte in memory, and a
+        half is widened to float32.
         No alignment is assumed, since weights mapped from a file may have none.
         """
         assert address.type.pointee is not None
         if address.type.pointee.kind == "bool":
             other = other.to(I8) if isinstance(other, Register) else int(other)
             return self.load(address.to(pointer(I8)), lanes, mask, other) != 0
+        if address.type.pointee.is_half:
+            bits = self.load(address.to(pointer(I16)), lanes, mask)
+            value = self.widened(bits, address.type.pointee)
+            is_zero = isinstance(other, int) and not other
+            return value if mask is None or is_zero else self.select(mask, value, other)
         type = address.type.pointee.vector(max(lanes, address.lanes))
         if mask is None and address.lanes == 1:
             return self.emit(type, f"load {type}, {address}, align 1")
@@ -261,6 +303,10 @@ class Builder:
 
     def store(self, address: Register, value: Source, mask: Register | None = None) -> None:
         """Write consecutive elements, or scatter through a vector of pointers."""
+        assert address.type.pointee is not None
+        if address.type.pointee.is_half:
+            value = self.narrowed(self.value(value, F32), address.type.pointee)
+            address = address.to(pointer(I16))
         assert address.type.pointee is not None
         lanes = max(v.lanes for v in (address, value, mask) if isinstance(v, Register))
         value = self.convert(value, address.type.pointee.vector(lanes))
@@ -401,3 +447,7 @@ class Builder:
             return self.emit(returns, call)
         self.do(call)
         return Register(self, I64, "poison")
+
+
+def _halves(lanes: int) -> str:
+    return "half" if lanes == 1 else f"<{lanes} x half>"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 class Type(NamedTuple):
     """A scalar, or a vector of `lanes` scalars. Integers are signed, but for "unsigned" ones."""
 
-    kind: str  # "float", "int", "unsigned", "bool" or "pointer"
+    kind: str  # "float", "int", "unsigned", "bool" or "pointer"; in memory also "bfloat" or "half"
     bits: int
     lanes: int = 1
     pointee: Type | None = None
@@ -29,6 +29,10 @@ class Type(NamedTuple):
     def size(self) -> int:
         """Bytes of one element in memory."""
         return max(self.bits // 8, 1)
+
+    @property
+    def is_half(self) -> bool:
+        return self.kind in ("bfloat", "half")
 
     @property
     def suffix(self) -> str:
@@ -49,6 +53,7 @@ F32, F64 = Type("float", 32), Type("float", 64)
 I8, I16, I32, I64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 U8 = Type("unsigned", 8)  # To move, compare and convert. Arithmetic is done in a wider type.
 BOOL = Type("bool", 1)
+BF16, F16 = Type("bfloat", 16), Type("half", 16)  # In a register, each is an F32: `to` only rounds.
 
 
 def pointer(pointee: Type) -> Type:
@@ -213,6 +218,8 @@ class Register:
 
     def to(self, element: Type) -> Register:
         """Convert each lane. A float that does not fit an integer gives some arbitrary integer."""
+        if element.is_half:
+            return self.builder.widened(self.builder.narrowed(self.to(F32), element), element)
         source, result = self.type, element.vector(self.lanes)
         if str(source) == str(result):  # LLVM tells neither pointees nor signs apart.
             return Register(self.builder, result, self.name)

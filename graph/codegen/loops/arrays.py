@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from eagertrace.graph.codegen.kernel import Operand
+from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported, dense_strides
 from eagertrace.ops.variables.expressions import (
     Undecided,
@@ -45,6 +46,11 @@ class Array:
 
     @property
     def dtype(self) -> torch.dtype:
+        """What it computes in."""
+        return widened(self.memory.dtype)
+
+    @property
+    def stored(self) -> torch.dtype:
         return self.memory.dtype
 
     @property
@@ -57,7 +63,7 @@ class Array:
 
     @property
     def operand(self) -> Operand:
-        return Operand(self.memory, self.dtype, self.shape, self.strides, self.offset)
+        return Operand(self.memory, self.stored, self.shape, self.strides, self.offset)
 
     @property
     def is_spread(self) -> bool:
@@ -156,7 +162,11 @@ class Array:
         return self.window(shape, found, start) if fits else None
 
     def to(self, dtype: torch.dtype) -> Array:
-        return self if dtype is self.dtype else self.writer.compute("cast", dtype, self)
+        return self if dtype is self.stored else self.writer.compute("cast", dtype, self)
+
+    def computed_in(self, dtype: torch.dtype) -> Array:
+        """Like `to`, except that halves may stay where they are."""
+        return self if dtype is self.dtype else self.to(dtype)
 
     def _dims(self, dims: Dims) -> set[int]:
         listed = [dims] if isinstance(dims, int) else dims or range(self.ndim)

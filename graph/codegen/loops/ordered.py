@@ -10,7 +10,7 @@ from eagertrace.graph.codegen.kernel import Kernel, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import F64
 from eagertrace.graph.codegen.loops.arrays import Array
-from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.graph.codegen.loops.primitives import TYPES, widened
 from eagertrace.graph.codegen.loops.statements import KernelSteps, Step, Unsupported
 from eagertrace.ops.variables.expressions import (
     is_one,
@@ -44,7 +44,7 @@ def scatter(table: Array, offsets: Array, values: Array, add: bool) -> KernelSte
             starts = starts + writer.positions(rows, dim) * table.strides[dim]
     operands = table, writer.dense(starts, order[:rank]), writer.dense(values, order)
     arguments = [*(x.operand for x in operands), math.prod(rows), width]
-    kernel = Kernel(_emit_scatter, (values.dtype, not is_one(width), add))
+    kernel = Kernel(_emit_scatter, (values.stored, not is_one(width), add))
     work = values.count // 4 if typical(width) >= 64 else 0
     return KernelSteps([Step(kernel, arguments, work)], {table.memory}, node=writer.node)
 
@@ -55,7 +55,7 @@ def _emit_scatter(
     """Threads share the columns, so that each element still meets its values in order."""
     table, starts, values = call.pointer(dtype), call.pointer(torch.int64), call.pointer(dtype)
     rows, width = call.integer(), call.integer()
-    lanes = b.target.vector_bytes // dtype.itemsize if is_wide else 1
+    lanes = b.target.vector_bytes // widened(dtype).itemsize if is_wide else 1
     first, last = call.share((width + (lanes - 1)) // lanes)
     with b.loop(rows) as row, b.loop(first * lanes, last * lanes, lanes) as column:
         mask = b.first_lanes(width - column, lanes) if is_wide else None

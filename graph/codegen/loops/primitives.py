@@ -10,16 +10,32 @@ from typing import NamedTuple
 import torch
 
 from eagertrace.graph.codegen.llvm import elementary
-from eagertrace.graph.codegen.llvm.values import BOOL, F32, F64, I32, I64, U8, Register, Type
+from eagertrace.graph.codegen.llvm.values import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    U8,
+    Register,
+    Type,
+)
 
 TYPES: dict[torch.dtype, Type] = {
     torch.float32: F32,
     torch.float64: F64,
+    torch.bfloat16: BF16,
+    torch.float16: F16,
     torch.int64: I64,
     torch.int32: I32,
     torch.bool: BOOL,
-    torch.uint8: U8,  # Only for ops on codes.
+    torch.uint8: U8,  # These two are only for ops on codes.
+    torch.int8: I8,
 }
+HALVES = (torch.bfloat16, torch.float16)  # They are for storage: all arithmetic is in float32.
 BY_LANE = 400  # The cost of calling the C library once for each lane of a vector.
 
 
@@ -65,7 +81,14 @@ PRIMITIVES = {
 }
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """What an element is once it has been loaded."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
 def cost(primitive: str, dtype: torch.dtype) -> int:
     if primitive == "erf" and dtype is torch.float64:
         return BY_LANE
+    if primitive == "cast" and dtype is torch.bfloat16:
+        return 6
     return PRIMITIVES[primitive].cost if primitive in PRIMITIVES else 1

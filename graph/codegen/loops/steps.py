@@ -25,6 +25,7 @@ from eagertrace.graph.codegen.loops.nests import (
     code_cost,
     emit_loop,
 )
+from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.codegen.loops.statements import Access, Buffer, Step, Storage
 from eagertrace.graph.codegen.specs import with_loose_numbers
 from eagertrace.ops.variables.expressions import (
@@ -143,7 +144,7 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
 
     target = jit.target()
     varying = [each for each, axes in zip(code, analyse(code, nest.depth)[0]) if axes & 1]
-    dtypes = {each.dtype for each in varying}
+    dtypes = {widened(each.dtype) for each in varying}
     # The narrowest float fills a vector, so that one sum in float64 does not slow the whole loop.
     floats = [dtype.itemsize for dtype in dtypes if dtype.is_floating_point]
     itemsize = min(floats) if floats else max((dtype.itemsize for dtype in dtypes), default=8)

@@ -15,7 +15,7 @@ import torch
 
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.ordered import scan, scatter
-from eagertrace.graph.codegen.loops.primitives import BY_LANE, PRIMITIVES, TYPES, cost
+from eagertrace.graph.codegen.loops.primitives import BY_LANE, HALVES, PRIMITIVES, TYPES, cost
 from eagertrace.graph.codegen.loops.statements import (
     ERRORS,
     Buffer,
@@ -61,6 +61,7 @@ class StatementWriter:
         self.matmul = matmul
         self.statements: list[Statement | KernelSteps] = []
         self.dtype, self.shape = torch.float32, tuple[int, ...]()
+        self.stored = torch.float32  # Unlike `dtype`, this may be a half.
         self.working = torch.float32  # What numbers become when no array decides it.
         self.node: Any = None  # The node whose statements are being written.
 
@@ -107,7 +108,10 @@ class StatementWriter:
             dtype = self.working if kind(self.working) or needed == 2 else torch.int64
             if needed > kind(dtype):
                 raise Unsupported(f"a float meets {dtype}")
-        return [x.to(dtype) if isinstance(x, Array) else self.full((), x, dtype) for x in operands]
+        return [
+            x.computed_in(dtype) if isinstance(x, Array) else self.full((), x, dtype)
+            for x in operands
+        ]
 
     def compute(self, primitive: str, dtype: torch.dtype, *operands: Array) -> Array:
         """Broadcast the operands, which have the dtypes that the primitive takes."""
@@ -151,12 +155,14 @@ class StatementWriter:
     def empty(self, shape: Sequence[int], like: Array | None = None) -> Array:
         if like is None:
             return self.allocate(self.dtype, shape, range(len(shape)))
-        return self.allocate(like.dtype, shape, like.order)
+        return self.allocate(like.stored, shape, like.order)
 
     def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype | None = None) -> Array:
         dtype = dtype or self.dtype
         if isinstance(number, Array):
             return number.to(dtype).expand(shape)
+        if dtype in HALVES:
+            return self.full(shape, number, torch.float32).to(dtype)
         if isinstance(number, Expr):
             number = number.scope.calculate((bool, int, float)[kind(dtype)], number)
             return Array(
@@ -174,12 +180,12 @@ class StatementWriter:
         return Array(self, Buffer(Storage.INDEX, torch.int64), sizes, (1,) * len(shape))
 
     def copy(self, x: Array, order: Sequence[int] | None = None) -> Array:
-        result = self.allocate(x.dtype, x.shape, x.order if order is None else order)
+        result = self.allocate(x.stored, x.shape, x.order if order is None else order)
         self.write(result, x)
         return result
 
     def write(self, target: Array, x: Any) -> None:
-        x = self.full(target.shape, x, target.dtype)
+        x = self.full(target.shape, x, target.stored)
         order = target.order
         # Gathering is kinder to the cache than scattering, unless it leaves the vectors empty.
         innermost = next(
@@ -199,7 +205,7 @@ class StatementWriter:
             typical(stretch) < 4 and typical(widest.count) >= 16
         ):  # Thin pieces would interleave lane by lane.
             order = [dim, *(other for other in order if other != dim)]
-        result, start = self.allocate(self.dtype, shape, order), 0
+        result, start = self.allocate(self.stored, shape, order), 0
         for piece in pieces:
             self.write(result.narrow(dim, start, piece.shape[dim]), piece)
             start += piece.shape[dim]
@@ -214,12 +220,12 @@ class StatementWriter:
 
     def take(self, x: Array, indices: Mapping[int, Array]) -> Array:
         x = x if x.memory.is_memory else self.copy(x)
-        return self.compute("take", x.dtype, *self._located(x, indices))
+        return self.compute("take", x.stored, *self._located(x, indices))
 
     def put(self, target: Array, indices: Mapping[int, Array], x: Array, *, add: bool) -> None:
         table, offsets = self._located(target, indices)
         shape = _broadcast([table.shape, offsets.shape])
-        self.statements.append(scatter(table, offsets, self.full(shape, x, target.dtype), add))
+        self.statements.append(scatter(table, offsets, self.full(shape, x, target.stored), add))
 
     def _located(self, x: Array, indices: Mapping[int, Array]) -> tuple[Array, Array]:
         """`x` with the indexed dimensions cut to their start, and the checked offsets from it."""
@@ -233,7 +239,7 @@ class StatementWriter:
         return table, functools.reduce(Array.__add__, offsets)
 
     def cumsum(self, x: Array, dim: int) -> Array:
-        x = self.dense(x, x.order)
+        x = self.dense(x.to(x.dtype), x.order)
         result = self.empty(x.shape, like=x)
         self.statements.append(scan(x, result, dim))
         return result
