@@ -1,6 +1,6 @@
 """The whole pipeline, from a recorded graph to a function that runs it.
 
-    Graph ─passes→ Graph ─partition→ regions ─fuse→ loops ─codegen→ Program ─load→ Executable
+    Graph ─passes→ Graph ─partition→ regions ─fuse→ loops ─assemble→ Program ─load→ Executable
 
 Each stage is a function from one kind of data to the next. `EAGERTRACE_PRINT=all` prints them.
 """
@@ -39,8 +39,8 @@ def compile_graph(graph: Graph, passes: Sequence[Pass]) -> Graph:
     # The labels of `fuse` are for a reader. The fusion itself comes below.
     graph = optimize(graph, [each for each in passes if each is not label_kernels])
     show("optimized", lambda: to_python(graph))
-    unfold_batch_norms(graph)
-    if graph.is_recorded:
+    unfold_batch_norms(graph)  # An epilogue does the same, and needs no copy of the weight.
+    if graph.is_recorded:  # One that was built by hand has no strides, and runs op by op.
         lower(graph)
     return graph
 
@@ -50,19 +50,19 @@ def lower(graph: Graph, instrument: Instrument = lambda region, steps: steps) ->
     plan_cuda_graphs(graph)
     decompose_lstms(graph)
     decompose_encoders(graph)
-    use_quick_draws(graph)
+    use_quick_draws(graph)  # Dropout's masks get a kernel of their own.
     regions = native_regions(graph)
     show("regions", lambda: "\n".join(map(str, regions)))
     programs = [generate_program(region, instrument) for region in regions]
-    load(stitch(graph, regions, programs))
+    calls = stitch(graph, regions, programs)  # One node in the place of each region.
+    load(calls)  # Only here is machine code made, or fetched from the cache.
 
 
 def generate_program(region: Region, instrument: Instrument) -> Program:
     loops = fuse(region.statements)
     show("loops", lambda: loops_text(loops))
     steps = instrument(region, in_bands(steps_of(loops)))
-    program = assemble(
-        steps, region.inputs, list(region.results.values()), checks_come_first(loops)
-    )
+    outputs = list(region.results.values())
+    program = assemble(steps, region.inputs, outputs, fails_first=checks_come_first(loops))
     show("program", program.listing)
     return program

@@ -88,6 +88,8 @@ def _recently_used(known: dict[Hashable, Any], key: Hashable, make: Callable[[],
 
 
 class GraphCache:
+    """Every call of a traced function comes to `call`, which tries entries until one replays."""
+
     def __init__(
         self,
         function: Callable[..., Any],

@@ -51,6 +51,8 @@ class Shown:
 
 
 class Entry:
+    """A call is `binding.replay(run, args, kwargs)`. `run` compiles the graph when it is due."""
+
     def __init__(
         self, recording: Recording, story: Story, passes: Passes, numbers: Hashable, lessons: int
     ) -> None:

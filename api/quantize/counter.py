@@ -19,9 +19,8 @@ def step(graph: Graph) -> Value:
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"step takes a Graph, not {type(graph).__name__}.")
-    graph = (
-        graph.lineage.origin or graph
-    )  # That is where an optimised graph looks for what is fetched.
+    # That is where an optimised graph looks for what is fetched.
+    graph = graph.lineage.origin or graph
     found = graph.named.get(NAME)
     if isinstance(found, Node) and found.op is ops.assign:
         return found.output

@@ -21,7 +21,7 @@ from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.ops import allowlist, checks
 from eagertrace.ops.fallback import pure_twin
-from eagertrace.ops.onnx_forms.lookup import forms_of
+from eagertrace.ops.onnx_forms.finding import forms_of
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
 
 

@@ -58,6 +58,7 @@ class TensorType:
 
     @property
     def has_layout(self) -> bool:
+        """Whether it is plain memory whose sizes and strides are known, if only as expressions."""
         return self.strides is not None
 
     @property

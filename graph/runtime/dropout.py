@@ -42,10 +42,9 @@ def _take_over_draw(node: Node) -> bool:
     is_plain = mask.type.has_layout and mask.device.type == "cpu" and mask.type.is_dense
     if not is_plain or mask.is_outside or mask.dtype not in (torch.float32, torch.float64):
         return False
-    if (
-        typical(math.prod(mask.shape)) < _FEWEST
-        or (op := _bernoulli(mask.dtype, jit.target())) is None
-    ):
+    if typical(math.prod(mask.shape)) < _FEWEST:
+        return False
+    if (op := _bernoulli(mask.dtype, jit.target())) is None:
         return False
     node.become(op, node.args)
     return True

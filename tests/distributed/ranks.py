@@ -5,6 +5,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from compiled import has_native_backward, native_programs
 from data_parallel import make_model, make_step
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -23,7 +24,7 @@ def batches():
 def trained(model, step, traced):
     for x, y in batches():
         step(x.chunk(2)[dist.get_rank()], y.chunk(2)[dist.get_rank()])
-    assert not isinstance(traced, nn.Module) or "in its backward, native" in traced.explain()
+    assert not isinstance(traced, nn.Module) or has_native_backward(traced)
     return [parameter.detach() for parameter in model.parameters()], traced.stats.replays
 
 
@@ -48,7 +49,7 @@ def step_with_all_reduce():
     model = make_model()
     step = trace(make_step(model), strict=True)
     result = trained(model, step, step)
-    assert step.graph.count("distributed.all_reduce") == 1 and "native" in step.explain()
+    assert step.graph.count("distributed.all_reduce") == 1 and native_programs(step)
     return result
 
 

@@ -41,6 +41,8 @@ class Ending(NamedTuple):
 
 
 class Binding:
+    """Its `replay` is generated Python, since a loop over the guards would be too slow."""
+
     def __init__(
         self,
         source: ReplaySource,

@@ -117,9 +117,8 @@ def find_changes(notes: Notes, roots: tuple[Known, Known]) -> dict[Place, Any]:
             changes[place] = now
         elif is_written and not place.guarded:
             if is_plain(now):
-                place.guarded = (
-                    True  # Cheaper than storing it, and leaves the call free of effects.
-                )
+                # Cheaper than storing it, and leaves the call free of effects.
+                place.guarded = True
             else:
                 changes[place] = now
     return changes

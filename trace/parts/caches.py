@@ -16,7 +16,7 @@ from eagertrace.ops.registry import VIEW
 from eagertrace.ops.variables.expressions import hint
 from eagertrace.tracing.cache import Bucket, GraphCache
 from eagertrace.tracing.entry import Entry
-from eagertrace.tracing.parts.registry import LONG_LIFE, LOSSES, Callee, Parts
+from eagertrace.tracing.parts.callees import LONG_LIFE, LOSSES, Callee, Parts
 from eagertrace.tracing.parts.routing import PythonCall, innermost
 from eagertrace.tracing.parts.survey import MIN_OPS
 from eagertrace.tracing.record.recorder import Recorder, ignored

@@ -2,7 +2,7 @@
 
 from eagertrace.graph.ir.printer import amount, location, printable
 from eagertrace.tracing.explain import Stats
-from eagertrace.tracing.parts.registry import Callee, Parts
+from eagertrace.tracing.parts.callees import Callee, Parts
 
 MAX_OBSTACLES = 8
 

@@ -33,6 +33,8 @@ from eagertrace.tracing.watch.variables import TensorLayout
 
 @dataclass
 class Recording:
+    """All that a recorded call leaves behind."""
+
     graph: Graph
     binding: Binding
     scope: Scope

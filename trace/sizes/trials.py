@@ -19,7 +19,7 @@ from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.record.tape import Unrecordable
-from eagertrace.tracing.sizes.layouts import layout_shows
+from eagertrace.tracing.sizes.layout_dependence import layout_shows
 from eagertrace.tracing.sources import raising_line
 from eagertrace.tracing.variables.follower import FinishedCall
 from eagertrace.tracing.watch import places

@@ -30,6 +30,8 @@ _READERS = {False: Op(item), True: Op(tolist)}
 
 
 class Settling:
+    """Types the graph with expressions, and turns the conditions on late variables into checks."""
+
     def __init__(self, types: VaryingTypes, readings: dict[Variable, Value]) -> None:
         self.types, self.scope, self.graph = types, types.scope, types.tape.graph
         self.readings = readings  # Each of these is read from a copy that the tape has made.

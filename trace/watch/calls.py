@@ -1,7 +1,7 @@
 """Which rule a call of C code has. Python code needs none, since it is watched as it runs.
 
 A C function is an obstacle unless a table here lists it. The rules that lead on to further calls
-are here too; the others are in `rules` and `effects`.
+are here too; the others are in `builtin_rules.py` and `effects.py`.
 """
 
 import abc

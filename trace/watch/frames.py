@@ -171,6 +171,8 @@ def _ignore(result: Any) -> None:
 
 
 class FrameWatcher:
+    """The stack of watched frames in one thread, and the first obstacle that they have met."""
+
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
         self.obstacle: Obstacle | None = None

@@ -48,6 +48,8 @@ class Storage(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """A stretch of memory with no address yet, or a stand-in for one that needs no memory."""
+
     place: Storage
     dtype: torch.dtype
     count: int = 0
@@ -165,6 +167,8 @@ class Statement(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One call of a kernel, on operands that still name buffers. `work` counts instructions."""
+
     kernel: Kernel
     arguments: Sequence[Any]
     work: int
