@@ -281,7 +281,7 @@ def _(weight: Tensor, indices: Tensor, offsets: Tensor, _: bool, mode: int, *res
         return False
     if offsets.is_meta:
         return True
-    bounds = offsets.tolist() + [len(indices)] * (not has_end)
+    bounds = offsets.tolist() + ([] if has_end else [len(indices)])
     is_partition = (bounds[0], bounds[-1]) == (0, len(indices)) and bounds == sorted(bounds)
     return is_partition and _are_below(indices, len(weight))
 

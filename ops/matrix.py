@@ -88,7 +88,7 @@ def addmm(
 @op(
     OTHER,
     channels=lambda args: Channels(result=-1),
-    by_rows=lambda args: ["input", "bias"] * (len(args["weight"].shape) == 2),
+    by_rows=lambda args: ["input", "bias"] if len(args["weight"].shape) == 2 else [],
     flops=costs.product("input"),
     samples=lambda: [
         call(floats(7, 19), floats(70, 19), floats(70)),

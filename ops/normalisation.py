@@ -227,7 +227,7 @@ aten_exports("_native_batch_norm_legit.no_stats")(
 @op(
     OTHER,
     "native_layer_norm",
-    by_rows=lambda args: ["input"] * (len(args["normalized_shape"]) == 1),
+    by_rows=lambda args: ["input"] if len(args["normalized_shape"]) == 1 else [],
     flops=costs.per_element(7),
     samples=lambda: [
         call(floats(3, 37), [37], floats(37), floats(37)),

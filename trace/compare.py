@@ -59,9 +59,10 @@ class Comparison:
         if self.stage is None:
             return printable(f"{self.name} agrees with eager, {self.detail}.")
         is_pass = self.stage not in (RECORDING, EARLIER, NATIVE)
-        lines = [f"{self.name} parts from eager in {'the pass ' * is_pass}{self.stage}"]
+        where = f"the pass {self.stage}" if is_pass else self.stage
+        lines = [f"{self.name} parts from eager in {where}"]
         if node := self.node:
-            module = f" in {node.module}" * bool(node.module)
+            module = f" in {node.module}" if node.module else ""
             lines[0] += f", at the node {node.name} ({node.op.name}){module}"
             lines += [f"  {quoted(node.source)}"] if node.source else []
         lines[0] += "."

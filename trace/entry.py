@@ -126,7 +126,8 @@ class Entry:
         )
         if not issubclass(error, CheckFailed) or not places:
             return [text]
-        return [f"{text} (read at {' or '.join(places[:3])}{' or later' * (len(places) > 3)})"]
+        named = places if len(places) <= 3 else [*places[:3], "later"]
+        return [f"{text} (read at {' or '.join(named)})"]
 
     def _suspects(self) -> list[Node]:
         """The checks that the latest failure may have come from."""

@@ -44,7 +44,7 @@ def message(name: str, obstacle: Obstacle, outcome: str = "runs eagerly") -> str
 
 def some(items: list[str]) -> list[str]:
     more = len(items) - MAX_LISTED
-    return items[:MAX_LISTED] + [f"and {more} more"] * (more > 0)
+    return items[:MAX_LISTED] + ([f"and {more} more"] if more > 0 else [])
 
 
 class Story:

@@ -312,7 +312,7 @@ def _sample(leaf: Any, numbers: set[str]) -> Any:
         return leaf if isinstance(leaf, int | float) else None
     if leaf.name in numbers:
         return 1.0 if leaf.dtype.is_floating_point else 1
-    return torch.ones([1] * bool(leaf.shape), dtype=leaf.dtype, device="cpu")
+    return torch.ones([1] if leaf.shape else [], dtype=leaf.dtype, device="cpu")
 
 
 def _is_given(item: Any) -> bool:

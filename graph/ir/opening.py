@@ -129,7 +129,9 @@ class _SizeWriter:
         return node.output
 
     def _product(self, factors: tuple[Expr, ...], coefficient: int) -> Any:
-        operands = [*map(self.value, factors), *[coefficient] * (coefficient != 1 or not factors)]
+        operands = [*map(self.value, factors)]
+        if coefficient != 1 or not factors:
+            operands.append(coefficient)
         return functools.reduce(functools.partial(self._calculate, "*"), operands)
 
     def _applied(self, number: Applied) -> Any:

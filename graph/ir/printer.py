@@ -91,7 +91,7 @@ def cell_name(file: str) -> str | None:
 
 
 def amount(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def type_text(value: Value) -> str:
@@ -207,7 +207,7 @@ def _part_name(part: Any, names: Names) -> str | None:
 
 def _comment(node: Node) -> str:
     parts = [
-        ", ".join(map(type_text, node.outputs[:3])) + ", ..." * (len(node.outputs) > 3),
+        ", ".join(map(type_text, node.outputs[:3])) + (", ..." if len(node.outputs) > 3 else ""),
         node.module,
         location(node.source) if node.source else "",
         f"in {node.kernel}" if node.kernel else "",

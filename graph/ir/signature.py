@@ -165,8 +165,9 @@ def _instance(cls: Any, items: dict[Any, Any], fields: dict[str, Any]) -> Any:
     made = base.__new__(cls, items.values()) if base is tuple else base.__new__(cls)
     if base is list:
         list.extend(made, items.values())
-    for key, item in items.items() if issubclass(base, dict) else ():
-        base.__setitem__(made, key, item)
+    if issubclass(base, dict):
+        for key, item in items.items():
+            base.__setitem__(made, key, item)
     for name, item in fields.items():
         object.__setattr__(made, name, item)
     return made

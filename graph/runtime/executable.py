@@ -166,10 +166,10 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
         f"if room < {shared} + threads * {private}:",
         f"    address, room, words, arena = new_frame({shared} + threads * {private})",
         f"fill_head(words, {8 * THREADS}, threads, {shared}, {private}, {holds_gil})",
-        *[f"fill_numbers(words, {8 * executable.first_number}, {values})"] * bool(slots),
+        *([f"fill_numbers(words, {8 * executable.first_number}, {values})"] if slots else []),
         f"if failed := launch(address, {', '.join(inputs + results)}):",
         "    raise failure(failed)",
-        *[f"bump(({', '.join(written)},))"] * bool(written),
+        *([f"bump(({', '.join(written)},))"] if written else []),
         f"return ({''.join(f'{name}, ' for name in results)})",
     ]
     source = "\n    ".join([f"def native({', '.join([*inputs, 'numbers'])}):", *lines])

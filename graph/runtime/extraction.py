@@ -83,11 +83,12 @@ def _as_input(graph: Graph, target: Location) -> Value:
 
 def _read_sizes_from(graph: Graph, fed: Value) -> None:
     """A feed tells its named sizes, so that no input behind it is needed for those."""
-    for node in graph if fed.type.names else ():
-        if node.op is ops.size and node.inputs[0].node is None:
-            name = node.inputs[0].type.sizes[node.args["dim"]]
-            if name is not None and name in fed.type.names:
-                node.become(ops.size, ops.size.bind(fed, fed.type.names.index(name)))
+    if fed.type.names:
+        for node in graph:
+            if node.op is ops.size and node.inputs[0].node is None:
+                name = node.inputs[0].type.sizes[node.args["dim"]]
+                if name is not None and name in fed.type.names:
+                    node.become(ops.size, ops.size.bind(fed, fed.type.names.index(name)))
 
 
 def _work_on_a_copy(graph: Graph, fed: Value) -> None:

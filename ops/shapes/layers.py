@@ -246,7 +246,8 @@ def _(query: Layout, key: Layout, value: Layout, width: int, heads: int, *rest: 
     mask, _, is_averaged, kind = rest[-4:]
     have_shape(query.shape, key, value)
     batch, length, _ = _self_attended(query, width, heads, mask, kind)
-    return [query.shape, (batch, *[heads] * (not is_averaged), length, length)]
+    outer = (batch,) if is_averaged else (batch, heads)
+    return [query.shape, (*outer, length, length)]
 
 
 def _loss(shape: Shape, reduction: int) -> Shape:

@@ -56,7 +56,8 @@ class OpenScope(Scope):
         if self.asker is Asker.PYTHON and not difference.stage:
             with self._supposing([(each.function, each.a - each.b) for each in self.branches]):
                 is_new = not self._proves(holding, difference)
-            self.branches += [Branch(holding, a, b, self.where())] * is_new
+            if is_new:
+                self.branches.append(Branch(holding, a, b, self.where()))
             return answer
         if self.asker is Asker.SHORT_CUT or self._only_tells_from_one(holding, difference):
             test = self.applied(holding, (a, b), True)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from compiled import left_to_torch
 from tiled import check, lowered, reason_for_declining
 from torch.nn import Parameter
 
@@ -125,7 +126,7 @@ def test_other_ops_on_bytes_stay_with_torch():
     traced, x = et.trace(lambda x: (x + x > 100, x.amax(0)), strict=True), codes(4, 40)
     for _ in range(3):
         torch.testing.assert_close(traced(x), (x + x > 100, x.amax(0)))
-    assert "a tensor is torch.uint8" in traced.explain()
+    assert "a tensor is torch.uint8" in left_to_torch(traced).values()
 
 
 @pytest.mark.parametrize(

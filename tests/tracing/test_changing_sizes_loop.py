@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import has_native_backward, native_programs
 from torch import nn
 from torch.testing import assert_close
 
@@ -33,7 +34,7 @@ def agrees(original, arguments, loss=lambda y: y.sin().sum(), sizes=SIZES, nativ
         outcomes.append(seen)
     assert_close(*outcomes)
     if native_from < len(sizes):
-        assert "in its backward, native" in model.explain()
+        assert has_native_backward(model)
     return model
 
 
@@ -118,7 +119,7 @@ def test_the_inference_plan_has_a_backward_at_any_size():
     net, _ = positions()
     model = et.trace(net)
     results = [(model(x), net(x), x) for (x,) in (sequences(*size) for size in SIZES)]
-    assert "native" in model.explain()
+    assert native_programs(model)
     net.first.weight.data.mul_(2)
     for traced, plain, x in results:
         sources = [x, *net.parameters()]

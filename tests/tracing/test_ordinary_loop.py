@@ -301,5 +301,5 @@ def test_a_call_that_raises_while_the_backward_is_due_changes_no_plan(recwarn):
         model(torch.randint(9, [3])).sum().backward()
         with pytest.raises(IndexError):
             model(torch.full([3], 9))
-    assert "in its backward, native" in model.explain()
+    assert has_native_backward(model)
     assert not any("bug" in str(warning.message) for warning in recwarn)

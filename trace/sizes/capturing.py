@@ -109,7 +109,8 @@ def _is_equation(test: Expr) -> bool:
 def _refuse_fixed(scope: OpenScope) -> None:
     """An equation fixes a size if no other value near it fits, whatever the other sizes are."""
     for test, line, _ in scope.conditions.values():
-        for variable in test.variables if _is_equation(test) else ():
-            others = range(max(variable.hint - 64, 1), variable.hint + 65)
-            if not any(evaluated(test, {variable: n}) for n in others if n != variable.hint):
-                raise Unrecordable(f"it fixes the size {variable}", KEEP_GENERAL, line)
+        if _is_equation(test):
+            for variable in test.variables:
+                others = range(max(variable.hint - 64, 1), variable.hint + 65)
+                if not any(evaluated(test, {variable: n}) for n in others if n != variable.hint):
+                    raise Unrecordable(f"it fixes the size {variable}", KEEP_GENERAL, line)

@@ -116,7 +116,8 @@ class Settling:
         for node in self.graph.nodes:
             while waiting and self._must_precede(waiting, node):
                 self._read(waiting.popleft(), node)
-            waiting += [copied[node]] if node in copied else []
+            if node in copied:
+                waiting.append(copied[node])
             for number in (value.defines for value in node.outputs if value.defines is not None):
                 self._check_stage(number.stage, node, node.next)
         while waiting:

@@ -109,10 +109,9 @@ class VaryingTypes:
         assert event.node is not None
         dtypes = [v.dtype for v in (*event.node.outputs, *event.node.written) if v.dtype]
         for name in event.op.scalars:
-            for number in (
-                expressions_in([args[name]]) if dtypes and not dtypes[0].is_complex else ()
-            ):
-                self.scope.require(self.scope.applied(fits, (number, dtypes[0]), True))
+            if dtypes and not dtypes[0].is_complex:
+                for number in expressions_in([args[name]]):
+                    self.scope.require(self.scope.applied(fits, (number, dtypes[0]), True))
 
     def _layout(self, leaf: Any) -> Any:
         return self.of(leaf) if type(leaf) is Value else leaf

@@ -58,7 +58,9 @@ def stands_for(key: str, input: str) -> bool:
 def named_inputs(dynamic: Dynamic, arguments: Mapping[str, Any]) -> dict[int, NamedInput]:
     """By the id of each tensor that has a named size."""
     found: dict[int, NamedInput] = {}
-    for input, tensor in tensors_by_name(arguments).items() if dynamic else ():
+    if not dynamic:
+        return found
+    for input, tensor in tensors_by_name(arguments).items():
         for key in (key for key in dynamic if stands_for(key, input)):
             named = found.setdefault(id(tensor), NamedInput(input, tensor, {}))
             for dim, name in dynamic[key].items():
