@@ -15,6 +15,7 @@ from eagertrace.ops.variables.expressions import hint
 
 FEWEST_NODES = 4  # Fewer do not repay an autograd node that is written in Python.
 _MINOR_NODES, _MINOR_ELEMENTS = 8, 1 << 16  # A graph with no more than both takes microseconds.
+_MOST_LEFT = 2 / 3  # Of the work, to torch's kernels.
 _COPIED_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)  # A call keeps such inputs.
 
 WHOLE_STEP = "Trace the whole training step, backward included, or use torch.no_grad() to infer."
@@ -94,6 +95,20 @@ def why_not_native(graph: Graph) -> Refusal | None:
     if len(computing(graph)) < FEWEST_NODES:
         return Refusal("it has too few ops to gain", "Trace more of the model, or the whole step.")
     return None
+
+
+def why_little_gain(graph: Graph, compiled: Graph) -> Refusal | None:
+    """Why a compiled forward is hardly faster. The bytes that an op touches stand for its time."""
+    left = [node for node in compiled.left_to_torch if not node.is_random]
+    if sum(map(_bytes, left)) <= _MOST_LEFT * sum(map(_bytes, computing(graph))):
+        return None
+    name = max(left, key=_bytes).op.name
+    return Refusal(f"most of its work is in {name}, which stays torch's", "See explain() for why.")
+
+
+def _bytes(node: Node) -> int:
+    tensors = [value for value in (*node.inputs, *node.outputs) if value.type.has_layout]
+    return sum(math.prod(hint(value.shape)) * value.dtype.itemsize for value in tensors)
 
 
 def is_minor(graph: Graph) -> bool:

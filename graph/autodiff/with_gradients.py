@@ -104,14 +104,17 @@ class WithGradients:
                 return self._successor(earlier, inputs)
         except StaysUnderAutograd as refused:
             self._use_torch_ops(*refused.args)
-            if not limits.is_minor(self._graph):
-                self._gradients.slowed(*refused.args)
+            self._tell(*refused.args)
         except TrialFailed:
             raise
         except Exception as error:
             self._use_torch_ops(Refusal("compiling it failed"))
             self._faulted(error)
         return None
+
+    def _tell(self, refusal: Refusal) -> None:
+        if not limits.is_minor(self._graph):
+            self._gradients.slowed(refusal)
 
     def _as_recorded(self) -> Run:
         return AsRecorded(self._graph, self._options, autograd=True).run
@@ -168,6 +171,8 @@ class WithGradients:
         ports = [port for port, flag in enumerate(skeleton.requires_grad) if flag and port >= count]
         weights = [graph.constants[port - count].data for port in ports]
         forward = Compiled(partition.forward(ports), self._options)
+        if refusal := limits.why_little_gain(forward.graph, forward.compiled[0]):
+            self._tell(refusal)
         nodes = amount(len(skeleton.segments), "node")
         self._lines = [f"autograd takes it as {nodes}", *forward.explain()]
         self.compiled = forward.compiled

@@ -303,3 +303,11 @@ def test_a_call_that_raises_while_the_backward_is_due_changes_no_plan(recwarn):
             model(torch.full([3], 9))
     assert has_native_backward(model)
     assert not any("bug" in str(warning.message) for warning in recwarn)
+
+
+def test_a_native_forward_that_leaves_most_to_torch_says_so():
+    layer = nn.Linear(4, 4)
+    function = et.trace(lambda x: torch.cdist(y := layer(x).tanh(), y + 1, p=3)[0].exp())
+    with pytest.warns(et.TraceWarning, match="most of its work is in _cdist_forward"):
+        for _ in range(2):
+            function(torch.randn(300, 4)).sum().backward()
