@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import eagertrace as et
+from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers them.
+from eagertrace.graph.codegen.kernel import TEMPLATES
 from eagertrace.ops.registry import DECLARED_FORMS, REGISTRY, SHAPE_RULES
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +27,7 @@ def text(path):
 
 @pytest.fixture
 def _registry_as_before():
-    tables = REGISTRY, DECLARED_FORMS, SHAPE_RULES
+    tables = REGISTRY, DECLARED_FORMS, SHAPE_RULES, TEMPLATES
     before = copy.deepcopy(tables)  # Ops and functions are their own copies.
     yield
     for table, entries in zip(tables, before):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,13 +29,14 @@ from eagertrace.graph.codegen.loops.statements import (
     Storage,
     Unsupported,
     access,
-    dense_strides,
     memory_order,
     merged,
 )
 from eagertrace.graph.codegen.loops.steps import Awaited
-from eagertrace.graph.codegen.loops.writer import StatementWriter, kind
+from eagertrace.graph.codegen.loops.writer import StatementWriter
 from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.inference import promoted_dtype
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.graph.weights.derived import Derived, derive, recipe
@@ -186,7 +186,7 @@ class RegionBuilder:
             writer.stored, writer.shape = result.dtype, result.shape  # type: ignore[assignment]
         writer.dtype = widened(writer.stored)
         is_test = op.kind is POINTWISE and writer.dtype is torch.bool
-        common = _common_dtype(leaves(args)) if is_test else writer.stored
+        common = promoted_dtype(leaves(args)) if is_test else writer.stored
         writer.working = widened(common)
         if writer.working not in TYPES:
             raise Unsupported(f"it computes in {writer.working}")
@@ -243,7 +243,7 @@ class RegionBuilder:
             self._arrays[value] = x
 
     def _update(self, target: Value, op: Op, args: Args) -> None:
-        if op.kind is POINTWISE and _common_dtype(leaves(args)) is not target.dtype:
+        if op.kind is POINTWISE and promoted_dtype(leaves(args)) is not target.dtype:
             raise Unsupported("it computes in another dtype than it writes")
         found = self._evaluate(op, args, target.type)
         self.writer.write(self.array(target), found)
@@ -402,19 +402,3 @@ def _is_free_of_overlap(type: Any) -> bool:
             return False
         reach += stride * (size - 1)
     return True
-
-
-def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
-    """Torch's promotion: scalars, and then numbers, count only if they are of a higher kind."""
-    ranked: list[list[torch.dtype]] = [[], [], []]
-    for operand in operands:
-        if type(operand) is Value and not operand.is_number:
-            ranked[not operand.shape].append(operand.dtype)
-        elif isinstance(hint(operand), Value | float):
-            ranked[2].append(torch.get_default_dtype())
-        elif type(hint(operand)) is int:
-            ranked[2].append(torch.int64)
-    common, *weaker = (functools.reduce(torch.promote_types, dtypes) for dtypes in ranked if dtypes)
-    for dtype in weaker:
-        common = dtype if kind(dtype) > kind(common) else common
-    return common

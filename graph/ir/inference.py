@@ -4,6 +4,7 @@ Torch's own kernel is the authority. It is run on miniatures, or on tensors with
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.ops.custom import is_built_in
@@ -49,7 +51,7 @@ def pointwise_type(op: Op, args: Args) -> TensorType:
     shape = _broadcast([value.shape for value in operands])
     with torch_modes.without_autocast():
         result = op.run(map_leaves(_miniature, args))
-    strides = _dense_strides(shape, result.shape, result.stride())
+    strides = _strides_like(shape, result.shape, result.stride())
     return TensorType(result.dtype, shape, strides, result.device)
 
 
@@ -57,6 +59,22 @@ def pointwise_dtype(op: Op, args: Args) -> torch.dtype:
     """Its dtype alone. The run is on the host, wherever the operands are."""
     with torch_modes.without_autocast():
         return op.run(map_leaves(lambda leaf: _miniature(leaf, "cpu"), args)).dtype
+
+
+def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """Torch's promotion: scalars, and then numbers, count only if they are of a higher kind."""
+    ranked: list[list[torch.dtype]] = [[], [], []]
+    for operand in operands:
+        if type(operand) is Value and not operand.is_number:
+            ranked[not operand.shape].append(operand.dtype)
+        elif isinstance(hint(operand), Value | float):
+            ranked[2].append(torch.get_default_dtype())
+        elif type(hint(operand)) is int:
+            ranked[2].append(torch.int64)
+    common, *weaker = (functools.reduce(torch.promote_types, dtypes) for dtypes in ranked if dtypes)
+    for dtype in weaker:
+        common = common if torch.can_cast(dtype, common) else dtype
+    return common
 
 
 def clone_type(type: TensorType) -> TensorType:
@@ -82,19 +100,17 @@ def _miniature(leaf: Any, device: str | None = None) -> Any:
     if leaf.type.strides is None:
         return 1.0
     shape, seen = [min(size, 2) for size in hint(leaf.shape)], hint(leaf.type.strides)
-    strides = [new if old else 0 for new, old in zip(_dense_strides(shape, shape, seen), seen)]
+    strides = [new if old else 0 for new, old in zip(_strides_like(shape, shape, seen), seen)]
     memory = torch.ones(max(math.prod(shape), 1), dtype=leaf.dtype, device=device or leaf.device)
     return memory.as_strided(shape, strides)
 
 
-def _dense_strides(
+def _strides_like(
     shape: Sequence[int], like: Sequence[int], strides: Sequence[int]
 ) -> tuple[int, ...]:
     """Strides without gaps for `shape`, in the order that a tensor of shape `like` has."""
-    dense, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda d: (strides[d], like[d] > 1, -d)):
-        dense[dim], step = step, step * max(shape[dim], 1)
-    return tuple(dense)
+    order = sorted(range(len(shape)), key=lambda d: (strides[d], like[d] > 1, -d), reverse=True)
+    return dense_strides([max(size, 1) for size in shape], order)
 
 
 def _run_on_meta(op: Op, args: Args) -> Any:

@@ -1,4 +1,4 @@
-"""The stretch of memory that a tensor lies in."""
+"""How a tensor lies in memory."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,15 @@ def extent(tensor: Tensor) -> int:
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The same in elements, for a layout that is not empty."""
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides))
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Without gaps. `order` lists the dimensions from the outermost, and is row-major if None."""
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim] = stride
+        stride *= shape[dim]
+    return tuple(strides)
 
 
 def stretch(tensor: Tensor) -> Tensor:

@@ -68,14 +68,6 @@ def quotient(count: Any, size: Any) -> Any:
     return builder.value(count).divide_unsigned(size)
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    strides, stride = [0] * len(shape), 1
-    for dim in reversed(order or range(len(shape))):
-        strides[dim] = stride
-        stride *= shape[dim]
-    return tuple(strides)
-
-
 def merged(axes: Iterable[Axis]) -> Axes:
     """The same walk, outermost axis first, in as few axes as possible but at least one."""
     result: list[Axis] = []

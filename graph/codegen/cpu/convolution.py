@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axes, Axis, Gemm, ceil_div, dense_strides
+from eagertrace.graph.codegen.cpu.axes import Axes, Axis, Gemm, ceil_div
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.node_checks import (
     channels_last,
@@ -26,6 +26,7 @@ from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.primitives import widened
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.variables.expressions import hint, is_one, maximum, typical
 

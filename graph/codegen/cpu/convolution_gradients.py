@@ -7,7 +7,7 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm
 from eagertrace.graph.codegen.cpu.convolution import (
     add_convolution,
     add_transposed,
@@ -27,6 +27,7 @@ from eagertrace.graph.codegen.cpu.window_gradients import (
 )
 from eagertrace.graph.codegen.kernel import Planner, template
 from eagertrace.graph.ir import nodes
+from eagertrace.graph.ir.memory import dense_strides
 
 
 def _sides(node: nodes.Node) -> tuple[nodes.Value, nodes.Value]:

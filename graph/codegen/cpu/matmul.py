@@ -7,11 +7,12 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides, is_exactly, is_multiple
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, is_exactly, is_multiple
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.node_checks import quicker_in_half, unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.variables.expressions import hint, is_one, same, typical
 

@@ -13,7 +13,6 @@ from eagertrace.graph.codegen.cpu.axes import (
     Axis,
     Gemm,
     ceil_div,
-    dense_strides,
     is_exactly,
     is_fixed,
     is_multiple,
@@ -30,6 +29,7 @@ from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.ops.variables.expressions import hint, same
 
 _CHUNK = 128  # Steps of the depth that a thread packs in one go.

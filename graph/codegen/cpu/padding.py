@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import dense_strides, is_exactly, is_multiple, unravel
+from eagertrace.graph.codegen.cpu.axes import is_exactly, is_multiple, unravel
 from eagertrace.graph.codegen.cpu.node_checks import channels_last
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import values
 from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.ops.variables.expressions import maximum
 

@@ -15,7 +15,6 @@ from eagertrace.graph.codegen.cpu.axes import (
     Axis,
     Gemm,
     ceil_div,
-    dense_strides,
     is_exactly,
     is_fixed,
     loosened,
@@ -30,6 +29,7 @@ from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, WeightFormat
 from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand, Planner, Reach, Result
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.primitives import TYPES
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.ops.variables.expressions import is_one, maximum, minimum, typical, varies
 
 # A short slab is soon there when it comes from memory. A long one lets rows be read in long runs.

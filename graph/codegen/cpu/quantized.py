@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm
 from eagertrace.graph.codegen.cpu.int8_dot import code_offset, packed_words, per_word
 from eagertrace.graph.codegen.cpu.node_checks import channels_last
 from eagertrace.graph.codegen.cpu.packing import Panels, with_packed_strides
@@ -35,6 +35,7 @@ from eagertrace.graph.codegen.kernel import (
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import F32, I32, U8, Index, Register
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.weights.derived import recipe
 from eagertrace.graph.weights.snapshots import is_plain

@@ -19,9 +19,7 @@ CACHE_LINE = 64  # Bytes.
 
 
 class WeightFormat(NamedTuple):
-    parts: tuple[
-        torch.dtype, ...
-    ]  # Of the tensors that hold a weight. The first is the bulk of it.
+    parts: tuple[torch.dtype, ...]  # Of the tensors that hold a weight. The first is its bulk.
     bits: int  # Of an element in the first.
     dtype: torch.dtype  # What it is widened to.
     load: Callable[[Sequence[Register], Index, int, Register | None], Register]

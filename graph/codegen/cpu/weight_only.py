@@ -8,14 +8,15 @@ from collections.abc import Sequence
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, dense_strides, quotient
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, quotient
 from eagertrace.graph.codegen.cpu.dot_gemm import add_dot_gemm
 from eagertrace.graph.codegen.cpu.node_checks import unsupported_dtype
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat
 from eagertrace.graph.codegen.kernel import Planner, template
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.values import F32, I8, I32, Index, Register, pointer
-from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.memory import dense_strides
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.variables.expressions import varies
 from eagertrace.ops.weight_only import BLOCK, LEVELS, padded_columns
 
@@ -39,16 +40,24 @@ def _declines(node: Node) -> str | None:
 
 @template(ops.weight_only_linear, declines=_declines)
 def weight_only_linear(node: Node, plan: Planner) -> None:
-    input, codes, scales, depth, bias = node.args.values()
-    left, (*outer, columns) = plan.read_dense(input), node.output.shape
+    codes, scales = node.args["codes"], node.args["scales"]
+    format = grouped(codes.dtype, scales.dtype, _group_size(node))
+    add_linear(plan, node, format, [codes, scales], padded_columns(codes))
+
+
+def add_linear(
+    plan: Planner, node: Node, format: WeightFormat, parts: Sequence[Value], row_length: int
+) -> None:
+    """A node's `input` times a weight in any format, plus its `bias` if it has one."""
+    left, (*outer, columns) = plan.read_dense(node.args["input"]), node.output.shape
     rows = (
         Axis(size, step, row=row)
         for size, step, row in zip(outer, left.strides, dense_strides(outer))
     )
-    gemm = Gemm((), tuple(rows), (Axis(depth, 1, 1),), Axis(columns, right=padded_columns(codes)))
-    format = grouped(codes.dtype, scales.dtype, _group_size(node))
-    parts = [plan.read_stored(part, is_dense=True) for part in (codes, scales)]
-    add_dot_gemm(plan, left, format, parts, gemm, plan.result(node.output, bias=bias))
+    gemm = Gemm((), tuple(rows), (Axis(left.shape[-1], 1, 1),), Axis(columns, right=row_length))
+    stored = [plan.read_stored(part, is_dense=True) for part in parts]
+    result = plan.result(node.output, bias=node.args.get("bias"))
+    add_dot_gemm(plan, left, format, stored, gemm, result)
 
 
 @functools.cache  # Kernels are shared only if their formats are equal.

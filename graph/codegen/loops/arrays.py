@@ -10,7 +10,8 @@ import torch
 
 from eagertrace.graph.codegen.kernel import Operand
 from eagertrace.graph.codegen.loops.primitives import widened
-from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported, dense_strides
+from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.ops.variables.expressions import (
     Undecided,
     hint,

@@ -192,14 +192,6 @@ class KernelSteps:
         return {argument.memory for argument in arguments if isinstance(argument, Operand)}
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim] = stride
-        stride *= shape[dim]
-    return tuple(strides)
-
-
 def memory_order(strides: Sequence[int]) -> list[int]:
     """Dimensions from the outermost in memory to the innermost."""
     return sorted(range(len(strides)), key=hint(tuple(strides)).__getitem__, reverse=True)

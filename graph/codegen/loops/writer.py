@@ -24,8 +24,8 @@ from eagertrace.graph.codegen.loops.statements import (
     Storage,
     Unsupported,
     access,
-    dense_strides,
 )
+from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.ops.variables.expressions import (
     Expr,
     hint,
