@@ -36,6 +36,12 @@ def test_a_layer_imports_only_those_below(folder):
             assert top != "eagertrace" or (rest and rest[0] in allowed), f"{path} imports {rest}"
 
 
+def test_the_ir_imports_only_itself_and_the_ops():
+    for path in (ROOT / "graph/ir").glob("*.py"):
+        ours = [name for name in imported(path) if name.startswith("eagertrace.")]
+        assert all(re.match(r"eagertrace\.(ops|graph\.ir)\b", name) for name in ours), path
+
+
 def module_name(path):
     folder, *rest = path.relative_to(ROOT).with_suffix("").parts
     package = dict(zip(FOLDERS, PACKAGES)).get(folder)

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import Register, pointer
+from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.ir.nodes import Node, Value
 
 
@@ -37,20 +39,31 @@ class Kernel(NamedTuple):
         return self.emit.__module__.rpartition(".")[2]
 
 
-class KernelCall(Protocol):
-    """A kernel's view of its caller. Each method consumes the next arguments of the step."""
+class KernelCall:
+    """A kernel's view of its caller. `integer` and `pointer` each consume the next argument."""
 
-    thread: Any
-    threads: Any
+    def __init__(self, builder: Builder) -> None:
+        self._words, self.thread, self.threads, self._shares = builder.arguments
+        self._count = 0
 
     def integer(self) -> Any:
         """The next argument, an int64."""
+        self._count += 1
+        return self._words[self._count - 1]
 
     def pointer(self, dtype: torch.dtype) -> Any:
         """The next argument, an `Operand`, as the address of its first element."""
+        self._count += 1
+        return self._words.to(pointer(pointer(TYPES[dtype])))[self._count - 1]
+
+    def remaining(self) -> Register:
+        """The address of the other arguments. They are this thread's own copy."""
+        return self._words + self._count
 
     def share(self, count: Any) -> tuple[Any, Any]:
         """The start and stop of this thread's part of `range(count)`."""
+        following = self.thread + self._shares
+        return self.thread * count // self.threads, following * count // self.threads
 
 
 @dataclass(frozen=True, eq=False)

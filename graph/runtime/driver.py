@@ -15,13 +15,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
-from eagertrace.graph.codegen.kernel import Kernel
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import BOOL, I8, I32, I64, Register, pointer
-from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.program import (
     ARENA,
     BARRIER_OFFSET,
@@ -44,30 +41,6 @@ _NO_SOURCE = ctypes.create_string_buffer(b";unknown;unknown;0;0;;")
 _SOURCE_PLACE = (ctypes.c_uint64 * 3)(2 << 32, 0, ctypes.addressof(_NO_SOURCE))
 
 
-class StepArguments:
-    """The `KernelCall` that kernels see."""
-
-    def __init__(self, builder: Builder) -> None:
-        self._words, self.thread, self.threads, self._shares = builder.arguments
-        self._count = 0
-
-    def integer(self) -> Register:
-        self._count += 1
-        return self._words[self._count - 1]
-
-    def pointer(self, dtype: torch.dtype) -> Register:
-        self._count += 1
-        return self._words.to(pointer(pointer(TYPES[dtype])))[self._count - 1]
-
-    def remaining(self) -> Register:
-        """The address of the other arguments. They are this thread's own copy."""
-        return self._words + self._count
-
-    def share(self, count: Any) -> tuple[Register, Register]:
-        following = self.thread + self._shares
-        return self.thread * count // self.threads, following * count // self.threads
-
-
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, jit.Code]:
     definitions: dict[Any, jit.Define] = {x: functools.partial(_define_kernel, x) for x in kernels}
     codes = jit.compile_all(definitions)
@@ -76,7 +49,7 @@ def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, jit.Code]:
 
 def _define_kernel(kernel: Kernel, module: Module) -> None:
     builder = module.function("kernel", [_WORDS, I64, I64, I64])
-    kernel.emit(builder, StepArguments(builder), *filled_in(kernel, builder.arguments[0]))
+    kernel.emit(builder, KernelCall(builder), *filled_in(kernel, builder.arguments[0]))
 
 
 @assumption("Native code runs on one thread.")

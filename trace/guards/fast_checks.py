@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from eagertrace.graph.runtime.bridge import stamp
 from eagertrace.ops.private import cpython_private, system, torch_layout, torch_modes, torch_tensors
 from eagertrace.ops.private.cpython_checks import objects_are_known
 from eagertrace.ops.private.cpython_private import WORDS
@@ -73,8 +74,6 @@ class PinnedMetadata:
         self.fast: Callable[[], bool] = _never
 
     def slow(self) -> bool:
-        from eagertrace.graph.runtime.bridge import stamp
-
         found = []
         for tensor, expected in zip(self.tensors, self.expected):
             found.append(torch_layout.metadata_words(tensor))  # First, in case a thread writes.
@@ -210,8 +209,6 @@ class PinnedPlaces:
         return True
 
     def _learn(self) -> None:
-        from eagertrace.graph.runtime.bridge import stamp
-
         words = sorted(self.behind)
         unchanged = stamp((cpython_private.address_of(word), self.verified[word]) for word in words)
         all_hold = _all_hold(list(self.each_time))

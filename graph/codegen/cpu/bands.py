@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 import torch
 
 from eagertrace.graph.codegen.cpu.axes import ceil_div, unravel
-from eagertrace.graph.codegen.kernel import Kernel, Operand, Reach
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Reach
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I8, I64, Register, pointer
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
-from eagertrace.graph.runtime.driver import StepArguments
 from eagertrace.ops.variables.expressions import (
     varies,
 )
@@ -155,7 +154,7 @@ def _joined(chain: list[Step]) -> Step:
     return Step(Kernel(_emit, ()), arguments, work, nodes, chain[-1].writes)
 
 
-def _emit(b: Builder, call: StepArguments) -> None:
+def _emit(b: Builder, call: KernelCall) -> None:
     last, band, words = call.integer(), call.integer(), call.remaining()
     # In parts of each stage: where its buffer begins, and what it makes for the present band.
     bases, starts, stops = (b.stack(I64, _MOST_STAGES) for _ in range(3))

@@ -1,4 +1,4 @@
-"""Convolutions as products whose rows are pixels and whose depth runs over a window."""
+"""Convolutions as gemms whose rows are pixels and whose depth runs over a window."""
 
 from __future__ import annotations
 

@@ -72,8 +72,8 @@ def convolution_backward(node: nodes.Node, plan: Planner) -> None:
         channels = gradient.shape[1]
         pixels = Axis(math.prod(gradient.shape) // channels, right=channels)
         one = plan.derive(_one, double=gradient.dtype == torch.float64)
-        product = Gemm((), (), (pixels,), Axis(channels, right=1))
-        add_gemm(plan, one, plan.read_dense(gradient, order), product, plan.result(wanted[2]))
+        gemm = Gemm((), (), (pixels,), Axis(channels, right=1))
+        add_gemm(plan, one, plan.read_dense(gradient, order), gemm, plan.result(wanted[2]))
 
 
 def _one(double: bool) -> torch.Tensor:
@@ -88,12 +88,12 @@ def _add_weight_gradient(
     groups: int,
     result: nodes.Value,
 ) -> None:
-    """The product of the forward convolution, with its rows and its depth exchanged."""
+    """The gemm of the forward convolution, with its rows and its depth exchanged."""
     right = plan.read_dense(gradient, channels_last(gradient, len(spans)))
     images, pixels, taps, _ = read_windows(plan, input, spans)
     outputs, inputs = result.shape[0] // groups, result.shape[1]
     rows = (*taps, Axis(inputs, images.strides[1]))
-    product = Gemm(
+    gemm = Gemm(
         batch=(Axis(groups, inputs * images.strides[1], outputs, column=outputs),),
         rows=tuple(
             a._replace(row=row) for a, row in zip(rows, dense_strides([a.size for a in rows]))
@@ -102,4 +102,4 @@ def _add_weight_gradient(
         columns=Axis(outputs, right=1),
     )
     order = (*range(2, 2 + len(spans)), 1, 0)
-    add_gemm(plan, images, right, product, plan.result(result, order))
+    add_gemm(plan, images, right, gemm, plan.result(result, order))

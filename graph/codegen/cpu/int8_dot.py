@@ -1,6 +1,6 @@
-"""Integer products on 32-bit words, each of which holds several steps of the depth.
+"""The int8 dot product, on 32-bit words, each of which holds several steps of the depth.
 
-To the product kernel a word is one element, so tiles, panels and slabs are those of float32. With
+To the gemm a word is one element, so tiles, panels and slabs are those of float32. With
 a dot-product instruction a word is four bytes. Without one it is two 16-bit integers, since
 multiplying bytes would add pairs of products in 16 bits, and saturate.
 """

@@ -130,7 +130,7 @@ def part(b: Builder, total: Index, start: Register, size: int) -> Index:
 
 
 def with_packed_strides(gemm: Gemm, width: int) -> Gemm:
-    """The same product, on a right operand that is in panels."""
+    """The same gemm, on a right operand that is in panels."""
     counts = [1 if is_exactly(axis.right, 0) else axis.size for axis in gemm.batch]
     panels = ceil_div(gemm.columns.size, width)
     strides = dense_strides([*counts, panels, *(axis.size for axis in gemm.depth), width])
@@ -145,7 +145,7 @@ def with_packed_strides(gemm: Gemm, width: int) -> Gemm:
 
 
 def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Panels, Gemm]:
-    """Add a step that packs all of the right operand. Gives the product on the panels, too."""
+    """Add a step that packs all of the right operand. Gives the gemm on the panels, too."""
     packed, stride = with_packed_strides(gemm, width), volume(gemm.depth) * width
     batch = tuple(_moves(gemm.batch, packed.batch))
     by_source = sorted(_moves(gemm.depth, packed.depth), key=lambda axis: -hint(axis.right))

@@ -1,4 +1,4 @@
-"""Copy images into a frame of zeros, so that a product can read windows with no tests at edges."""
+"""Copy images into a frame of zeros, so that a gemm can read windows with no tests at edges."""
 
 from __future__ import annotations
 

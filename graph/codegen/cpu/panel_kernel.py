@@ -56,7 +56,7 @@ class Source(enum.Enum):
 
 
 class Tiling(NamedTuple):
-    """What shapes the code of a product. The numbers that its axes leave open are arguments."""
+    """What shapes the code of a gemm. The numbers that its axes leave open are arguments."""
 
     format: WeightFormat
     source: Source

@@ -1,4 +1,4 @@
-"""Layers on 8-bit codes. They run on the product and window kernels, with integer sums."""
+"""Layers on 8-bit codes. They run on the gemm and window kernels, with integer sums."""
 
 from __future__ import annotations
 
@@ -167,7 +167,7 @@ def _add_product(
         Axis(s.kernel, s.dilation * step, tap) for s, step, tap in zip(spans, steps, strides[1:])
     ]
     outputs = weight.shape[0] // frame.groups
-    product = Gemm(
+    gemm = Gemm(
         batch=(Axis(frame.groups, frame.words, outputs * strides[0], column=outputs),),
         rows=tuple(Axis(n, m, row=row) for n, m, row in zip(counts, moves, dense_strides(counts))),
         depth=(*taps, Axis(frame.words, 1, 1)),
@@ -176,8 +176,8 @@ def _add_product(
     width, count = panel_width(torch.int32, outputs), per_word(jit.target())
     packed = plan.derive(packed_words, weight, count=count, groups=frame.groups, width=width)
     panels = Panels(packed, strides[0] * width)
-    product = with_packed_strides(product, width)
-    add_panel_gemm(plan, words, panels, product, _result(node, plan, order))
+    gemm = with_packed_strides(gemm, width)
+    add_panel_gemm(plan, words, panels, gemm, _result(node, plan, order))
 
 
 def _add_depthwise(

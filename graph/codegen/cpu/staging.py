@@ -1,4 +1,4 @@
-"""Lay codes out as the words that a product reads, within a frame of the code for zero."""
+"""Lay codes out as the words that a gemm reads, within a frame of the code for zero."""
 
 from __future__ import annotations
 

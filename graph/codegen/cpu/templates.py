@@ -1,4 +1,4 @@
-"""Templates for the ops that work on tiles: products, convolutions, pooling and attention."""
+"""Importing this registers the templates: gemms, convolutions, pooling and attention."""
 
 from eagertrace.graph.codegen.cpu import (
     attention,
