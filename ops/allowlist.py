@@ -110,7 +110,7 @@ def _keeps_its_size(*args: Any, out: Tensor, **kwargs: Any) -> bool:
 
 @functools.cache
 def _guarded(op: Op) -> Op:
-    condition, run = condition_of(op), op if op.whole else op.kernel
+    condition, run = condition_of(op), op if op.whole else op.overload or op.kernel
     is_uninitialised = op.name in _UNINITIALISED
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -127,7 +127,7 @@ def _guarded(op: Op) -> Op:
 def guarded(op: Op) -> Op:
     """The op, or a twin whose kernel is safe on any arguments and is recorded as the op is."""
     is_one_node = op.whole and REGISTRY.get(op.name) is op
-    return _guarded(op) if is_one_node or condition_of(op) or op.name in _UNINITIALISED else op
+    return _guarded(op) if is_one_node or op.overload or condition_of(op) else op
 
 
 def _requires(names: str) -> Callable[[Any], Any]:

@@ -103,7 +103,7 @@ def _checked(value: Value, feed: Mapping[str, Any]) -> Any:
         )
     if value.device not in (None, tensor.device):
         raise ValueError(f"{value.name!r} must be on {value.device}, not on {tensor.device}.")
-    if value.type.strides in (None, TensorType.of(tensor).strides):
+    if value.type.strides is None or value.type.strides == TensorType.of(tensor).strides:
         return tensor
     return _laid_out(value, tensor)
 

@@ -101,6 +101,8 @@ def test_a_stock_lstm_takes_any_batch_and_length(has_gradients, tmp_path):
             x = torch.randn(*size, 4)
             sequence, states = lstm(x)
             assert_close((loaded(x), model(x)), ((sequence, states), [sequence, *states]))
+        assert_close(loaded(x := torch.randn(4, 9, 4)), lstm(x))
+        assert loaded.session.whole.cache.stats.captures == 2
 
 
 def by_loop(x):

@@ -39,7 +39,7 @@ class EmptySize(CheckFailed, ValueError):
 
 class OpenRunner:
     def __init__(self, graph: Graph, optimized: Graph | None) -> None:
-        self.graph = graph
+        self.graph, self._inputs = graph, _Inputs(graph)
         passes = Passes(built_in(optimized.lineage.passes) if optimized else PASSES)
         self.cache = GraphCache(_function(graph), graph.name, False, passes, _names(graph), Graph)
         # Native code rounds otherwise, which state would carry on. So only `optimize` asks for it.
@@ -49,7 +49,7 @@ class OpenRunner:
         self._is_due = optimized is not None  # To be native from its first call.
 
     def __call__(self, feed: Mapping[str, Any]) -> Sequence[Any]:
-        inputs = _prepared(self.graph, checked_inputs(self.graph, feed))
+        inputs = self._inputs.prepared(checked_inputs(self.graph, feed))
         with torch_modes.without_autocast():  # The graph holds the casts that autocast made.
             if self._stays_plain or is_observed():
                 return self.cache.function(*inputs)
@@ -63,7 +63,7 @@ class OpenRunner:
 
 def recorded_at(graph: AnyGraph, inputs: Sequence[Any]) -> tuple[AnyGraph, list[Any]]:
     """An open graph as it would have been recorded on these inputs, and what that graph takes."""
-    typed, inputs = type(graph)(graph.name), _prepared(graph, inputs)
+    typed, inputs = type(graph)(graph.name), _Inputs(graph).prepared(list(inputs))
     function = _function(_marking_nodes(graph))
     recorder = Recorder(typed, (function, inputs, {}), Lessons(), guards=False)
     with contextlib.closing(recorder), rehearsal(graph, inputs), torch_modes.without_autocast():
@@ -129,22 +129,30 @@ def _names(graph: Graph) -> Dynamic:
     }
 
 
-def _prepared(graph: Graph, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """Check the named sizes, and lay the inputs out as they were recorded."""
-    first: dict[str, tuple[int, str]] = {}
-    prepared = list(inputs)
-    for position, (value, tensor) in enumerate(zip(graph.inputs, inputs)):
-        if value.is_number or value.type.strides is not None:
-            continue
-        for name, size in zip(value.type.names, tensor.shape):
-            if name is not None and size == 0:
-                raise EmptySize(f"{name} is 0 in {value.name!r}, but must be at least 1.")
-            expected, other = first.setdefault(name, (size, value.name)) if name else (size, "")
-            if size != expected:
-                raise ValueError(
-                    f"{name} is {expected} in {other!r}, but {size} in {value.name!r}."
-                )
-        is_checked = any(node.op is ops.check_strides for node in value.uses)
-        if not (tensor.is_contiguous() or value.is_written or is_checked):
-            prepared[position] = tensor.contiguous()
-    return tuple(prepared)
+class _Inputs:
+    """Checks the named sizes of a call's inputs, and lays them out as they were recorded."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = graph.inputs
+        self._places: dict[str, list[tuple[int, int]]] = {}  # By name: inputs and dimensions.
+        self._loose: list[int] = []
+        for position, value in enumerate(graph.inputs):
+            for dim, name in enumerate(value.type.names):
+                if name is not None:
+                    self._places.setdefault(name, []).append((position, dim))
+            is_checked = any(node.op is ops.check_strides for node in value.uses)
+            if not (value.is_number or value.type.has_layout or value.is_written or is_checked):
+                self._loose.append(position)
+
+    def prepared(self, inputs: list[Any]) -> tuple[Any, ...]:
+        for name, ((first, dim), *others) in self._places.items():
+            expected, owner = inputs[first].shape[dim], self._inputs[first].name
+            if not expected:
+                raise EmptySize(f"{name} is 0 in {owner!r}, but must be at least 1.")
+            for position, dim in others:
+                if (size := inputs[position].shape[dim]) != expected:
+                    other = self._inputs[position].name
+                    raise ValueError(f"{name} is {expected} in {owner!r}, but {size} in {other!r}.")
+        for position in self._loose:
+            inputs[position] = inputs[position].contiguous()
+        return tuple(inputs)
