@@ -23,7 +23,7 @@ from eagertrace.graph.ir.types import TensorType
 from eagertrace.tracing.graph import Graph, load
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
-WARM_CALLS = 4  # Enough for the graph to be specialised and compiled.
+WARM_CALLS = 4  # Enough for the graph to be recorded and compiled.
 
 
 def show(path: str) -> None:

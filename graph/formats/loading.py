@@ -1,7 +1,7 @@
 """Opening a graph file, which may be a stranger's.
 
 No op is run here, no module imported, and no text becomes code. The types in a file serve to print,
-draw and export its graph. Native code gets only those that a rehearsal has shown.
+draw and export its graph. Native code gets only those that a recording has seen.
 """
 
 from __future__ import annotations

@@ -131,7 +131,7 @@ def check_path(path: str) -> str:
 def misplaced_operand(node: Node) -> str | None:
     """A parameter that decides a shape or a place, and is given a value that can change.
 
-    Torch takes a tensor for a number. A shape could then differ from the one that was rehearsed.
+    Torch takes a tensor for a number. A shape could then differ from the one that was recorded.
     """
     op = node.op
     if op.results == 0 or op.kind is POINTWISE or (op.whole and not is_built_in(op)):

@@ -18,7 +18,7 @@ SMALL = 1 << 18  # Elements. A larger result is kept only if it is no larger tha
 def fold_constants(graph: Graph) -> bool:
     """Compute ahead of the call what depends on small constants alone, again if they change."""
     if graph.is_open:
-        return False  # Its sizes may be untrue. They are folded once it has been specialised.
+        return False  # Its sizes may be untrue. They are folded once it has been recorded.
     escaping = graph.escaping()
     changed = False
     for node in graph:
