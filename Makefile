@@ -6,7 +6,7 @@ VERSIONS ?= 3.11:2.13.0 3.12:2.13.0 3.13:2.14.1 3.14:2.14.1
 LOWEST = $(shell grep -oE '(numpy|llvmlite|safetensors|pygraphviz|onnx)>=[0-9.]+' pyproject.toml | tr '>' =)
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint types wheel browser conformance onnx-conformance versions lowest windows pytest bench tutorials lab
+.PHONY: demo test lint types wheel browser jupyter conformance onnx-conformance versions lowest windows pytest bench tutorials lab
 
 demo: $(VENV)/.base
 	$(BIN)/python -m eagertrace demo
@@ -30,6 +30,9 @@ wheel: $(VENV)/.test
 
 browser:
 	bash .ci/get-chromium
+
+jupyter: $(VENV)/.test $(VENV)/.jupyter browser
+	$(BIN)/pytest -q tests/view/in_jupyterlab.py
 
 conformance: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python tests/conformance/op_conformance.py --device $(DEVICE)
@@ -73,6 +76,6 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install -q torch==$(TORCH) -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.bench $(VENV)/.tutorials: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.bench $(VENV)/.jupyter $(VENV)/.tutorials: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q torch==$(TORCH) -e ".[$*]"
 	@touch $@

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -28,6 +29,12 @@ from eagertrace.graph.view.picture import Picture
 from eagertrace.graph.view.profile import Profile
 from eagertrace.ops.registry import Args, Op
 from eagertrace.tracing.sizes.serving import OpenRunner, recorded_at
+
+_OTHER_FORMATS = {
+    ".onnx": "graph.to_onnx(path)",
+    **dict.fromkeys([".html", ".htm", ".svg"], "graph.show().save(path) for a picture"),
+    **dict.fromkeys([".png", ".jpg", ".pdf"], 'graph.show().save("graph.svg") for a picture'),
+}
 
 
 class Graph(ir.Graph):
@@ -140,6 +147,11 @@ class Graph(ir.Graph):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and its tensors, as they are now, to one file that `load` opens."""
+        suffix = Path(path).suffix.lower()
+        if suffix in _OTHER_FORMATS:
+            raise ValueError(
+                f"Graph.save writes a file for et.load, not {suffix}. Use {_OTHER_FORMATS[suffix]}."
+            )
         save(self, path)
 
     def to_onnx(self, path: str | os.PathLike[str], *, keep_checks: bool = False) -> None:

@@ -146,6 +146,12 @@ class TracedModule:
     def __hash__(self) -> int:
         return hash(self.__eagertrace__.plain)
 
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """IPython looks for this in the class."""
+        tracing = self.__eagertrace__
+        shown = tracing.plain if tracing.graph is None else tracing.graph
+        printer.pretty(tracing.plain if hasattr(tracing.plain, "_repr_pretty_") else shown)
+
     def __reduce_ex__(self, protocol: object) -> Any:
         cache = self.__eagertrace__._cache
         return traced_module, (cache.function, cache.story.strict, cache.passes, cache.dynamic)

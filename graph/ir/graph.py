@@ -39,6 +39,7 @@ class Lineage:
     unedited: Graph | None = None  # What it was before a user's passes changed it.
     origin: Graph | None = None  # The graph that it was optimised from.
     unoptimized: Graph | None = None  # The part of `origin` with the same outputs.
+    held_back: str = ""  # Why it has had only the passes that keep gradients, if so.
 
 
 @dataclasses.dataclass
@@ -50,6 +51,7 @@ class Interface:
     signature: Signature | None = None  # The same as plain data, which a file can hold.
     output_names: list[str] = dataclasses.field(default_factory=list)  # If they were fetched.
     output_labels: list[str] = dataclasses.field(default_factory=list)  # Their keys in a dict.
+    effects: Sequence[str] = ()  # What a traced call's replay does in Python: "sets self.steps".
 
 
 class Graph:

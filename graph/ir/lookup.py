@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -96,7 +97,22 @@ def module_paths(graph: Graph) -> dict[str, None]:
 
 
 def is_within(path: str, module: str) -> bool:
-    return path == module or path.startswith(f"{module}.")
+    return not module or path == module or path.startswith(f"{module}.")
+
+
+def common_parent(*paths: str) -> str:
+    """The path of the innermost module that holds all of these, or is one of them."""
+    levels = zip(*(path.split(".") for path in paths))
+    shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)
+    return ".".join(parts[0] for parts in shared)
+
+
+def common_caller(graph: Graph, paths: Collection[str]) -> str:
+    """Like `common_parent`, but it skips a container, such as a `ModuleList`, that nobody calls."""
+    path = common_parent(*paths)
+    while path and graph.modules and path not in graph.modules and path not in paths:
+        path = path.rpartition(".")[0]
+    return path
 
 
 def _module_result(

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.lookup import common_caller
 from eagertrace.graph.ir.nodes import Node
 
 
@@ -21,6 +22,7 @@ def merge_duplicates(graph: Graph) -> bool:
         if original is not node and not any(value.root in escaping for value in node.outputs):
             for old, new in zip(node.outputs, original.outputs):
                 graph.replace(old, new)
+            original.module = common_caller(graph, {original.module, node.module})
             graph.remove(node)
             changed = True
     return changed

@@ -52,11 +52,13 @@ class Replay:
     @property
     def graph(self) -> Graph:
         """The graph after the passes that it runs with."""
-        is_under_autograd = self._why_under_autograd() is not None
+        refusal = self._why_under_autograd()
+        is_under_autograd = refusal is not None
         if is_under_autograd not in self._shown:
             passes = [remove_dead_code] if is_under_autograd else self.options.passes
             graph = self._shown[is_under_autograd] = optimize(self.captured, passes)
             graph.lineage.origin = self.captured
+            graph.lineage.held_back = "" if refusal is None else refusal.reason
         return self._shown[is_under_autograd]
 
     @property

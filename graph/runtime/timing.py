@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand
@@ -23,6 +23,7 @@ from eagertrace.graph.passes.batch_norm import unfold_batch_norms
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.probing import probed, rehearsal
 from eagertrace.ops.private import cpython_private
+from eagertrace.ops.variables.expressions import Expr
 
 WARM_RUNS, FEWEST_RUNS, MOST_RUNS = 2, 5, 200
 SECONDS = 0.3  # Runs go on for this long, within those limits.
@@ -31,7 +32,7 @@ SECONDS = 0.3  # Runs go on for this long, within those limits.
 class Timing(NamedTuple):
     nodes: list[Node]  # Of the graph that was measured. None at all for the calls into native code.
     is_native: bool
-    seconds: float
+    seconds: np.ndarray  # In each run.
 
 
 class _Clocks:
@@ -65,8 +66,8 @@ def _emit_clock(builder: Builder, call: KernelCall) -> None:
         reading[0] = builder.call(clock, [], I64)
 
 
-def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
-    """The median time of each kernel, in the order in which they run, and the number of runs."""
+def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], dict[Expr, Any]]:
+    """The times of each kernel, in the order in which they run, and the variables' values."""
     lowered = graph.copy()
     originals = dict(zip(lowered, graph))
     programs: list[_Clocks] = []
@@ -84,6 +85,8 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
     samples: dict[Node, list[list[float]]] = {node: [] for node in lowered}
     has_gpu = any(v.device is not None and v.device.type != "cpu" for n in graph for v in n.outputs)
 
+    values = _variables_in(graph, inputs)
+
     def timed(node: Node, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
         result = kernel(*args, **kwargs)
@@ -92,6 +95,8 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
         seconds = time.perf_counter() - start
         parts = clocks[node].seconds() if node in clocks else []
         samples[node].append([max(seconds - sum(parts), 0), *parts])
+        if node.defines_variable:
+            values[cast(Expr, node.output.defines)] = result
         return result
 
     run = probed(lowered, timed)
@@ -105,9 +110,9 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
             take_back()
             runs += 1
 
-    timings, calls, carried = [], 0.0, 0.0
+    timings, calls, carried = [], np.zeros(runs), np.zeros(runs)
     for node, rows in samples.items():
-        own, *parts = map(statistics.median, zip(*rows[WARM_RUNS:]))
+        own, *parts = np.array(rows[WARM_RUNS:]).T
         if node in clocks:
             calls += own
             found = list(zip(clocks[node].nodes, parts))
@@ -119,5 +124,15 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], int]:
                 carried += seconds
             else:
                 timings.append(Timing(shown, node in clocks, seconds + carried))
-                carried = 0.0
-    return timings + [Timing([], True, calls + carried)] * bool(clocks), runs
+                carried = np.zeros(runs)
+    return timings + [Timing([], True, calls + carried)] * bool(clocks), values
+
+
+def _variables_in(graph: Graph, inputs: Sequence[Any]) -> dict[Expr, Any]:
+    pairs: list[tuple[Any, Any]] = []
+    for value, given in zip(graph.inputs, inputs):
+        if value.is_number:
+            pairs.append((value.defines, given))
+        else:
+            pairs += zip(value.shape or (), given.shape)
+    return {number: given for number, given in pairs if isinstance(number, Expr)}

@@ -1,46 +1,21 @@
-"""The nodes of a graph, nested in boxes: modules, repeats, and runs of ops that would crowd."""
+"""Nests the nodes of a graph in boxes: modules, repeats, and runs of ops that would crowd."""
 
 from __future__ import annotations
 
-import enum
 import itertools
 import math
-import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.lookup import did_you_mean, is_within, matching, module_paths
-from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.view.flow import Flows, is_view, results
+from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.view.box import Box, BoxKind
+from eagertrace.graph.view.flow import Flows, is_view
+from eagertrace.graph.view.repeats import Repeats, repeat_name, without_numbers
 
 MOST_CHILDREN = 40  # More are split into runs, which keeps every layout quick and readable.
-LONGEST_PERIOD = 96  # Of the body of an unrolled loop, in boxes.
-SHORTEST_LOOP = 12  # Boxes. Fewer are easier to read as they are.
 LOOSE_OPS = 4  # So many ops in a row between modules get a box of their own.
-
-
-class BoxKind(enum.Enum):
-    OP = "op"
-    MODULE = "module"
-    REPEAT = "repeat"
-    RUN = "run"
-
-
-@dataclass(eq=False)
-class Box:
-    kind: BoxKind
-    nodes: list[Node]  # In a repeat, those of every turn; `children` has only the first turn's.
-    name: str = ""  # Of its module, within the box around it.
-    path: str = ""
-    children: list[Box] = field(default_factory=list)
-    count: int = 1
-    is_open: bool = False
-
-    @property
-    def first_turn(self) -> list[Node]:
-        return self.nodes[: len(self.nodes) // self.count]
 
 
 class Boxes:
@@ -49,10 +24,8 @@ class Boxes:
     def __init__(
         self, graph: Graph, module: str | None, mark: Callable[[Node], Hashable] = lambda node: None
     ) -> None:
-        self.graph, self.flows, self._mark = graph, Flows(graph), mark
-        self._numbers: dict[Hashable, int] = {}
-        self._looks: dict[Node, int] = {}
-        self._positions = {node: position for position, node in enumerate(self.flows.nodes)}
+        self.graph, self.flows = graph, Flows(graph)
+        self._repeats = Repeats(graph, self.flows, mark)
         paths = [] if module is None else _chosen(graph, module)
         inside = {
             path: module is None or any(is_within(path, chosen) for chosen in paths)
@@ -67,7 +40,7 @@ class Boxes:
         boxes = self._modules(nodes, path, "")
         if len(boxes) == 1 and boxes[0].kind is BoxKind.MODULE:
             return [_renamed(child, boxes[0].name) for child in boxes[0].children]
-        return self._runs(self._repeats(boxes))
+        return self._runs(self._fold_repeats(boxes))
 
     def _modules(self, nodes: list[Node], path: str, prefix: str) -> list[Box]:
         """A box for each stretch of nodes in one child of `path`, and for each node of its own."""
@@ -88,47 +61,20 @@ class Boxes:
                 boxes.append(Box(BoxKind.MODULE, members, prefix + part, inner, children))
         return boxes
 
-    def _repeats(self, boxes: list[Box]) -> list[Box]:
-        looks = [self._look(box.nodes) for box in boxes]
-        folded, start = [], 0
-        while start < len(boxes):
-            box, taken = self._numbered(boxes, looks, start) or self._loop(boxes, looks, start)
-            folded.append(box)
-            start += taken
+    def _fold_repeats(self, boxes: list[Box]) -> list[Box]:
+        folded = []
+        for turns in self._repeats.turns_in(boxes):
+            first = turns[0]
+            nodes = [node for turn in turns for node in _nodes(turn)]
+            name, count = repeat_name(turns), len(turns)
+            if count == 1:
+                folded += first
+            elif len(first) == 1 and first[0].kind is BoxKind.MODULE:
+                (box,) = first
+                folded.append(Box(BoxKind.REPEAT, nodes, name, box.path, box.children, count))
+            else:
+                folded.append(Box(BoxKind.REPEAT, nodes, name, "", self._runs(first), count))
         return folded
-
-    def _numbered(self, boxes: list[Box], looks: list[int], start: int) -> tuple[Box, int] | None:
-        """Modules such as h.0, h.1 and h.2 that do the same."""
-        first, end = boxes[start], start + 1
-        stem = _stem(first.name)
-        if first.kind is not BoxKind.MODULE or stem == first.name:
-            return None
-        while end < len(boxes) and looks[end] == looks[start] and _stem(boxes[end].name) == stem:
-            end += 1
-        if end == start + 1:
-            return None
-        last = boxes[end - 1].name
-        name = first.name if last == first.name else f"{first.name}–{last[len(stem) :]}"
-        nodes = _nodes(boxes[start:end])
-        return Box(
-            BoxKind.REPEAT, nodes, name, first.path, first.children, end - start
-        ), end - start
-
-    def _loop(self, boxes: list[Box], looks: list[int], start: int) -> tuple[Box, int]:
-        """The unrolled loop that starts here, or else just the box."""
-        for period in range(1, min(LONGEST_PERIOD, (len(boxes) - start) // 3) + 1):
-            if looks[start] != looks[start + period]:
-                continue
-            body, end = boxes[start : start + period], start + period
-            while looks[end : end + period] == looks[start : start + period] and (
-                self._look(_nodes(boxes[end : end + period])) == self._look(_nodes(body))
-            ):
-                end += period
-            count = (end - start) // period
-            if count >= 3 and end - start >= SHORTEST_LOOP:
-                nodes = _nodes(boxes[start:end])
-                return Box(BoxKind.REPEAT, nodes, "", "", self._runs(body), count), end - start
-        return boxes[start], 1
 
     def _runs(self, boxes: list[Box]) -> list[Box]:
         if any(box.path in self.graph.modules and box.children for box in boxes):
@@ -140,30 +86,6 @@ class Boxes:
                 for box in ([_run(group)] if is_loose and len(group) >= LOOSE_OPS else group)
             ]
         return _few(boxes)
-
-    def _look(self, nodes: Sequence[Node]) -> int:
-        """Equal for stretches of nodes that are alike and wired alike."""
-        first = self._positions[nodes[0]]
-
-        def wiring(node: Node) -> Iterator[Hashable]:
-            for maker, position in self.flows.reads[node]:
-                distance = self._positions[maker] - first if isinstance(maker, Node) else -1
-                yield (distance, position) if distance >= 0 else None
-
-        return self._number(tuple((self._node_look(node), *wiring(node)) for node in nodes))
-
-    def _node_look(self, node: Node) -> int:
-        if node not in self._looks:
-            types = tuple(
-                (value.dtype, value.type.sizes) for value in (*node.inputs, *results(node))
-            )
-            # A loop's turns take different slices of one tensor, and still count as the same.
-            settings = "" if is_view(node) else repr(list(map(_setting, node.args.values())))
-            self._looks[node] = self._number((node.op.name, str(types), settings, self._mark(node)))
-        return self._looks[node]
-
-    def _number(self, key: Hashable) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))
 
 
 def open_levels(box: Box, depth: int) -> None:
@@ -182,7 +104,7 @@ def open_what_fits(boxes: Boxes, fits: Callable[[], bool]) -> None:
             is_aside = child.kind is BoxKind.RUN and has_modules
             if child.children and not is_aside and sum(not is_view(n) for n in child.nodes) > 1:
                 calls = boxes.graph.modules.get(child.path)
-                family = calls.kind if calls else _stem(child.name.partition("–")[0])
+                family = calls.kind if calls else without_numbers(child.name)
                 waiting.setdefault((depth, family), []).append(child)
 
     offer(boxes.root, 0)
@@ -233,13 +155,3 @@ def _renamed(box: Box, outer: str) -> Box:
     else:
         box.name = f"{outer}.{box.name}"
     return box
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"\d+$", "", name)
-
-
-def _setting(argument: object) -> object:
-    if isinstance(argument, list | tuple):
-        return list(map(_setting, argument))
-    return None if isinstance(argument, Value) else argument

@@ -11,11 +11,16 @@ from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.ir.printer import amount, location, printable
 from eagertrace.graph.passes.pipeline import history, listed, pass_name, run_pass
 from eagertrace.graph.passes.rules import Pass
+from eagertrace.graph.view.captions import count_text
 from eagertrace.graph.view.faces import Mark, escaped
 from eagertrace.graph.view.page import Page, folded, html_table, side_by_side, text_table
 from eagertrace.graph.view.picture import Marks, Picture
 
 _MOST_LISTED = 200  # Nodes of one change, in a notebook.
+_HELD_BACK = (
+    "The passes for inference were not run, as autograd has to follow this call: {}. "
+    "To see them, call it in eval mode under torch.no_grad()."
+)
 
 
 class Change(NamedTuple):
@@ -35,7 +40,7 @@ class Changes(Page):
     """The passes are run again on a copy, so that a graph need not carry its past around."""
 
     def __init__(self, graph: Graph) -> None:
-        self.name = graph.name
+        self.name, self._held_back = graph.name, graph.lineage.held_back
         self.before, passes = history(graph)
         self.after = self.before.copy()
         self._successors = dict(zip(self.before, self.after))
@@ -97,10 +102,10 @@ class Changes(Page):
 
     def headline(self) -> str:
         before, after = len(self.before.nodes), len(self.after.nodes)
-        return f"{printable(self.name)}: {amount(before, 'node')} before, {after:,} after"
+        return f"{printable(self.name)}: {amount(before, 'op')} before, {after:,} after"
 
     def table(self) -> str:
-        rows = [["pass", "", "nodes"]]
+        rows = [["pass", "", "ops"]]
         for change in self.changes:
             places = "<br>".join(escaped(_place(node)) for node in change.nodes[:_MOST_LISTED])
             what = folded(escaped(str(change)), places) if places else escaped(str(change))
@@ -109,7 +114,9 @@ class Changes(Page):
         return f"<p><b>{headline}</b></p>{html_table(rows, '<<<')}<p><small>{footer}</small></p>"
 
     def _footer(self) -> str:
-        return printable(f"Nothing to do for {', '.join(self._idle)}.") if self._idle else ""
+        idle = f"Nothing to do for {', '.join(self._idle)}." if self._idle else ""
+        held_back = _HELD_BACK.format(self._held_back) if self._held_back else ""
+        return printable(f"{held_back} {idle}".strip())
 
 
 class BeforeAndAfter(Page):
@@ -141,7 +148,7 @@ def _marks(title: str, fates: dict[Node, list[Change]], verbs: list[str]) -> Mar
         tone = next((each for each, _ in counts.most_common() if each), "")
         return Mark(tag, tone if is_one and tone else "plain", tone, tip=tip)
 
-    return Marks(lambda nodes: f"{title}: {amount(len(nodes), 'op')}", mark, verb)
+    return Marks(lambda flows, nodes: f"{title}: {count_text(flows, nodes)}", mark, verb)
 
 
 def _place(node: Node) -> str:

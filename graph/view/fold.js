@@ -1,6 +1,6 @@
 // Makes each picture on the page fold. `draw`, `shape` and `spread` are those of drawing.py.
 (() => {
-  const GAP = 16, PADDING = 14, INSET = 16;
+  const GAP = 16, PADDING = 14, INSET = 16, SMALLEST = 0.7;
   const half = (number) => Math.floor(number / 2);
   const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), numbers[0] ?? 0);
 
@@ -92,7 +92,11 @@
     const toggles = [], { svg, width, height } = draw(picture.level, toggles);
     const [title, titleWidth, titleHeight] = picture.title;
     const whole = [Math.max(width, titleWidth) + 2 * PADDING, height + titleHeight + 2 * PADDING];
-    holder.innerHTML = `<svg class="eagertrace" width="${whole[0]}" height="${whole[1]}">`
+    // In a narrow cell it shrinks while it stays legible, and then scrolls. A notebook's own style
+    // would cut it off.
+    const fit = `display: block; max-width: 100%; min-width: ${Math.ceil(SMALLEST * whole[0])}px; height: auto`;
+    holder.innerHTML = `<svg class="eagertrace" width="${whole[0]}" height="${whole[1]}"`
+      + ` viewBox="0 0 ${whole[0]} ${whole[1]}" style="${fit}">`
       + `<style>${picture.css}</style>${title}`
       + `<g transform="translate(${half(whole[0] - width)} ${titleHeight + PADDING})">${svg}</g></svg>`;
     holder.querySelectorAll(".toggle").forEach((element, n) => {
@@ -108,7 +112,10 @@
       element.setAttribute("aria-expanded", item.is_open);
       element.addEventListener("click", flip);
       element.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && flip(event));
-      if (item === focused) element.focus({ preventScroll: true });
+      if (item === focused) {
+        element.focus({ preventScroll: true });
+        element.querySelector(".title").scrollIntoView({ block: "nearest", inline: "center" });
+      }
     });
   }
 

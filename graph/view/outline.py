@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import printable, type_text
-from eagertrace.graph.view.boxes import Box, Boxes, open_what_fits
-from eagertrace.graph.view.faces import caption, size_text
+from eagertrace.graph.view.box import Box
+from eagertrace.graph.view.boxes import Boxes, open_what_fits
+from eagertrace.graph.view.captions import caption, size_text
 from eagertrace.graph.view.flow import results
+from eagertrace.graph.view.legend import legend
 
 LINES = 32
 _MOST_VALUES = 3
@@ -28,14 +30,15 @@ def outline_of(boxes: Boxes) -> str:
         header += f"({_listed(inputs)}) -> {_listed(list(map(type_text, graph.results))) or None}"
     rows = []
     for indent, box in _shown(root, "  "):
-        title, name, note = caption(graph, boxes.flows, box)
+        title, name, note, badge = caption(graph, boxes.flows, box)
+        note = " · ".join(filter(None, [note, badge]))
         words = " ".join(filter(None, [title, f"×{box.count}" * (box.count > 1), name]))
         made = next((results(node)[0] for node in reversed(box.nodes) if results(node)), None)
         rows.append((indent + printable(words), type_text(made) if made is not None else "", note))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     lines = [f"{header}  ({size_text(boxes.flows, root.nodes)})"]
     lines += [f"{a:{widths[0]}}  {b:{widths[1]}}  {note}".rstrip() for a, b, note in rows]
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, [*lines, *legend(graph)]))
 
 
 def _shown(box: Box, indent: str) -> Iterator[tuple[str, Box]]:

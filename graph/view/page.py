@@ -70,10 +70,10 @@ def folded(summary: str, body: str) -> str:
     return f'<details><summary style="cursor: pointer">{summary}</summary>{body}</details>'
 
 
-def side_by_side(*parts: str) -> str:
-    cells = "".join(f'<div style="max-width: 100%">{part}</div>' for part in parts)
+def side_by_side(*parts: str, narrowest: int = 520) -> str:
+    """Or one below the other, if the page is narrow. A part that grows scrolls in its place."""
+    cells = "".join(f'<div style="overflow-x: auto">{part}</div>' for part in parts)
+    columns = f"repeat(auto-fit, minmax(min(100%, {narrowest}px), 1fr))"
+    style = f"display: grid; grid-template-columns: {columns}; gap: 0 24px; width: 100%"
     # MathJax would typeset a name that has two dollar signs.
-    classes = "tex2jax_ignore mathjax_ignore"
-    return (
-        f'<div class="{classes}" style="display: flex; flex-wrap: wrap; gap: 0 24px">{cells}</div>'
-    )
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{cells}</div>'

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import collections
 import functools
 import html
 import json
@@ -14,11 +13,14 @@ from typing import NamedTuple
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.view import faces
-from eagertrace.graph.view.boxes import Box, Boxes, open_levels, open_what_fits
+from eagertrace.graph.view import captions, faces
+from eagertrace.graph.view.box import Box
+from eagertrace.graph.view.boxes import Boxes, open_levels, open_what_fits
 from eagertrace.graph.view.drawing import PADDING, draw
 from eagertrace.graph.view.faces import Face, Mark
+from eagertrace.graph.view.flow import Flow, Flows
 from eagertrace.graph.view.layout import Item, Level, lay_out
+from eagertrace.graph.view.legend import bundle_name, input_path, legend, result_names
 from eagertrace.graph.view.outline import outline_of
 from eagertrace.graph.view.page import Page, folded, side_by_side
 from eagertrace.graph.view.wiring import Bundle, Edge, boundary, wires
@@ -31,8 +33,8 @@ MOST_ENDS = 5  # Inputs or outputs that are drawn one by one.
 class Marks(NamedTuple):
     """What a report adds to a picture."""
 
-    title: Callable[[Sequence[Node]], str] | None = None  # From all nodes in the picture.
-    # For a box, from the nodes that it stands for: inside a repeat, those of every turn.
+    title: Callable[[Flows, Sequence[Node]], str] = captions.size_text  # From all nodes in it.
+    # From a box's nodes. A repeat has those of every turn, and the boxes in it the first turn's.
     of_box: Callable[[Sequence[Node]], Mark] = lambda nodes: Mark()
     of_node: Callable[[Node], Hashable] = lambda node: None  # Keeps unlike turns apart.
 
@@ -43,7 +45,6 @@ class _Folded(NamedTuple):
     item: Item
     inlets: list[Bundle]
     outlets: list[Bundle]
-    stands_for: dict[Node, list[Node]]
 
 
 class Picture(Page):
@@ -63,8 +64,10 @@ class Picture(Page):
         self._waiting: dict[Box, _Folded] = {}
         self._items: dict[Box, Item] = {}
         self._size = 0
-        inlets, outlets = boundary(self._flows, root, MOST_ENDS)
-        self._level = self._lay_out(root, inlets, outlets, {node: [node] for node in root.nodes})
+        names, outputs = result_names(graph), reversed(self._flows.outputs.items())
+        self._result_names = {flow: names.get(position) for position, flow in outputs}
+        inlets, outlets = boundary(self._flows, root, MOST_ENDS, self._family)
+        self._level = self._lay_out(root, inlets, outlets)
         if depth is None:
             open_what_fits(self._boxes, self._fits)
         else:
@@ -107,11 +110,15 @@ class Picture(Page):
         )
 
     def _title(self) -> Face:
-        title = self._marks.title or functools.partial(faces.size_text, self._flows)
-        note = title(self._boxes.root.nodes)
+        note = self._marks.title(self._flows, self._boxes.root.nodes)
         x = PADDING + faces.text_width(self.name, "title") + 8
         svg = faces.text(self.name, "title", PADDING, 22) + faces.text(note, "name", x, 22)
-        return Face(svg, x - PADDING + faces.text_width(note, "name"), 24)
+        width, y = x - PADDING + faces.text_width(note, "name"), 22
+        for line in legend(self._graph):
+            y += 15
+            svg += f"<g>{faces.tip([line])}{faces.text(line, 'name', PADDING, y)}</g>"
+            width = max(width, faces.text_width(line, "name"))
+        return Face(svg, width, y + 2)
 
     def _fits(self) -> bool:
         self._follow(self._boxes.root)
@@ -128,20 +135,14 @@ class Picture(Page):
                 self._follow(child)
 
     def _unfold(self, box: Box) -> None:
-        item, inlets, outlets, stands_for = self._waiting.pop(box)
-        turn = len(box.first_turn)
-        twins = collections.defaultdict[Node, list[Node]](list)
-        for position, node in enumerate(box.nodes):
-            twins[box.nodes[position % turn]] += stands_for[node]
-        item.level = self._lay_out(box, inlets, outlets, twins)
+        item, inlets, outlets = self._waiting.pop(box)
+        item.level = self._lay_out(box, inlets, outlets)
 
-    def _lay_out(
-        self, box: Box, inlets: list[Bundle], outlets: list[Bundle], twins: dict[Node, list[Node]]
-    ) -> Level:
+    def _lay_out(self, box: Box, inlets: list[Bundle], outlets: list[Bundle]) -> Level:
         is_root = box is self._boxes.root
-        starts = [self._end(bundle, "input") if is_root else Item() for bundle in inlets]
-        ends = [self._end(bundle, "output") if is_root else Item() for bundle in outlets]
-        items = starts + [self._item(child, twins) for child in box.children] + ends
+        starts = [self._start(bundle) if is_root else Item() for bundle in inlets]
+        ends = [self._end(bundle) if is_root else Item() for bundle in outlets]
+        items = starts + [self._item(child) for child in box.children] + ends
         first, last = len(starts), len(starts) + len(box.children)
         level = Level(items, list(range(first)), list(range(last, len(items))))
         found = wires(self._flows, box, inlets, outlets)
@@ -157,12 +158,10 @@ class Picture(Page):
         leaving = [wire for wire in found if wire.targets[-1] >= last]
         if leaving:
             level.spine = max(leaving, key=lambda wire: wire.source).targets[-1]
-        self._plug(level, box, found, twins)
+        self._plug(level, box, found)
         return level
 
-    def _plug(
-        self, level: Level, box: Box, found: list[Edge], twins: dict[Node, list[Node]]
-    ) -> None:
+    def _plug(self, level: Level, box: Box, found: list[Edge]) -> None:
         """Give each child a port for each link that meets it, in order from left to right."""
         items, first = level.items, len(level.inlets)
         links = [list(link) for link in level.links]
@@ -172,27 +171,41 @@ class Picture(Page):
             if child.children:
                 inlets = [found[link[3]].flows for link in arriving]
                 outlets = [found[link[2]].flows for link in leaving]
-                self._waiting[child] = _Folded(items[end], inlets, outlets, twins)
+                self._waiting[child] = _Folded(items[end], inlets, outlets)
             for port, link in enumerate(arriving):
                 link[3] = port
             for port, link in enumerate(leaving, len(arriving) + len(child.children)):
                 link[2] = port
         level.links = [(a, b, outlet, inlet) for a, b, outlet, inlet in links]
 
-    def _item(self, box: Box, twins: dict[Node, list[Node]]) -> Item:
-        mark = self._marks.of_box([twin for node in box.nodes for twin in twins[node]])
-        words, lines = faces.caption(self._graph, self._flows, box), faces.details(self._graph, box)
+    def _item(self, box: Box) -> Item:
+        mark = self._marks.of_box(box.nodes)
+        words = captions.caption(self._graph, self._flows, box)
+        lines = captions.details(self._graph, box)
         item = Item(
-            faces.closed_face(box, words, mark, lines), f"{faces.style(box)} {mark.style}".strip()
+            faces.closed_face(box, words, mark, lines),
+            f"{captions.style(box)} {mark.style}".strip(),
         )
         if box.children:
             item.head = faces.open_face(box, words, mark, lines)
         self._items[box] = item
         return item
 
-    def _end(self, bundle: Bundle, noun: str) -> Item:
-        maker = bundle[0].maker
-        name = f"{noun}s" if len(bundle) > 1 else maker.name if isinstance(maker, Value) else noun
+    def _family(self, flow: Flow) -> object:
+        """The argument or the result that it is a part of."""
+        if isinstance(flow.maker, Value):
+            return input_path(flow.maker.name)[0]
+        path = self._result_names.get(flow)
+        return path[0] if path else flow
+
+    def _start(self, bundle: Bundle) -> Item:
+        unnamed = ["inputs" if len(bundle) > 1 else "input"]
+        paths = [input_path(m.name) if isinstance(m, Value) else unnamed for m, _ in bundle]
+        return Item(faces.end_face(bundle_name(paths), bundle), "end")
+
+    def _end(self, bundle: Bundle) -> Item:
+        unnamed = ["outputs" if len(bundle) > 1 else "output"]
+        name = bundle_name([self._result_names.get(flow) or unnamed for flow in bundle])
         return Item(faces.end_face(name, bundle), "end")
 
 

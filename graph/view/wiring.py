@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from eagertrace.graph.view.boxes import Box
+from eagertrace.graph.view.box import Box
 from eagertrace.graph.view.flow import Flow, Flows, Maker
 
 Bundle = list[Flow]
@@ -68,8 +68,10 @@ def wires(
     return [Edge(source, ends, bundle) for (source, ends), bundle in found.items()]
 
 
-def boundary(flows: Flows, root: Box, most: int) -> tuple[list[Bundle], list[Bundle]]:
-    """What enters and leaves a picture. More than `most` are bundled by the child they meet."""
+def boundary(
+    flows: Flows, root: Box, most: int, family: Callable[[Flow], object]
+) -> tuple[list[Bundle], list[Bundle]]:
+    """What enters and leaves a picture. More than `most` are bundled by family, or by child."""
     child_of: dict[Maker, Box] = {node: child for child in root.children for node in child.nodes}
     entering: dict[Flow, Box] = {}
     leaving: dict[Flow, Box] = {}
@@ -80,7 +82,7 @@ def boundary(flows: Flows, root: Box, most: int) -> tuple[list[Bundle], list[Bun
                 entering.setdefault(flow, child_of[node])
             elif node not in child_of and maker is not None:
                 leaving[flow] = maker
-    for flow in flows.outputs:
+    for flow in flows.outputs.values():
         if flow.maker in child_of:
             leaving[flow] = child_of[flow.maker]
         elif len(root.nodes) == len(flows.nodes):  # An input that is returned as it is.
@@ -88,9 +90,11 @@ def boundary(flows: Flows, root: Box, most: int) -> tuple[list[Bundle], list[Bun
             leaving[flow] = root
 
     def bundled(ends: dict[Flow, Box]) -> list[Bundle]:
+        keys: list[Callable[[Flow], object]] = [lambda flow: flow, family]
+        key = next((key for key in keys if len(set(map(key, ends))) <= most), ends.__getitem__)
         bundles: dict[object, Bundle] = {}
-        for flow, child in ends.items():
-            bundles.setdefault(flow if len(ends) <= most else child, []).append(flow)
+        for flow in ends:
+            bundles.setdefault(key(flow), []).append(flow)
         return list(bundles.values())
 
     return bundled(entering), bundled(leaving)

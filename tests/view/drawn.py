@@ -49,6 +49,21 @@ def captured():
     return et.capture(net(), image())
 
 
+class Branches(nn.Module):
+    """Its picture is wider than a narrow window, and more so when a branch is opened."""
+
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(Block() for _ in range(6))
+
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self.branches])
+
+
+def wide():
+    return et.capture(as_if_trained(Branches()).requires_grad_(False), torch.ones(1, 4, 2, 2))
+
+
 def texts(picture):
     return [element.text for element in ElementTree.fromstring(picture.svg()).iter(f"{SVG}text")]
 

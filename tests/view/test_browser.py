@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 import torch
-from drawn import captured, texts, tooltips
+from drawn import captured, texts, tooltips, wide
 from torch import nn
 
 import eagertrace as et
@@ -86,6 +86,29 @@ def test_boxes_fold_in_each_picture_of_a_page(browse):
         "spilling": 0,
         "images": 0,
     }
+
+
+def test_a_wide_picture_scrolls_and_a_box_that_is_opened_stays_in_view(browse):
+    """The rule for `svg` is JupyterLab's. `make jupyter` tries the real one."""
+    body = wide().changes().show(depth=0)._repr_html_()
+    style = "<style>svg { max-width: 100%; height: auto; }</style>"
+    found = browse(
+        f'{style}<div id="cell" style="width: 1100px">{body}</div>',
+        """
+        const edges = (element) => element.getBoundingClientRect();
+        const within = (a, b) => a.left >= b.left && a.right <= b.right && a.bottom <= b.bottom;
+        const after = () => all("svg")[1], title = () => all("text", box(after(), "branches.5"))[0];
+        const holder = after().parentNode, top = edges(holder).top - edges(cell).top;
+        for (let n = 0; n < 6; n++) click(box(after(), `branches.${n}`));
+        return {
+          moved: edges(holder).top - edges(cell).top - top,
+          scrolls: holder.scrollWidth > holder.clientWidth,
+          inView: within(edges(title()), edges(holder)) && within(edges(holder), edges(cell)),
+          cutOff: all("rect", after()).filter((c) => !within(edges(c), edges(after()))).length,
+        };
+        """,
+    )
+    assert found == {"moved": 0, "scrolls": True, "inView": True, "cutOff": 0}
 
 
 def test_without_scripts_there_is_an_image_and_text(browse):

@@ -42,6 +42,14 @@ def test_bad_requests_say_what_is_wrong(tmp_path):
     graph = captured()
     with pytest.raises(KeyError, match=r"Did you mean 'blocks\.1'"):
         graph.show(module="block.1")
+    for name, way in (
+        ("net.html", r"show\(\)\.save"),
+        ("net.SVG", "picture"),
+        ("n.onnx", "to_onnx"),
+    ):
+        with pytest.raises(ValueError, match=way):
+            graph.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
     with pytest.raises(ValueError, match="depth is a number"):
         graph.show(depth=-1)
     with pytest.raises(ValueError, match=r"must end in \.html or \.svg"):

@@ -1,7 +1,9 @@
 """Before and after, profiles, and finding a difference."""
 
 import copy
+import re
 
+import numpy as np
 import pytest
 import torch
 from drawn import captured, image, net, texts
@@ -11,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import eagertrace as et
 from eagertrace import ops
-from eagertrace.graph.view.profile import flops
+from eagertrace.graph.runtime import timing
+from eagertrace.graph.view.costs import Costs
 from eagertrace.ops.registry import REGISTRY
 
 
@@ -42,6 +45,52 @@ def test_changes_list_what_each_pass_did_and_declined():
     assert {"added", "rewritten", "declined"} <= set(texts(shown.after))
 
 
+def test_changes_say_why_a_call_with_gradients_had_no_passes():
+    traced = et.trace(net().requires_grad_().train())
+    traced(image())
+    reason = re.search(r"because (.*)", traced.explain())[1]
+    assert f"autograd has to follow this call: {reason}." in repr(traced.graph.changes())
+    assert "torch.no_grad()" in traced.graph.changes().html()
+
+
+def test_the_counts_on_a_page_agree():
+    layer = nn.Linear(3, 3).requires_grad_(False)
+    changes = et.capture(lambda x: x.sin() @ layer.weight[1:].T + 0, torch.ones(2, 3)).changes()
+    before, after = map(int, re.findall(r"\d+", changes.headline()))
+    assert (before, after) == (len(changes.before.nodes), len(changes.after.nodes))
+    assert texts(changes.show().before)[1] == f"before: {before} ops (3 drawn)"
+    assert texts(changes.show().after)[1].startswith(f"after: {after} ops")
+
+
+def with_times(monkeypatch, seconds):
+    """Every kernel takes these times, one in each run."""
+
+    def measure(graph, inputs):
+        timings, values = timing.measure(graph, inputs)
+        return [each._replace(seconds=np.array(seconds)) for each in timings], values
+
+    monkeypatch.setattr("eagertrace.graph.view.profile.measure", measure)
+
+
+def test_a_profile_has_every_module_with_its_self_time_and_spread(monkeypatch):
+    with_times(monkeypatch, [1e-3, 1.5e-3, 2e-3, 2.5e-3, 9e-3])
+    layers = [nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(3)]
+    x = torch.ones(1, 64)
+    profile = et.capture(nn.Sequential(*layers).requires_grad_(False), x).profile(x)
+    headline, _, modules = repr(profile).split("\n\n")
+    rows = {name: cells for name, *cells in (re.split(r"\s\s+", x) for x in modules.splitlines())}
+    assert rows["module"][:3] == ["self", "time", "±"]
+    assert rows["0"][:3] == rows["1"][:3] == rows["2"][:3] == ["0", "4 ms", "25%"]
+    assert rows["0.0"][:3] == rows["2.1"][:3] == ["2 ms", "2 ms", "25%"]
+    assert rows["Sequential"][:2] == ["2 ms", "14 ms"]  # Its own is the call into native code.
+    assert headline.startswith("Sequential: 14 ms ± 3.5 ms, 49.2 kFLOP")
+
+    shown = texts(profile.show(depth=1))
+    assert shown[1] == "14 ms, 49.2 kFLOP (14% between the boxes)"
+    assert [text for text in shown[2:] if "%" in text] == ["86% · 12 ms", *["14% · 2 ms"] * 2]
+    assert rows["0.0"][3] == "14.3%"
+
+
 def test_a_profile_adds_up():
     graph = captured()
     profile = graph.profile(image())
@@ -54,7 +103,7 @@ def test_a_profile_adds_up():
     assert all(row.seconds > 0 for row in kernels.values())
     blocks = [profile.modules[f"blocks.{n}"] for n in range(3)]
     assert profile.modules["blocks"].seconds == pytest.approx(sum(row.seconds for row in blocks))
-    assert profile.flops == sum(map(flops, profile.graph))
+    assert profile.flops == sum(map(Costs(profile.graph, {}).flops, profile.graph))
     assert "blocks.0.conv" in repr(profile)
     assert 'class="heat"' in profile.svg()
     assert "<table" in profile.html()

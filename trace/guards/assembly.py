@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eagertrace.tracing.guards import guard_plan
 from eagertrace.tracing.guards.binding import Binding, Ending, Examples
+from eagertrace.tracing.guards.effects import describe_effects
 from eagertrace.tracing.guards.results import ResultWriter
 from eagertrace.tracing.guards.source import ReplaySource
 from eagertrace.tracing.watch import places, readings
@@ -55,6 +56,7 @@ def _bind(watch: Watch, result: Any, used: Collection[Tensor]) -> Binding:
         ],
         effects=[*writes.values(), *effects],
         result=returned,
+        described=describe_effects(notes, stores),
     )
 
     loaded = guards.inputs[len(given) :]

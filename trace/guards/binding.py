@@ -38,6 +38,7 @@ class Ending(NamedTuple):
     stores_in_arguments: list[str]
     effects: list[str]  # All stores, and then all that was put off.
     result: str
+    described: list[str]  # Draws, stores and effects, in words.
 
 
 class Binding:
@@ -55,6 +56,7 @@ class Binding:
         self.computed: list[ComputedInput] = []  # The graph's inputs after the tensors.
         self.failed_condition: Condition | None = None  # By the latest call that missed.
         self.has_effects = bool(ending.effects or source.plan.variables.draws)
+        self.effects = ending.described
         self._source, self._modes, self._ending = source, modes, ending
         self._examples: Examples | None = examples
         self._models = [weakref.ref(model) for model in models]

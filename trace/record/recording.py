@@ -141,6 +141,7 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     unguarded = binding.unguarded()
     signature = recorder.trees.signature(graph, unguarded, list(inputs.values()), outputs)
     graph.interface.signature = signature
+    graph.interface.effects = [] if standalone else binding.effects
     graph.interface.call = functools.partial(_call, unguarded, signature)
     graph.interface.feed = functools.partial(_feed, unguarded, signature)
     return recording

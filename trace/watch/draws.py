@@ -68,7 +68,8 @@ def draw(notes: Notes, call: Call) -> None:
         method = shuffled
     elif call.kwargs:
         method, operands = _by_keywords, [method, tuple(call.kwargs), *operands]
-    origin = f"{places.name_of(known)}.{call.function.__name__}()"
+    attribute = f".{call.function.__name__}"  # `random.random` is how its generator was reached.
+    origin = f"{places.name_of(known).removesuffix(attribute)}{attribute}()"
     notes.activity += 1
     call.unwatched = True
 
