@@ -42,6 +42,9 @@ class Shown:
     def optimized(self) -> Graph:
         graph = self._opened(self._plan.graph)
         graph.lineage.origin = self._opened(self._plan.captured)
+        if graph.is_open:
+            graph.lineage.replayed = self._plan.graph
+            graph.lineage.held_back = self._plan.graph.lineage.held_back
         return graph
 
     def _opened(self, graph: Graph) -> Graph:

@@ -87,6 +87,8 @@ class Graph(ir.Graph):
         """
         graph = self if self.lineage.origin else self.optimize()
         inputs = checked_inputs(graph, feed_for(graph, args, kwargs))
+        if graph.lineage.replayed is not None:  # One program for all sizes is what is timed.
+            return Profile(graph.lineage.replayed, inputs)
         if graph.is_open:
             typed, inputs = recorded_at(graph.lineage.unoptimized or graph, inputs)
             return Profile(optimize(typed, built_in(graph.lineage.passes)), inputs)

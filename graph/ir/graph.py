@@ -39,6 +39,7 @@ class Lineage:
     unedited: Graph | None = None  # What it was before a user's passes changed it.
     origin: Graph | None = None  # The graph that it was optimised from.
     unoptimized: Graph | None = None  # The part of `origin` with the same outputs.
+    replayed: Graph | None = None  # For a traced function's open graph: the one that it runs.
     held_back: str = ""  # Why it has had only the passes that keep gradients, if so.
 
 

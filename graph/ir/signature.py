@@ -8,7 +8,7 @@ import enum
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -197,14 +197,19 @@ class Signature:
             self._match(self.arguments[name], value, name, feed)
         return feed
 
-    def check_fixed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def check_fixed(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], varying: Collection[str] = ()
+    ) -> None:
         """What is no input is part of the graph, so it must be as it was.
 
         Unlike `feed`, this lets containers grow and objects change, as the call itself may do.
+        `varying` are the paths of numbers that the graph works with.
         """
         feed: dict[str, Any] = {}
 
         def check(tree: Any, value: Any, path: str) -> None:
+            if path in varying and type(value) is type(tree):
+                return None
             if not isinstance(tree, Nest):
                 return self._match(tree, value, path, feed)
             is_data = tree.kind == "object" and dataclasses.is_dataclass(value)

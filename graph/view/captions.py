@@ -68,13 +68,17 @@ def _operands(node: Node, weights: Sequence[Value]) -> str:
     shapes = [value.shape for value in weights if value.shape and not _is_index(value)]
     if shapes:
         return "×".join(map(str, max(shapes, key=len)))
-    numbers = [
-        str(value) if isinstance(value, Expr) else f"{value:.4g}"
-        for key, value in node.args.items()
-        if (type(value) in (int, float) or isinstance(value, Expr))
-        and value is not node.op.defaults[key]
-    ]
+    given = [value for key, value in node.args.items() if value is not node.op.defaults[key]]
+    numbers = list(filter(None, map(_number_text, given)))
     return ", ".join(numbers[:2]) if node.op.kind is POINTWISE else ""
+
+
+def _number_text(argument: Any) -> str:
+    if isinstance(argument, Value):
+        return argument.name if argument.is_number else ""
+    if isinstance(argument, Expr):
+        return str(argument)
+    return f"{argument:.4g}" if type(argument) in (int, float) else ""
 
 
 def _is_index(value: Value) -> bool:

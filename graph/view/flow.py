@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.lookup import common_caller, common_parent, is_within
 from eagertrace.graph.ir.nodes import Node, Value
@@ -44,7 +45,7 @@ class Flows:
         self._written: dict[Value, tuple[int, Flow]] = {}  # By root.
         self._read_numbers: dict[Expr, Flow] = {}  # Those that the graph takes from tensors.
         for time, node in enumerate(graph):
-            if node.op.on_sizes:
+            if node.op.on_sizes or node.op is ops.check_strides:
                 continue
             flows = [self._latest(value) for value in node.inputs]
             if node.op.kind is VIEW and not any(flows):

@@ -17,8 +17,19 @@ _MOST_LINES = 6  # Of each kind.
 def legend(graph: Graph) -> list[str]:
     """The lines under a picture's title."""
     effects = [f"each replay also {effect}" for effect in graph.interface.effects]
-    variables = [f"{each.name} = {each.origin}" for each in variables_of(graph)]
+    origins = _named_sizes(graph) | {each.name: each.origin for each in variables_of(graph)}
+    variables = [f"{name} = {origin}" for name, origin in origins.items()]
     return [*_few(variables), *_few(effects)]
+
+
+def _named_sizes(graph: Graph) -> dict[str, str]:
+    """In an open graph: the first tensor that has each. Others are worked out from these."""
+    origins: dict[str, str] = {}
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        for dim, name in enumerate(value.type.names):
+            if name is not None and name.isidentifier():
+                origins.setdefault(name, f"{value.name}.shape[{dim}]")
+    return origins
 
 
 def variables_of(graph: Graph) -> list[Variable]:

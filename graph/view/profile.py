@@ -147,8 +147,8 @@ class Profile(Page):
         time = f"{_duration(self.seconds)} ± {_duration(self.spread)}"
         totals = [time, rounded(self.flops, "FLOP"), rounded(self.bytes, "B")]
         kernels = amount(sum(bool(row.nodes) for row in self.kernels), "kernel")
-        known = [each for each in variables_of(self.graph) if each in self._values]
-        at = ", ".join(f"{each.name} = {self._values[each]!r:.20}" for each in known[:4])
+        known = [v for v in variables_of(self.graph) if type(self._values.get(v)) is int]
+        at = ", ".join(f"{each.name} = {self._values[each]}" for each in known[:4])
         name = f"{self.name} at {at}" if at else self.name
         return printable(f"{name}: {', '.join(totals)} in {kernels} (median of {self.runs} runs)")
 

@@ -1,6 +1,7 @@
 """Before and after, profiles, and finding a difference."""
 
 import copy
+import random
 import re
 
 import numpy as np
@@ -156,6 +157,29 @@ def test_a_profile_changes_nothing_and_a_comparison_is_one_call():
         step(x)
         models.append((copy.deepcopy(model.state_dict()), torch.rand(1)))
     assert_close(*models)
+
+
+def test_a_profile_times_the_program_for_all_sizes_at_the_given_ones():
+    layer = nn.Linear(4, 3).requires_grad_(False)
+    traced = et.trace(lambda x, scale: layer(x[x[:, 0] > 0]) * scale, dynamic={"x": {0: "rows"}})
+    for rows in range(3, 9):
+        traced(torch.cat([torch.ones(rows, 4), -torch.ones(2, 4)]), 1 / rows)
+    profile = traced.graph.profile(torch.cat([torch.ones(20, 4), -torch.ones(5, 4)]), 0.7)
+    assert repr(profile).startswith("<lambda> at rows = 25, ")
+    assert 2 * 20 * 4 * 3 <= profile.flops < 2 * 25 * 4 * 3
+    assert "f32[rows, 4]" in texts(profile.show())
+
+
+def test_a_step_with_effects_is_profiled_and_has_none():
+    model, step = training_step()
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters(), 0.1), 2)
+    scheduler.optimizer.step()
+    traced = et.trace(lambda x: (step(x * random.random()), scheduler.step()))
+    for rows in range(2, 9):
+        traced(torch.ones(rows, 3))
+    before = random.getstate(), scheduler.state_dict()
+    assert traced.graph.profile(torch.ones(20, 3)).flops > 2 * 20 * 3 * 8
+    assert (random.getstate(), scheduler.state_dict()) == before
 
 
 def test_a_comparison_names_the_pass_and_the_node():

@@ -137,15 +137,13 @@ def test_a_loop_need_not_carry_anything():
 
 
 def test_sizes_and_numbers_that_vary_have_names():
-    traced = et.trace(lambda x, scale: x.sin().flatten() * scale)
+    traced = et.trace(lambda x, scale: x.sin().flatten() * scale, dynamic={"x": {0: "rows"}})
     for length in (2, 3, 4):
         traced(torch.ones(length, 5), 1.0 / length)
     shown = texts(traced.graph.show())
-    names = dict(text.split(" = ")[::-1] for text in shown if " = " in text)
-    rows, scale = names["x.shape[0]"], names["scale"]
-    assert {f"f32[{rows}, 5]", f"f32[5 * {rows}]"} <= set(shown)
-    assert any(text.startswith(f"{scale} · test_truth.py") for text in shown)
-    assert f"{rows} = x.shape[0]" in repr(traced.graph)
+    assert {"rows = x.shape[0]", "f32[rows, 5]", "f32[5 * rows]"} <= set(shown)
+    assert any(text.startswith("scale · test_truth.py") for text in shown)
+    assert "rows = x.shape[0]" in repr(traced.graph)
 
 
 def test_a_number_from_a_tensor_is_wired_to_its_user():

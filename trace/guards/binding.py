@@ -99,15 +99,12 @@ class Binding:
         lines = [*source.loads(guarded=True), *self._tensor_guards(), *numbers.sizes()]
         lines.append("pinned_places.calls += 1")
         lines.append(unless("pinned_places.fast() or pinned_places.slow()"))  # It may fill a cache.
-        keep, restore = numbers.generators()
         arithmetic, computed = numbers.inputs(self.computed)
         inputs = source.names(source.plan.inputs) + ", ".join(computed)
         if arithmetic:  # If it raises, so will the call itself, in its own words.
             arithmetic = ["try:", *_indented(arithmetic), "except Exception:", "    return MISS"]
         attempt = [*arithmetic, f"outputs = run({inputs})", "if outputs is None: return MISS"]
-        if keep:
-            undo = ["finally:", "    if outputs is None:", *_indented(_indented(restore))]
-            attempt = [*keep, "outputs = None", "try:", *_indented(attempt), *undo]
+        attempt = _rewinding(numbers, attempt)
         reference = weakref.ref(self)
 
         def failed(position: int) -> Any:
@@ -159,6 +156,7 @@ class Unguarded:
     ) -> None:
         self._source, self._computed, self._ending = source, computed, ending
         self._positional, self._keywords = positional, keywords
+        self.varying = {variable.origin for variable in source.plan.variables.places.values()}
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._positional, args)) | kwargs
@@ -188,11 +186,25 @@ class Unguarded:
     def _function(self) -> Replayer:
         source, numbers = self._source, NumberWriter(self._source)
         lines = [*source.loads(guarded=False), *numbers.sizes()]
-        arithmetic, computed = numbers.inputs(self._computed)
-        lines += arithmetic
-        lines.append(f"outputs = run({source.names(source.plan.inputs)}{', '.join(computed)})")
-        lines += ["if outputs is None: return", *self._ending]
+        attempt, computed = numbers.inputs(self._computed, self._idle_variables())
+        attempt.append(f"outputs = run({source.names(source.plan.inputs)}{', '.join(computed)})")
+        lines += [*_rewinding(numbers, attempt), "if outputs is None: return", *self._ending]
         return source.function("run, args, kwargs", lines, MISS=MISS, failed=lambda position: MISS)
+
+    def _idle_variables(self) -> set[Expr]:
+        """Draws and outside numbers, such as a scheduler's count, that only chose this graph."""
+        plan = self._source.plan
+        outside = {*plan.values_without_arguments(), *(d.variable for d in plan.variables.draws)}
+        return outside.difference(*(each.number.variables for each in self._computed))
+
+
+def _rewinding(numbers: NumberWriter, attempt: list[str]) -> list[str]:
+    """If these lines end with no `outputs`, what they have drawn is put back."""
+    keep, restore = numbers.generators()
+    if not keep:
+        return attempt
+    undo = ["finally:", "    if outputs is None:", *_indented(_indented(restore))]
+    return [*keep, "outputs = None", "try:", *_indented(attempt), *undo]
 
 
 def _indented(lines: list[str]) -> list[str]:

@@ -21,7 +21,10 @@ def _stores(stores: Iterable[Place]) -> Iterator[str]:
     families: dict[str, list[str]] = {}
     for place in stores:
         name = places.place_name(place.owner, place.reader, place.key)
-        families.setdefault(re.split(r"[.\[]", name)[0], []).append(name)
+        if place.reader is places.grad:
+            families["gradients"] = ["the .grad of weights"]
+        else:
+            families.setdefault(re.split(r"[.\[]", name)[0], []).append(name)
     for first, *others in families.values():
         yield f"sets {first}" + f" and {len(others)} more" * bool(others)
 

@@ -1,6 +1,6 @@
 """Writes the Python that gets a replay's variables, checks its conditions and feeds its graph."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from eagertrace.ops.variables.expressions import Expr, Variable
@@ -46,8 +46,13 @@ class NumberWriter:
             [f"{restore}({name}, state{n})" for n, name in enumerate(names)],
         )
 
-    def inputs(self, computed: Sequence[ComputedInput]) -> tuple[list[str], list[str]]:
-        """Lines that draw, check every condition and compute the inputs; and their names."""
+    def inputs(
+        self, computed: Sequence[ComputedInput], idle: Set[Expr] = frozenset()
+    ) -> tuple[list[str], list[str]]:
+        """Lines that draw, check every condition and compute the inputs; and their names.
+
+        A condition on `idle` variables alone is left out.
+        """
         source, writer = self._source, self._writer
         for variable, generator, method, args in self._variables.draws:
             arguments = ", ".join([source.name(generator), *map(writer.name, args)])
@@ -57,7 +62,8 @@ class NumberWriter:
                 name = writer.name(number)
                 self._lines.append(unless(f"{name}.dtype is {source.constant(number.hint.dtype)}"))
                 self._read_layout(name, layout)
-        self.conditions = [c for c in self._variables.scope.conditions.values() if not c.test.stage]
+        early = [c for c in self._variables.scope.conditions.values() if not c.test.stage]
+        self.conditions = [c for c in early if not (idle and c.test.variables <= idle)]
         for position, condition in enumerate(self.conditions):
             self._lines.append(f"if not {writer.name(condition.test)}: return failed({position})")
         names = [writer.name(each.number) for each in computed]

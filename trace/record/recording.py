@@ -161,14 +161,14 @@ def _call(
     kwargs: dict[str, Any],
 ) -> Any:
     """Run a graph on arguments that are nested as the recorded call's were."""
-    signature.check_fixed(args, kwargs)
+    signature.check_fixed(args, kwargs, unguarded.varying)
     return unguarded.call(lambda *inputs: run(dict(zip(signature.inputs, inputs))), args, kwargs)
 
 
 def _feed(
     unguarded: Unguarded, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    signature.check_fixed(args, kwargs)
+    signature.check_fixed(args, kwargs, unguarded.varying)
     return dict(zip(signature.inputs, unguarded.inputs(args, kwargs)))
 
 
