@@ -6,7 +6,6 @@ observed strides are translated into whatever layout the owner has been given he
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -17,12 +16,10 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.node_checks import quicker_in_half
 from eagertrace.graph.codegen.kernel import TEMPLATES, Banding, Kernel, Operand, Result, Template
-from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.nests import Chain
 from eagertrace.graph.codegen.loops.primitives import HALVES, TYPES, widened
 from eagertrace.graph.codegen.loops.statements import (
-    Access,
     Buffer,
     KernelSteps,
     Step,
@@ -30,10 +27,10 @@ from eagertrace.graph.codegen.loops.statements import (
     Unsupported,
     access,
     memory_order,
-    merged,
 )
 from eagertrace.graph.codegen.loops.steps import Awaited
 from eagertrace.graph.codegen.loops.writer import StatementWriter
+from eagertrace.graph.codegen.lowerable import check_lowerable
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.inference import promoted_dtype
 from eagertrace.graph.ir.memory import dense_strides
@@ -44,13 +41,7 @@ from eagertrace.graph.weights.snapshots import is_plain
 from eagertrace.ops.formula import along
 from eagertrace.ops.registry import CREATION, POINTWISE, Args, Op, leaves, map_leaves
 from eagertrace.ops.shapes.common import broadcast
-from eagertrace.ops.variables.expressions import (
-    Expr,
-    Undecided,
-    hint,
-    is_one,
-    same,
-)
+from eagertrace.ops.variables.expressions import Expr, Undecided, hint, is_one, same
 
 
 class RegionBuilder:
@@ -77,7 +68,7 @@ class RegionBuilder:
         mark, self._before = len(self.writer.statements), {}
         self.writer.node = node
         try:
-            self._check(node)
+            check_lowerable(node, self.owners)
             self._add(node)
         except (Unsupported, Undecided) as reason:
             del self.writer.statements[mark:]
@@ -142,41 +133,6 @@ class RegionBuilder:
 
     def _owner(self, value: Value) -> Value:
         return self.owners.get(value, value)
-
-    def _check(self, node: Node) -> None:
-        if node.op.foreign or serves_a_draw(node):
-            raise Unsupported("it is not torch's own" if node.op.foreign else "it draws numbers")
-        if node.is_opaque or node.op.on_sizes:
-            raise Unsupported("its sizes vary, and it has no shape rule")
-        inputs = () if node.op.kind is CREATION else node.inputs
-        for value in (*inputs, *(each for each in node.outputs if each.is_used)):
-            if value.is_number and value.node is None:
-                continue
-            if not value.type.has_layout or value.device.type != "cpu":
-                raise Unsupported("a tensor is not plain memory on the CPU")
-            is_code = value.dtype in (torch.uint8, torch.int8)
-            if not (node.op.on_codes if is_code else value.dtype in TYPES):
-                raise Unsupported(f"a tensor is {value.dtype}")
-            if value.dtype is torch.float16 and jit.target().isa == "generic":
-                raise Unsupported("this processor has no instructions for float16")
-            is_piece = node.op is ops.cat and value.node is not node  # Such as a new cache.
-            if 0 in hint(value.shape) and not is_piece and not _stands_for_none(value):
-                raise Unsupported("a tensor is empty")
-            owner = self._owner(value)
-            if owner.base is not None and (value.node is node or owner.is_written):
-                raise Unsupported("a tensor shares memory other than through a plain view")
-            if value.node is node and not value.type.is_dense:
-                raise Unsupported("a result has gaps")
-        by_owner = collections.defaultdict(list)
-        for value in inputs if node.written else ():
-            by_owner[self._owner(value)].append(value)
-        for target in node.written:
-            # What torch does with a partial overlap depends on the order in which it goes.
-            sharing = by_owner[self._owner(target)]
-            if any(_visit(value.type).may_cross(_visit(target.type)) for value in sharing):
-                raise Unsupported("it writes to memory that it also reads elsewhere")
-            if not _is_free_of_overlap(target.type):
-                raise Unsupported("it writes to a tensor whose elements may overlap")
 
     # Formulas
 
@@ -377,28 +333,3 @@ def _call_with(function: Callable[..., torch.Tensor], options: Any, *args: Any) 
 
 def _count(value: Value) -> int:
     return math.prod(value.shape)
-
-
-def serves_a_draw(node: Node) -> bool:
-    """Whether it draws numbers, or makes a tensor for a node that does."""
-    users = (user for value in node.outputs for user in value.uses)
-    return node.is_random or (node.op.kind is CREATION and any(map(serves_a_draw, users)))
-
-
-def _stands_for_none(value: Value) -> bool:
-    """Outside training, batch norm saves empty statistics, which its backward does not look at."""
-    nodes = [*value.uses, *filter(None, [value.node])]
-    return same(value.shape, (0,)) and all(n.op.name.startswith("native_batch_norm") for n in nodes)
-
-
-def _visit(type: Any) -> Access:
-    return Access(None, type.offset, merged([*zip(type.shape, type.strides)][::-1]))  # type: ignore[arg-type]
-
-
-def _is_free_of_overlap(type: Any) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(type.strides, type.shape), key=hint):
-        if size > 1 and stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return True

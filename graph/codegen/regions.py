@@ -9,8 +9,9 @@ import torch
 
 from eagertrace.graph.codegen.cpu import templates  # noqa: F401 - registers them.
 from eagertrace.graph.codegen.loops.statements import Buffer, KernelSteps, Statement
+from eagertrace.graph.codegen.lowerable import serves_a_draw
 from eagertrace.graph.codegen.partition import count_reasons, partition, view_owners
-from eagertrace.graph.codegen.region_builder import RegionBuilder, serves_a_draw
+from eagertrace.graph.codegen.region_builder import RegionBuilder
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.fallback import fallback_op
