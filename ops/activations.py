@@ -10,18 +10,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, clip
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import (
-    OTHER,
-    POINTWISE,
-    Args,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    call,
-    floats,
-    unary,
-)
+from eagertrace.ops.registry import OTHER, POINTWISE, Args, aten, op
+from eagertrace.ops.samples import call, floats, unary
 
 
 @op(

@@ -10,21 +10,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, clip, larger, smaller
 from eagertrace.ops.onnx import Onnx, Wire, is_number
-from eagertrace.ops.registry import (
-    POINTWISE,
-    Args,
-    Number,
-    Operand,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    binary,
-    call,
-    floats,
-    positives,
-    unary,
-)
+from eagertrace.ops.registry import POINTWISE, Args, Number, Operand, aten, op
+from eagertrace.ops.samples import binary, call, floats, positives, unary
 
 
 def _is_exactly(value: Any, number: float) -> bool:

@@ -13,16 +13,8 @@ from torch import Tensor
 
 from eagertrace.ops import costs
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports, has_any
-from eagertrace.ops.registry import (
-    OTHER,
-    Args,
-    op,
-)
-from eagertrace.ops.samples import (
-    Call,
-    call,
-    floats,
-)
+from eagertrace.ops.registry import OTHER, Args, op
+from eagertrace.ops.samples import Call, call, floats
 from eagertrace.ops.variables.expressions import surely
 
 

@@ -7,21 +7,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import (
-    POINTWISE,
-    Operand,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    binary,
-    bools,
-    call,
-    floats,
-    integers,
-    logical,
-    unary,
-)
+from eagertrace.ops.registry import POINTWISE, Operand, aten, op
+from eagertrace.ops.samples import binary, bools, call, floats, integers, logical, unary
 
 
 @op(POINTWISE, "eq.Tensor eq.Scalar", samples=binary(), formula=lambda math, a, b: a == b)

@@ -11,18 +11,8 @@ from torch import Tensor
 
 from eagertrace.ops import costs
 from eagertrace.ops.onnx import Onnx, Wire, batched, listed
-from eagertrace.ops.registry import (
-    OTHER,
-    Args,
-    Channels,
-    Op,
-    op,
-)
-from eagertrace.ops.samples import (
-    Call,
-    call,
-    floats,
-)
+from eagertrace.ops.registry import OTHER, Args, Channels, Op, op
+from eagertrace.ops.samples import Call, call, floats
 
 Sizes = int | list[int] | tuple[int, ...]
 

@@ -11,20 +11,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, along, aten_exports, is_number
-from eagertrace.ops.registry import (
-    OTHER,
-    POINTWISE,
-    VIEW,
-    Args,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    bools,
-    call,
-    floats,
-    integers,
-)
+from eagertrace.ops.registry import OTHER, POINTWISE, VIEW, Args, aten, op
+from eagertrace.ops.samples import bools, call, floats, integers
 
 
 def _its_input(args: Args) -> Any:

@@ -11,17 +11,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import (
-    CREATION,
-    Args,
-    Number,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    call,
-    floats,
-)
+from eagertrace.ops.registry import CREATION, Args, Number, aten, op
+from eagertrace.ops.samples import call, floats
 
 Device = torch.device | str | None
 

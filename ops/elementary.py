@@ -6,14 +6,8 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.onnx import Onnx, Wire
-from eagertrace.ops.registry import (
-    POINTWISE,
-    op,
-)
-from eagertrace.ops.samples import (
-    binary,
-    unary,
-)
+from eagertrace.ops.registry import POINTWISE, op
+from eagertrace.ops.samples import binary, unary
 
 
 @op(POINTWISE, "sqrt", samples=unary(), formula=lambda math, x: math.sqrt(x))

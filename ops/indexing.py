@@ -12,20 +12,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, along
 from eagertrace.ops.onnx import END, Onnx, Wire, aten_exports, is_number
-from eagertrace.ops.registry import (
-    OTHER,
-    Args,
-    Number,
-    Operand,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    call,
-    floats,
-    integers,
-    positives,
-)
+from eagertrace.ops.registry import OTHER, Args, Number, Operand, aten, op
+from eagertrace.ops.samples import call, floats, integers, positives
 
 
 @op(

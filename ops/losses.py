@@ -10,21 +10,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, along
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import (
-    FALLBACK_FACTS,
-    OTHER,
-    POINTWISE,
-    Args,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    Call,
-    call,
-    floats,
-    integers,
-    positives,
-)
+from eagertrace.ops.registry import FALLBACK_FACTS, OTHER, POINTWISE, Args, aten, op
+from eagertrace.ops.samples import Call, call, floats, integers, positives
 
 REDUCTIONS = ("none", "mean", "sum")  # By the numbers that ATen gives them.
 

@@ -12,18 +12,8 @@ from torch import Tensor
 from eagertrace.ops import costs
 from eagertrace.ops.formula import Array, Math, along, centre
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports, has_any
-from eagertrace.ops.registry import (
-    OTHER,
-    Args,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    Call,
-    call,
-    floats,
-    positives,
-)
+from eagertrace.ops.registry import OTHER, Args, aten, op
+from eagertrace.ops.samples import Call, call, floats, positives
 
 
 @op(

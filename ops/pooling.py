@@ -12,16 +12,8 @@ from torch import Tensor
 from eagertrace.ops.convolution import Sizes
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports, batched, listed
 from eagertrace.ops.onnx_forms import windows
-from eagertrace.ops.registry import (
-    OTHER,
-    Args,
-    op,
-)
-from eagertrace.ops.samples import (
-    Call,
-    call,
-    floats,
-)
+from eagertrace.ops.registry import OTHER, Args, op
+from eagertrace.ops.samples import Call, call, floats
 
 
 @op(

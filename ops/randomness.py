@@ -9,17 +9,8 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.creation import Device
-from eagertrace.ops.registry import (
-    CREATION,
-    OTHER,
-    Args,
-    op,
-)
-from eagertrace.ops.samples import (
-    call,
-    floats,
-    positives,
-)
+from eagertrace.ops.registry import CREATION, OTHER, Args, op
+from eagertrace.ops.samples import call, floats, positives
 
 
 @op(CREATION, "rand", random=True, samples=lambda: [call([2, 3])])

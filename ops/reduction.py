@@ -9,18 +9,8 @@ from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, centre
 from eagertrace.ops.onnx import Form, Onnx, Wire, aten_exports, count_along, has_any, reduced
-from eagertrace.ops.registry import (
-    OTHER,
-    REDUCTION,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    bools,
-    call,
-    floats,
-    reducing,
-)
+from eagertrace.ops.registry import OTHER, REDUCTION, aten, op
+from eagertrace.ops.samples import bools, call, floats, reducing
 
 Dims = int | list[int] | tuple[int, ...] | None
 

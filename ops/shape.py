@@ -14,17 +14,8 @@ from torch import Tensor
 from eagertrace.ops.convolution import Sizes
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import END, Onnx, Wire, aten_exports, is_number, listed, sliced
-from eagertrace.ops.registry import (
-    OTHER,
-    VIEW,
-    Args,
-    aten,
-    op,
-)
-from eagertrace.ops.samples import (
-    call,
-    floats,
-)
+from eagertrace.ops.registry import OTHER, VIEW, Args, aten, op
+from eagertrace.ops.samples import call, floats
 
 _MOST_GATHERED = 1 << 13  # Elements. On more, torch's copies beat looking up each one.
 

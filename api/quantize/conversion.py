@@ -212,10 +212,8 @@ class _Converter:
             weight = weight / gains_by_weight(self.slots[layer.input_gains], weight)
         if (point := self.points.get(layer.result)) and point.gains is not None:
             gains = self.slots[point.gains]
-            weight, bias = (
-                weight * along(gains, weight.ndim),
-                None if bias is None else bias * gains,
-            )
+            weight = weight * along(gains, weight.ndim)
+            bias = None if bias is None else bias * gains
         if not (weight.isfinite().all() and (bias is None or bias.isfinite().all())):
             raise ValueError(f"The weights of {layer.name} hold NaN or infinity.")
         bits, (low, high) = self.scheme.bits, self.scheme.weight_range(weight)

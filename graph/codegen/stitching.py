@@ -14,11 +14,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import VIEW, Args, compiled_op
-from eagertrace.ops.variables.expressions import (
-    Expr,
-    expressions_in,
-    same,
-)
+from eagertrace.ops.variables.expressions import Expr, expressions_in, same
 
 
 def stitch(

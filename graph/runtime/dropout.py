@@ -21,9 +21,7 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.ops.private import system, torch_layout
 from eagertrace.ops.registry import Op
-from eagertrace.ops.variables.expressions import (
-    typical,
-)
+from eagertrace.ops.variables.expressions import typical
 
 _FEWEST = 1024  # Elements that repay the call through ctypes.
 _WORDS, _LAG, _LANES = torch_layout.TWISTER_WORDS, 397, 16

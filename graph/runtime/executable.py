@@ -142,10 +142,8 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
             f"{numbers.sequence(type.shape)}, {numbers.sequence(type.strides)}, {bind(type.dtype)}"
         )
 
-    inputs, results = (
-        [f"x{n}" for n in range(len(node.inputs))],
-        [f"y{n}" for n in range(len(node.outputs))],
-    )
+    inputs = [f"x{n}" for n in range(len(node.inputs))]
+    results = [f"y{n}" for n in range(len(node.outputs))]
     for name, value in zip(inputs, node.inputs):
         if value in unverified:
             wanted = layout(value.type)

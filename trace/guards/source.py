@@ -14,12 +14,7 @@ from eagertrace.tracing.guards.guard_plan import (
     Same,
 )
 from eagertrace.tracing.watch import places
-from eagertrace.tracing.watch.objects import (
-    ABSENT,
-    contents,
-    is_plain,
-    same,
-)
+from eagertrace.tracing.watch.objects import ABSENT, contents, is_plain, same
 from eagertrace.tracing.watch.places import Known
 
 

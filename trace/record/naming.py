@@ -61,8 +61,6 @@ def _check_shapes(graph: Graph, node: Node) -> None:
                 [],
                 before=following,
             )
-            check.module, check.source, check.grad_enabled = (
-                node.module,
-                node.source,
-                node.grad_enabled,
-            )
+            check.module = node.module
+            check.source = node.source
+            check.grad_enabled = node.grad_enabled

@@ -289,11 +289,9 @@ class FrameWatcher:
         return route
 
     def check_progress(self) -> None:
-        activity, self.activity, self.steps_left = (
-            self.activity,
-            self.notes.activity,
-            MAX_IDLE_STEPS,
-        )
+        activity = self.activity
+        self.activity = self.notes.activity
+        self.steps_left = MAX_IDLE_STEPS
         if activity == self.activity and self.notes.guards:
             raise Refused(
                 "it runs a lot of Python between tensor operations",

@@ -19,12 +19,7 @@ from eagertrace.ops.private.cpython_private import NULL, OBJECTS, VERSION, WORDS
 from eagertrace.tracing.watch import access, calls, number_rules, operator_steps, places
 from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes, defines_class
-from eagertrace.tracing.watch.objects import (
-    ABSENT,
-    C_METHODS,
-    Refused,
-    lookup,
-)
+from eagertrace.tracing.watch.objects import ABSENT, C_METHODS, Refused, lookup
 from eagertrace.tracing.watch.operator_steps import CONSUMES
 
 Frame = types.FrameType

@@ -200,10 +200,8 @@ def _emit(b: Builder, call: KernelCall, spec: _Attention) -> None:
             along, across = Axis(features, right=spec.strides[1]), Axis(keys, right=key.stride)
             _pack(b, key.start, along, across, key_panels, spec.key_width)
             if spec.packs_values:
-                along, across = (
-                    Axis(keys, right=value.stride),
-                    Axis(features, right=spec.strides[2]),
-                )
+                along = Axis(keys, right=value.stride)
+                across = Axis(features, right=spec.strides[2])
                 _pack(b, value.start, along, across, value_panels, spec.value_width)
             if spec.is_causal and spec.packs_values:
                 # As in torch, a hidden value that is not finite still spoils the sum.

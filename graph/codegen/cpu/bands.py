@@ -21,9 +21,7 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I8, I64, Register, pointer
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
-from eagertrace.ops.variables.expressions import (
-    varies,
-)
+from eagertrace.ops.variables.expressions import varies
 
 _MOST_STAGES = 8
 _LARGE = 0.5  # Bands pay if each thread's share of a buffer would fill more of its cache.

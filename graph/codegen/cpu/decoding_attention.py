@@ -60,19 +60,15 @@ def add_decoding_attention(
     plan: Planner, softmax: Softmax, operands: list[Operand], mask: list[Any], output: Operand
 ) -> None:
     """The query, key and value run along their features. `mask` is empty, or has its strides."""
-    (batch, heads, queries, features), (_, key_heads, keys, _) = (
-        operands[0].shape,
-        operands[1].shape,
-    )
+    batch, heads, queries, features = operands[0].shape
+    _, key_heads, keys, _ = operands[1].shape
     lanes = jit.target().lanes(TYPES[softmax.dtype])
     spec = _Spec(softmax, features, ceil_div(features, lanes) * lanes)
-    sizes, rows = (
-        _Sizes(batch, key_heads, heads // key_heads, queries, keys),
-        batch * heads * queries,
-    )
+    sizes = _Sizes(batch, key_heads, heads // key_heads, queries, keys)
+    rows = batch * heads * queries
     partial = plan.scratch(softmax.dtype, rows * ceil_div(keys, _CHUNK) * (spec.width + lanes))
     scores = plan.scratch(softmax.dtype, MOST_ROWS * _CHUNK, per_thread=True)
-    strided = [part for operand in operands for part in (operand, *operand.strides[:3])]
+    strided: list[Any] = [part for operand in operands for part in (operand, *operand.strides[:3])]
     work = rows * (4 * features + 30) // lanes
     plan.step(
         Kernel(_emit_chunks, (spec,)), [*sizes, partial, scores, *strided, *mask], work * keys

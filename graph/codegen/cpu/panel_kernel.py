@@ -181,10 +181,8 @@ class _Loops:
             )
             pacing = self._pacing(most * volume(inner), volume(depth), block.tiles)
             with b.loop(panels) if tiling.source is Source.COPIED else nullcontext(0) as panel:
-                right, column = (
-                    corner + panel * sizes.panel_stride,
-                    (first_panel + panel) * tiling.width,
-                )
+                right = corner + panel * sizes.panel_stride
+                column = (first_panel + panel) * tiling.width
                 following = corner + b.select(
                     panel + 1 < panels, (panel + 1) * sizes.panel_stride, turn
                 )

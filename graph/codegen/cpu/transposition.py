@@ -14,11 +14,7 @@ from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.codegen.loops.statements import Access, Step
-from eagertrace.ops.variables.expressions import (
-    is_one,
-    surely,
-    typical,
-)
+from eagertrace.ops.variables.expressions import is_one, surely, typical
 
 _FEWEST_ELEMENTS = 1 << 13  # Fewer do not repay a kernel of their own.
 _SQUARES_IN_A_RUN = 8
@@ -73,10 +69,8 @@ def _emit(b: Builder, call: KernelCall, dtype: torch.dtype, rank: int) -> None:
         ):
             # The last square overlaps its neighbour, and writes the same values again.
             x, y = b.minimum(column, read.size - lanes), b.minimum(row, written.size - lanes)
-            start, to = (
-                source + at.left + y * written.left + x,
-                target + at.right + x * read.right + y,
-            )
+            start = source + at.left + y * written.left + x
+            to = target + at.right + x * read.right + y
             square = [b.load(start + i * written.left, lanes) for i in range(lanes)]
             for i, vector in enumerate(transposed(b, square)):
                 b.store(to + i * read.right, vector)

@@ -171,10 +171,8 @@ def add_depthwise_gradient(
     spans: tuple[Span, ...],
     output: nodes.Value,
 ) -> None:
-    weights, share = (
-        plan.read_dense(weight, (2, 3, 1, 0)),
-        (_by_weight, widened(weight.dtype), weight.shape[0]),
-    )
+    weights = plan.read_dense(weight, (2, 3, 1, 0))
+    share = (_by_weight, widened(weight.dtype), weight.shape[0])
     _add_collecting(plan, gradient, spans, output, share, weights)
 
 

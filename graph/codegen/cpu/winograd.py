@@ -91,10 +91,8 @@ def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> No
         planes, longest = plan.scratch(dtype, PLANES * stride, per_thread=True), _LONGEST_BLOCK
     else:
         planes = plan.scratch(dtype, ceil_div(outputs, width) * PLANES * stride)
-        kernel, work = (
-            Kernel(emit_whole_transform, (filters,)),
-            8 * PLANES * inputs * outputs // lanes,
-        )
+        kernel = Kernel(emit_whole_transform, (filters,))
+        work = 8 * PLANES * inputs * outputs // lanes
         plan.step(kernel, [weights, planes, inputs, outputs, stride], work)
         fitting = target.cache_bytes * 2 // 3 // patch_bytes
         longest = max(min(fitting, _USUAL_BLOCK), _SHORTEST_BLOCK)
@@ -176,10 +174,8 @@ def _emit(b: Builder, call: KernelCall, layer: _WinogradLayer, epilogue: Epilogu
                 rows = [top + i * layer.slab for i in range(height)]
                 right = own + plane * plane_stride(layer.slab, width, lanes)
                 place = sums + (tile * (height * PLANES) + plane) * width
-                to, ahead = (
-                    Sums(place, PLANES * width, input > 0),
-                    pacing.share(following, plane * tiles + tile),
-                )
+                to = Sums(place, PLANES * width, input > 0)
+                ahead = pacing.share(following, plane * tiles + tile)
                 multiply(b, rows, right, width, [Axis(size, 1, width)], to, ahead)
 
         with b.loop(count) as i:

@@ -39,10 +39,8 @@ class Filters(NamedTuple):
                     b, source + tap * inputs, run, columns, Destination(square, lanes, lanes)
                 )
         else:
-            run, squares = (
-                Axis(count * TAPS, right=1),
-                Destination(to, lanes, lanes, TAPS, lanes * lanes),
-            )
+            run = Axis(count * TAPS, right=1)
+            squares = Destination(to, lanes, lanes, TAPS, lanes * lanes)
             packer._replace(has_taps=True).pack(b, source, run, columns, squares)
 
     def transform(

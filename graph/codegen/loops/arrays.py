@@ -12,12 +12,7 @@ from eagertrace.graph.codegen.kernel import Operand
 from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported
 from eagertrace.graph.ir.memory import dense_strides
-from eagertrace.ops.variables.expressions import (
-    Undecided,
-    hint,
-    is_one,
-    same,
-)
+from eagertrace.ops.variables.expressions import Undecided, hint, is_one, same
 
 Dims = int | Sequence[int] | None
 

@@ -22,13 +22,7 @@ from eagertrace.graph.codegen.loops.statements import (
     Statement,
     Storage,
 )
-from eagertrace.ops.variables.expressions import (
-    exact_quotient,
-    hint,
-    is_one,
-    same,
-    typical,
-)
+from eagertrace.ops.variables.expressions import exact_quotient, hint, is_one, same, typical
 
 LOOK_BACK = 6  # How many groups a statement may overtake, which keeps scheduling linear.
 MOST_INSTRUCTIONS = 96  # Compile time and register pressure grow faster than the gain.

@@ -12,11 +12,7 @@ from eagertrace.graph.codegen.llvm.values import F64
 from eagertrace.graph.codegen.loops.arrays import Array
 from eagertrace.graph.codegen.loops.primitives import TYPES, widened
 from eagertrace.graph.codegen.loops.statements import KernelSteps, Step, Unsupported
-from eagertrace.ops.variables.expressions import (
-    is_one,
-    same,
-    typical,
-)
+from eagertrace.ops.variables.expressions import is_one, same, typical
 
 _MOST_SINGLES = 1 << 14  # Elements placed one at a time. On more, torch's threads may win.
 

@@ -16,13 +16,7 @@ import torch
 
 from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand
 from eagertrace.ops.checks import CheckFailed
-from eagertrace.ops.variables.expressions import (
-    exact_quotient,
-    hint,
-    is_one,
-    same,
-    surely,
-)
+from eagertrace.ops.variables.expressions import exact_quotient, hint, is_one, same, surely
 
 
 class Unsupported(Exception):

@@ -26,14 +26,7 @@ from eagertrace.graph.codegen.loops.statements import (
     access,
 )
 from eagertrace.graph.ir.memory import dense_strides
-from eagertrace.ops.variables.expressions import (
-    Expr,
-    hint,
-    is_one,
-    same,
-    typical,
-    varies,
-)
+from eagertrace.ops.variables.expressions import Expr, hint, is_one, same, typical, varies
 
 _MOST_BY_LANE = 256  # Elements. On more, torch's vectorised functions beat the C library's.
 _MOST_TERMS = 24  # In an expression of numbers that every kernel which needs it recomputes.
