@@ -87,13 +87,15 @@ class Nodes:
         types = {wire.name: described(wire).type for wire in wires if wire is not None}
         lists = {name: self._lists[name] for name in types if name in self._lists}
         opsets = [helper.make_opsetid("", OPSET)]
+        # Older versions of onnx infer nothing for GreaterOrEqual and LessOrEqual.
+        schema = schema_of(operator.removesuffix("OrEqual"))
         try:
-            found = shape_inference.infer_node_outputs(
-                schema_of(operator), node, types, lists, opset_imports=opsets
-            )
+            found = shape_inference.infer_node_outputs(schema, node, types, lists, None, opsets)
         except (checker.ValidationError, shape_inference.InferenceError) as error:
             raise NotImplementedError(f"ONNX rejects the {operator}: {error}") from None
         self.nodes.append(node)
+        if not found:
+            return [Wire(self, name, wires[0].dtype, None) for name in names]
         return [self._wire_of(name, found[name].tensor_type) for name in names]
 
     def _wire_of(self, name: str, inferred: Any) -> Wire:
