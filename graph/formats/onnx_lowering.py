@@ -19,7 +19,7 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.ir.types import SIZE, TensorType
-from eagertrace.ops import allowlist, checks
+from eagertrace.ops import allowlist, checks, sizes
 from eagertrace.ops.fallback import pure_twin
 from eagertrace.ops.onnx_forms.finding import forms_of
 from eagertrace.ops.registry import POINTWISE, VIEW, Args, Op, holds, leaves, map_leaves
@@ -38,6 +38,7 @@ class Lowering:
         self._views = collections.defaultdict[Value, list[Value]](list)  # By root.
         self._fixed = {value for value in graph.constants if not value.is_written}
         self._tensors: dict[Value, Any] = {}  # Those of the fixed values that were needed.
+        self._from_data: set[Value] = set()  # Sizes that depend on the values in tensors.
         for value in graph.inputs:
             if value.is_number:
                 self._wires[value] = builder.cast(value.default, torch.float64)
@@ -50,8 +51,10 @@ class Lowering:
                 f"{node.op.name} ({place(node)}) changes {printable(state[0])}, and an ONNX model "
                 "has no state. Is the model in training mode?"
             )
-        if node.op is checks.check_shape and not _is_shaped_by_data(node.inputs[0].node):
+        if node.op is checks.check_shape and _has_sure_shapes(node.inputs[0].node):
             return
+        if self._is_about_data(node):
+            self._from_data.update(node.outputs)
         is_unused = not any(value.uses or value.is_output for value in node.outputs)
         if node.outputs and is_unused and node.op.overload and not node.has_effects:
             return  # It was kept since it may raise, as torch's own tests of its arguments do.
@@ -60,7 +63,7 @@ class Lowering:
             self._fixed.update(node.outputs)
         if is_fixed and not node.outputs:
             self._evaluate(node)  # A check on weights alone is settled now.
-        elif node.op.guards and not node.op.on_sizes and not self.keep_checks:
+        elif node.op.guards and self._is_about_data(node) and not self.keep_checks:
             raise FormatError(
                 f"Python read a tensor's values or data-dependent shape at {place(node)}, so the "
                 "graph holds only for inputs that give the same. Use tensor ops such as "
@@ -69,7 +72,7 @@ class Lowering:
         elif node.written:
             self._write(node)
         else:
-            empty = [v for v in node.outputs if _is_empty(v) and not _is_shaped_by_data(node)]
+            empty = [v for v in node.outputs if _is_empty(v) and _has_sure_shapes(node)]
             if not empty or empty != node.outputs:
                 (self._compute_or_settle if is_fixed else self._compute)(node)
             for value in empty:
@@ -82,6 +85,13 @@ class Lowering:
         if not builder.tokens:
             return wire
         return builder("Reshape", wire, sum(builder.tokens, builder("Shape", wire)), allowzero=1)
+
+    def _is_about_data(self, node: Node) -> bool:
+        """Of a check or a size: whether more than the inputs' shapes goes into it."""
+        if node.op in (checks.check_shape, sizes.size):
+            maker = node.inputs[0].node
+            return maker is not None and _is_shaped_by_data(maker)
+        return not self._from_data.isdisjoint(node.inputs) if node.op.on_sizes else node.op.guards
 
     # What is known now
 
@@ -236,14 +246,14 @@ class Lowering:
 
     def _written_through(self, views: list[Value], old: Wire, stored: Wire) -> Wire:
         """The same views, taken of each element's position, tell which elements are written."""
-        builder, sizes = self.builder, self.builder.sizes(old)
-        positions = builder.reshape(builder.count(builder.size(old.flatten(), 0)), sizes)
+        builder, shape = self.builder, self.builder.sizes(old)
+        positions = builder.reshape(builder.count(builder.size(old.flatten(), 0)), shape)
         for view in views:
             maker: Any = view.node
             wires = self._call(maker, maker.op, maker.args, maker.outputs, positions)
             positions = wires[maker.outputs.index(view)]
         flat = builder("ScatterElements", old.flatten(), positions.flatten(), stored.flatten())
-        return builder.reshape(flat.to(old.dtype), sizes)
+        return builder.reshape(flat.to(old.dtype), shape)
 
 
 def exported_type(value: Value) -> tuple[torch.dtype, tuple[int | None, ...]]:
@@ -262,7 +272,11 @@ def exported_type(value: Value) -> tuple[torch.dtype, tuple[int | None, ...]]:
 
 
 def _refusal(node: Any, detail: str = "") -> FormatError:
-    return FormatError(f"{node.op.name} ({place(node)}) has no ONNX form{detail}.")
+    user = node
+    while not user.source and (uses := [use for value in user.outputs for use in value.uses]):
+        user = uses[0]  # What is worked out from sizes has no line of its own.
+    where = place(user if user.source else node)
+    return FormatError(f"{node.op.name} ({where}) has no ONNX form{detail}.")
 
 
 @contextlib.contextmanager
@@ -287,10 +301,15 @@ def _is_empty(value: Value) -> bool:
     return value.shape is not None and None not in value.shape and 0 in value.shape
 
 
-def _is_shaped_by_data(node: Node | None) -> bool:
+def _has_sure_shapes(node: Node | None) -> bool:
+    """Whether its results are shaped as they were recorded, whatever the inputs."""
+    if node is None or _is_shaped_by_data(node):
+        return False
+    return all(value.type is not SIZE and None not in (value.shape or ()) for value in node.inputs)
+
+
+def _is_shaped_by_data(node: Node) -> bool:
     """A recording suspects any fallback op on integers. If one has a form, its tags count."""
-    if node is None:
-        return True
     if node.op.overload is None or not forms_of(node.op):
         return holds(node.op.data_shaped, node.args)
     return torch.Tag.dynamic_output_shape in node.op.overload.tags

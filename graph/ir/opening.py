@@ -217,6 +217,8 @@ def _is_implied(test: Any) -> bool:
     if function is has_type:
         number = args[0]
         return number.function not in (min, max) and all(map(_is_number, (number, *number.args)))
+    if function is operator.le and same(args[1], 2**63 - 1):  # No size is larger.
+        return True
     is_input_size = type(args[0]) is Variable and not args[0].stage
     return is_input_size and function is operator.ge and same(args[1], 1)
 

@@ -70,7 +70,8 @@ class OpenScope(Scope):
 
         What it does otherwise is right for 1 too. The exception, `squeeze`, asks another way.
         """
-        if self.asker is not Asker.TORCH or function is not operator.ne:
+        is_above_one = function is operator.gt and difference + 1 in self._sizes
+        if self.asker is not Asker.TORCH or not (function is operator.ne or is_above_one):
             return False
         with self._supposing([(operator.ge, size - 2) for size in self._sizes]):
             return self._proves(function, difference)

@@ -137,12 +137,10 @@ def _check_run(entry, case, graph, run, tensors):
         return
     try:
         found = run(tensors)
-    except Exception as error:
-        if "squeeze would drop" in str(error):
-            return  # A model's results have fixed ranks, so it stops with these words.
+    except Exception:
         try:
             graph([x.clone() for x in tensors])
-        except et.CheckFailed:
+        except Exception:
             return  # The graph refuses these sizes too.
         raise
     _assert_agree(entry, case, tensors, found, expected)

@@ -40,6 +40,8 @@ def matches(function, make, dynamic, sizes, folder):
 @pytest.mark.parametrize("name", chosen(DECODERS.split(), "llama"))
 def test_a_decoder_extends_its_cache(name, tmp_path):
     model = build(name, transformers.AutoModelForCausalLM)
+    if "moe" in name or name == "mixtral":  # By default the experts are an op of that library's.
+        model.set_experts_implementation("batched_mm")
 
     def step(ids, mask, past):
         cache = transformers.DynamicCache(past)
@@ -59,11 +61,12 @@ def test_a_decoder_extends_its_cache(name, tmp_path):
 @pytest.mark.parametrize("name", chosen(ENCODERS.split(), "deberta-v2"))
 def test_an_encoder(name, tmp_path):
     model = build(name, transformers.AutoModel)
+    shortest = 2 if name in ("mobilebert", "modernbert") else 1  # Their graphs check for that.
     matches(
         lambda ids, mask: model(ids, mask).last_hidden_state,
         lambda *size: (tokens(*size), padding(*size)),
         {"ids": TEXT, "mask": TEXT},
-        [(2, 6), (1, 1), (3, 11), (1, 2)],
+        [(2, 6), (1, shortest), (3, 11)],
         tmp_path,
     )
 

@@ -114,6 +114,49 @@ def test_a_named_size_may_leave_nothing(name, tmp_path):
         assert_close(run(x), [function(x)], equal_nan=True)
 
 
+def test_a_shape_that_was_taken_as_fixed_is_checked(tmp_path):
+    graph = et.capture(
+        lambda x: torch.linalg.inv(x), torch.ones(0, 3, 3), dynamic={"x": {1: "n", 2: "n"}}
+    )
+    with pytest.raises(et.FormatError, match="linalg_inv_ex"):
+        graph.to_onnx(tmp_path / "model.onnx")
+
+
+def test_a_size_that_depends_on_values_is_a_check_on_them(tmp_path):
+    graph = et.capture(lambda x: x[x > 0.2] * 2, TENTHS, dynamic={"x": {0: "n"}})
+    with pytest.raises(et.FormatError, match="keep_checks"):
+        graph.to_onnx(tmp_path / "model.onnx")
+    run = exported(graph, tmp_path, keep_checks=True)
+    assert_close(run(tensor([1.0, 0, 2, 3, 0])), [tensor([2.0, 4, 6])])
+
+
+def test_a_mean_over_channels_last_images_serves_a_batch_of_one(tmp_path):
+    def function(x):
+        return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1)
+
+    graph, x = (
+        et.capture(function, torch.ones(3, 4, 5, 2), dynamic={"x": {0: "n"}}),
+        torch.rand(1, 4, 5, 2),
+    )
+    assert_close([graph(x), *exported(graph, tmp_path)(x)], [function(x)] * 2)
+
+
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_named_size_may_be_the_sum_of_others(is_branch, tmp_path):
+    def function(old, new, mask):
+        if is_branch and mask.shape[0] != old.shape[0] + new.shape[0]:
+            raise ValueError
+        scale = 2 if new.shape[0] > 1 and mask is None else 3
+        return torch.cat([old, new]) * scale * (mask.sum() if is_branch else mask)
+
+    dynamic = {name: {0: name} for name in ("old", "new", "mask")}
+    graph = et.capture(function, *map(torch.ones, (5, 3, 8)), dynamic=dynamic)
+    run, inputs = exported(graph, tmp_path), [torch.rand(size) for size in (9, 1, 10)]
+    assert_close([graph(*inputs), *run(*inputs)], [function(*inputs)] * 2)
+    with pytest.raises(et.CheckFailed):
+        graph(*map(torch.ones, (5, 3, 7)))
+
+
 def test_results_keep_their_order_and_number(tmp_path):
     def function(x):
         y = x + 1

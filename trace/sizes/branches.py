@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from eagertrace.ops.variables.expressions import Expr, evaluated
+from eagertrace.ops.variables.expressions import Applied, Expr, evaluated, expressions_in
 from eagertrace.ops.variables.open_scope import Branch
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes.fingerprints import CommonSizes, fingerprint
@@ -24,6 +24,8 @@ class BranchSearch:
     def __init__(self, main: SizeTrial, record: Callable[[Sizes], SizeTrial]) -> None:
         self._main, self._record = main, record
         self._trials_left = MAX_TRIALS
+        tests: list[Any] = [test for test in main.scope.conditions if is_equation(test)]
+        self._equations = [Branch(operator.eq, test.args[0], test.args[1], None) for test in tests]
 
     def wrong_ways(self) -> list[Turns]:
         """The graph is right unless all the branches of one of these are taken."""
@@ -32,10 +34,11 @@ class BranchSearch:
     def _from(self, trial: SizeTrial, taken: list[Branch], turns: Turns) -> Iterator[Turns]:
         """`taken` are all the branches that lead to this trial."""
         for branch in trial.scope.branches:
-            if _key(branch) in map(_key, taken):
+            is_settled = not isinstance(branch.a - branch.b, Expr)  # By a later equation.
+            if is_settled or _key(branch) in map(_key, taken):
                 continue
             way, other_turns = [*taken, branch.opposite], [*turns, branch.opposite]
-            other = self._try(_sizes_for(way, trial.sizes))
+            other = self._try(_sizes_for(way, trial.sizes, self._equations))
             common = CommonSizes(way)
             ones = {name: 1 for name, size in (other.sizes if other else {}).items() if size == 1}
             common.fix(ones)
@@ -67,11 +70,16 @@ class BranchSearch:
         return is_covered and fingerprint(other, common) == fingerprint(main, common)
 
 
+def is_equation(test: Expr) -> bool:
+    is_on_sizes = not test.stage and all(type(each.hint) is int for each in test.variables)
+    return is_on_sizes and type(test) is Applied and test.function is operator.eq
+
+
 def _key(branch: Branch) -> tuple[Any, str]:
     return branch.function, str(branch.a - branch.b)
 
 
-def _sizes_for(way: list[Branch], near: Sizes) -> Sizes | None:
+def _sizes_for(way: list[Branch], near: Sizes, equations: list[Branch]) -> Sizes | None:
     """The nearest sizes with which Python takes these branches. 1 comes last."""
     last: Expr = way[-1].a - way[-1].b
     names = sorted(variable.name for variable in last.variables if variable.name in near)
@@ -82,14 +90,25 @@ def _sizes_for(way: list[Branch], near: Sizes) -> Sizes | None:
     ]
     for count in range(1, len(names) + 1):
         changes += (dict.fromkeys(some, 1) for some in itertools.combinations(names, count))
+    # One size may be the sum of others, as a mask's length is of the cache's and the input's.
+    changes += [
+        {**change, other: size}
+        for change in changes
+        for other in sorted(near.keys() - change.keys())
+        for step in [sum(change[name] - near[name] for name in change)]
+        for size in (near[other] + step, near[other] - step)
+        if size > 1
+    ]
     candidates = ({**near, **change} for change in changes)
-    return next((each for each in candidates if all(_holds(x, each) for x in way)), None)
+    fitting = (each for each in candidates if all(_holds(x, each) for x in [*way, *equations]))
+    return next(fitting, None)
 
 
 def _holds(branch: Branch, sizes: Sizes) -> bool:
-    difference = branch.a - branch.b
-    values = {v: sizes[v.name] for v in difference.variables if v.name in sizes}
+    sides = branch.a, branch.b
+    variables = {v for side in expressions_in(sides) for v in side.variables}
+    values = {v: sizes[v.name] for v in variables if v.name in sizes}
     try:
-        return branch.function(evaluated(difference, values), 0)
+        return branch.function(*(evaluated(side, values) for side in sides))
     except (ArithmeticError, ValueError):
         return False

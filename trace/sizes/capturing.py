@@ -9,13 +9,13 @@ from typing import Any, cast
 
 from eagertrace.graph.ir.graph import AnyGraph, Graph
 from eagertrace.graph.ir.opening import opened
-from eagertrace.ops.variables.expressions import Applied, Expr, evaluated
+from eagertrace.ops.variables.expressions import Expr, evaluated
 from eagertrace.ops.variables.open_scope import OpenScope
 from eagertrace.ops.variables.scope import Condition
 from eagertrace.tracing import flags
 from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.record.tape import Unrecordable
-from eagertrace.tracing.sizes.branches import BranchSearch, Turns
+from eagertrace.tracing.sizes.branches import BranchSearch, Turns, is_equation
 from eagertrace.tracing.sizes.fingerprints import moved
 from eagertrace.tracing.sizes.trials import KEEP_GENERAL, ExampleCall, SizeTrial
 from eagertrace.tracing.watch.listener import Obstacle
@@ -51,7 +51,7 @@ def _general_graph(example: ExampleCall) -> Graph:
         except Unrecordable as refusal:
             refusals.append(refusal)
             continue
-        if not any(map(_is_equation, trial.scope.conditions)):
+        if not any(map(is_equation, trial.scope.conditions)):
             break
     if not graphs:
         raise refusals[0]
@@ -101,15 +101,13 @@ def _forbid(scope: OpenScope, turns: Turns) -> None:
         scope.conditions.setdefault(test, Condition(test, turns[-1].line))
 
 
-def _is_equation(test: Expr) -> bool:
-    is_on_sizes = not test.stage and all(type(each.hint) is int for each in test.variables)
-    return is_on_sizes and type(test) is Applied and test.function is operator.eq
-
-
 def _refuse_fixed(scope: OpenScope) -> None:
-    """An equation fixes a size if no other value near it fits, whatever the other sizes are."""
+    """An equation fixes a size if no other value near it fits.
+
+    One among three or more, such as `total == past + length`, leaves them room and is a check.
+    """
     for test, line, _ in scope.conditions.values():
-        if _is_equation(test):
+        if is_equation(test) and len(test.variables) < 3:
             for variable in test.variables:
                 others = range(max(variable.hint - 64, 1), variable.hint + 65)
                 if not any(evaluated(test, {variable: n}) for n in others if n != variable.hint):
