@@ -33,6 +33,7 @@ from eagertrace.tracing.watch.named_sizes import Dynamic
 MAX_KINDS = 256  # Kinds of call that are remembered; the one unused for longest goes first.
 MAX_GRAPHS = 64
 MAX_HOT = 3  # The graphs used last, which are tried before a call is looked up.
+LEADING_CALLS = 4  # In a row, after which a graph is the first of those.
 MAX_VARIANTS = 8  # Graphs recorded with the same sizes and numbers, which are tried in turn.
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
 MAX_WAIT = 50_000  # Calls between two attempts after giving up.
@@ -104,6 +105,7 @@ class GraphCache:
         self.stats, self.story = Stats(), Story(name, strict)
         self.latest: Entry | None = None
         self._hot: tuple[Entry, ...] = ()  # Tried first. There is nothing more to count for them.
+        self._in_a_row = 0  # Calls that the latest graph has served, until it is tried first.
         self._buckets: dict[Hashable, Bucket] = {}
         self._lessons = Lessons(dynamic)
         self._replaced = ReplacedWeights()
@@ -132,7 +134,7 @@ class GraphCache:
             if result is not MISS:
                 entry.hits += 1
                 self.stats.replays += 1
-                if self.latest is not entry:
+                if self.latest is not entry or entry is not tried[0]:
                     self._use(entry)
                 return result
         return self._miss(tried, args, kwargs)
@@ -185,11 +187,14 @@ class GraphCache:
         self._use(entry)
 
     def _use(self, entry: Entry) -> None:
+        """An epoch's short last batch must not put a general graph before the one for its size."""
+        self._in_a_row = self._in_a_row + 1 if self.latest is entry else 1
         self.latest = entry
         if entry.has_earned:
             # A graph with checks may have run to its end before it turns a call down.
-            others = (x for x in self._hot if x.hits > x.failures * EARNING_CALLS)
-            self._hot = tuple(dict.fromkeys([entry, *others]))[:MAX_HOT]
+            others = [x for x in self._hot if x.hits > x.failures * EARNING_CALLS]
+            first = others[: self._in_a_row < LEADING_CALLS]
+            self._hot = tuple(dict.fromkeys([*first, entry, *others]))[:MAX_HOT]
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.stats.eager_calls += 1

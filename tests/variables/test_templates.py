@@ -123,3 +123,8 @@ def test_a_minimum_that_gives_back_its_operand_does_not_follow_that_operand():
         return x * min(len(x), 16) if len(x) >= 16 else x
 
     sweep(function, torch.randn, [17, 16, 18, 19, 40])
+
+
+def test_a_short_last_batch_leaves_the_usual_size_its_own_graph():
+    traced = sweep(torch.relu, torch.randn, [*[8] * 6, 3] * 5 + [8])
+    assert traced.graph.inputs[0].shape == (8,)
