@@ -11,56 +11,65 @@ from torch import Tensor, nn
 from eagertrace import ops
 from eagertrace.ops.weight_only import padded_columns, quantize_weight
 
-_VOCABULARY = 8192  # Rows. A matrix with so many gets offsets.
+_VOCABULARY = 8192  # Rows. A matrix with so many has its columns evened out.
 _STEADY = 8  # A column whose mean is this many deviations from zero has that as its offset.
+_LEAST_FACTOR = 2.0**-8
 
 
 class QuantizedWeight(nn.Module):
     """A matrix in 8 or 4 bits. Layers that were tied share one.
 
-    A vocabulary may have nearly constant columns, which meet huge activations. Rounding those would
-    drown the logits in noise, so their means are kept apart, as a row of `offsets`.
+    A vocabulary may have columns that hardly vary, and that meet huge activations. Rounding them
+    like their neighbours would drown the logits in noise. So its matrix is what the codes stand
+    for, times a row of `factors`, plus a row of `offsets`.
     """
 
     codes: Tensor
     scales: Tensor
-    offsets: Tensor | None
+    factors: Tensor | None
+    offsets: Tensor
     like: Tensor  # It is empty, and only follows `.to(dtype)`.
 
     def __init__(self, weight: Tensor, bits: int, group_size: int, is_transposed: bool) -> None:
         """Groups run along the inputs of a layer, so a weight that is [in, out] is transposed."""
         super().__init__()
-        matrix = weight.T if is_transposed else weight
+        matrix, factors, offsets = weight.T if is_transposed else weight, None, None
         self.bits, self.columns, self.is_transposed = bits, matrix.shape[1], is_transposed
-        offsets = _offsets(matrix) if len(matrix) >= _VOCABULARY and not is_transposed else None
-        rest = matrix if offsets is None else matrix - offsets
-        codes, scales = quantize_weight(rest, bits, group_size)
-        self.register_buffer("codes", codes)
-        self.register_buffer("scales", scales)
-        self.register_buffer("offsets", offsets)
+        if len(matrix) >= _VOCABULARY and not is_transposed:
+            factors, offsets = _factors_and_offsets(matrix)
+            matrix = (matrix - offsets).div_(factors)
+        codes, scales = quantize_weight(matrix, bits, group_size)
+        for name, x in dict(codes=codes, scales=scales, factors=factors, offsets=offsets).items():
+            self.register_buffer(name, x)
         self.register_buffer("like", weight.new_empty(0), persistent=False)
 
     def dequantize(self) -> Tensor:
         matrix = ops.dequantize_weight(self.codes, self.scales, self.columns, dtype=self.like.dtype)
-        matrix = matrix if self.offsets is None else matrix + self.offsets
+        matrix = matrix if self.factors is None else matrix * self.factors + self.offsets
         return matrix.t() if self.is_transposed else matrix
 
     def look_up(self, ids: Tensor) -> Tensor:
         table = self.codes, self.scales, self.columns
         rows = ops.weight_only_embedding(ids, *table, dtype=self.like.dtype)
-        return rows if self.offsets is None else rows + self.offsets[0]
+        return rows if self.factors is None else rows * self.factors[0] + self.offsets[0]
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        product = ops.weight_only_linear(x, self.codes, self.scales, self.columns, bias)
-        return product if self.offsets is None else product + F.linear(x, self.offsets)
+        rest = self.codes, self.scales, self.columns, bias
+        if self.factors is None:
+            return ops.weight_only_linear(x, *rest)
+        return ops.weight_only_linear(x * self.factors, *rest) + F.linear(x, self.offsets)
 
     def extra_repr(self) -> str:
         return f"bits={self.bits}, group_size={padded_columns(self.codes) // self.scales.shape[1]}"
 
 
-def _offsets(matrix: Tensor) -> Tensor:
-    mean = matrix.mean(0, keepdim=True)
-    return mean.where(mean.abs() > _STEADY * matrix.std(0), 0)
+def _factors_and_offsets(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Only quiet columns are amplified, by powers of two, which round nothing."""
+    mean, deviation = matrix.mean(0, keepdim=True), matrix.std(0, keepdim=True).float()
+    offsets = mean.where(mean.abs() > _STEADY * deviation, 0)
+    sizes = deviation.hypot((mean - offsets).float())
+    shares = (sizes / sizes.median()).nan_to_num(1).clamp(_LEAST_FACTOR, 1)
+    return shares.log2().ceil().exp2().to(matrix.dtype), offsets
 
 
 class QuantizedLayer(nn.Module):

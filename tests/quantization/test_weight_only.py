@@ -122,11 +122,13 @@ def test_it_saves_and_loads_at_the_narrow_size(bits, tmp_path):
 
 
 @torch.no_grad()
-def test_the_nearly_constant_columns_of_a_vocabulary_keep_their_means():
+def test_the_quiet_columns_of_a_vocabulary_are_rounded_finely():
     model, x, hidden = Model(8192, 32), ids(2, 5), torch.randn(3, 32)
-    model.embed.weight[:, 7], hidden[:, 7] = 3, 1000
+    model.embed.weight[:, 7:9] *= 0.003
+    model.embed.weight[:, 7] += 3
+    hidden[:, 7:9] = 1000
     small = et.quantize.weights(model, 4)
-    assert (small.head(hidden) - model.head(hidden)).std() < 1
+    assert (small.head(hidden) - model.head(hidden)).std() < 2
     assert_close(small(x), as_floats(model, small)(x), rtol=1e-4, atol=1e-3)
 
     traced = et.trace(lambda x: F.linear(x, small.embed.weight), strict=True)
