@@ -19,7 +19,7 @@ def test_few_rows_and_many(bits, isa):  # noqa: F811
     if (bits, isa.isa) == (4, "generic"):
         assert "no instruction to look up" in reason_for_declining(*call(randn(1, 64), 5, bits))
         return
-    for rows, depth in ((1, 5), (3, 1100), (4, 1100), (9, 513), (200, 64)):
+    for rows, depth in ((1, 5), (4, 1100), (5, 1100), (9, 513), (200, 64)):
         check(*call(randn(rows, depth), 133, bits))
 
 

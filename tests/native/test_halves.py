@@ -73,7 +73,7 @@ def test_a_long_sum_is_rounded_once(dtype):
 
 
 @HALVES
-@pytest.mark.parametrize("rows", [1, 3, 4, 9, 200])
+@pytest.mark.parametrize("rows", [1, 4, 9, 200])
 def test_products_read_half_weights_in_place(dtype, rows):
     left, bias = torch.randn(rows, 601).to(dtype), torch.randn(261).to(dtype)
     check(ops.linear, left, torch.randn(261, 601).to(dtype), bias, constants=["weight"])

@@ -28,6 +28,7 @@ from eagertrace.graph.codegen.cpu.axes import (
 from eagertrace.graph.codegen.cpu.dot_microkernel import (
     MOST_VECTORS,
     STREAM_BYTES,
+    most_streamed,
     pack_activations,
     strip_rows,
 )
@@ -63,6 +64,8 @@ def add_dot_gemm(
     columns, lanes = gemm.columns.size, target.vector_bytes // dtype.itemsize
     height = target.vector_bytes // RUN_BYTES  # Interleaved rows in a vector.
     vectors = (rows + max(height - 1 - _MOST_SINGLE_ROWS, 0)) // height
+    if height <= most_streamed(format):
+        vectors *= minimum(rows // (most_streamed(format) + 1), 1)
     single_rows = maximum(rows - vectors * height, 0)
     fitting = target.cache_bytes // 2 // SLAB_BYTES
     most = min(max(fitting, _FEWEST_IN_A_BLOCK), _MOST_IN_A_BLOCK) // height
@@ -78,7 +81,7 @@ def add_dot_gemm(
     is_large = format.is_narrow or typical(columns * depth) * format.bits > 8 * STREAMED
     spec = Dots(
         format,
-        *_tile_sizes(vectors, single_rows, blocks, is_large),
+        *_tile_sizes(vectors, single_rows, blocks, most_streamed(format) * is_large),
         prefetches=is_large,
         has_several_tiles=is_fixed(vectors) and vectors // blocks > MOST_VECTORS,
         has_ragged_depth=not is_multiple(depth, STREAM_BYTES // dtype.itemsize),
@@ -96,13 +99,13 @@ def add_dot_gemm(
 
 
 def _tile_sizes(
-    vectors: int, single_rows: int, blocks: int, is_large: bool
+    vectors: int, single_rows: int, blocks: int, streamed: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     """The microkernels to compile: all, or those that a fixed number of rows needs."""
     every = tuple(range(1, MOST_VECTORS + 1))
     if not is_fixed(vectors):
-        return every, every, every if is_large else ()
-    if is_large and not vectors and single_rows <= MOST_VECTORS:
+        return every, every, tuple(range(1, streamed + 1))
+    if not vectors and single_rows <= streamed:
         return (), (), (single_rows,)
     return _even_parts(vectors // blocks, ceil_div(vectors, blocks)), _even_parts(single_rows), ()
 

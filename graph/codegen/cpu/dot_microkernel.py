@@ -11,6 +11,8 @@ and the matching run of a weight row is repeated across it. The lanes of a run a
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +34,11 @@ STREAM_BYTES = 128
 def strip_rows(target: jit.Target) -> int:
     """With `MOST_VECTORS` sums for each, they fill three quarters of the registers."""
     return target.registers // 4
+
+
+def most_streamed(format: WeightFormat) -> int:
+    """Rows of activations. A narrow weight is too quickly read to hide a copy for tiles."""
+    return MOST_VECTORS + format.is_narrow
 
 
 def steps_in_a_turn(run: int, lanes: int) -> int:
@@ -170,25 +177,43 @@ def _row_by_row(
 ) -> list[list[Register]]:
     """The same for whole vectors of one row. Memory is quickest when it is read front to back."""
     element, count = strip.start.element, strip_rows(b.target)
-    lanes, size = b.target.lanes(element), STREAM_BYTES // element.size
+    lanes = b.target.lanes(element)
     kept = [b.stack(element, count * lanes) for _ in range(shape.vectors)]
     with b.loop(count) as column:
-        row = strip.row(column)
-        totals = [b.variable(0, element.vector(size)) for _ in kept]
-        for step, mask in steps_with_tail(b, strip.depth, size, shape.is_ragged):
-            for line in range(0, size, shape.format.per_line):
-                b.prefetch((row + (step + line)).address() + STREAM_AHEAD)
-            weights = (row + step).load(size, mask)
-            for number, total in enumerate(totals):
-                vector = b.load(
-                    activations.start + (step + number * activations.stride), size, mask
-                )
-                total.value = b.fma(vector, weights, total.value)
-        for place, total in zip(kept, totals):
-            firsts = range(0, size, lanes)
-            first, *others = (b.shuffle(total.value, range(i, i + lanes)) for i in firsts)
-            b.store(place + column * lanes, sum(others, first))
+        for place, sums in zip(
+            kept, _stream(b, shape, activations, strip.row(column), strip.depth)
+        ):
+            b.store(place + column * lanes, sums)
     return [[b.load(place + i * lanes, lanes) for i in range(count)] for place in kept]
+
+
+def _stream(
+    b: Builder, shape: DotShape, activations: Activations, row: Weights, depth: Index
+) -> list[Register]:
+    """A vector of unsummed products for each row of activations."""
+    format, lanes = shape.format, b.target.lanes(row.element)
+    size = STREAM_BYTES // row.element.size
+    # Each row of activations has a few vectors of sums, as far as the registers go.
+    width = lanes if format.load_block else size // (1 + (shape.vectors > MOST_VECTORS))
+    totals = [b.variable(0, row.element.vector(width)) for _ in range(shape.vectors)]
+    for step, mask in steps_with_tail(b, depth, size, shape.is_ragged):
+        for line in range(0, size, format.per_line):
+            b.prefetch((row + (step + line)).address() + STREAM_AHEAD)
+        weights, scale = (row + step).load_block(size, mask)
+        for number, total in enumerate(totals):
+            vector = b.load(activations.start + (step + number * activations.stride), size, mask)
+            sums = total.value if scale is None else None
+            for x, weight in zip(_pieces(vector, width), _pieces(weights, width)):
+                sums = x * weight if sums is None else b.fma(x, weight, sums)
+            assert sums is not None
+            total.value = sums if scale is None else b.fma(sums, scale, total.value)
+    return [functools.reduce(operator.add, _pieces(total.value, lanes)) for total in totals]
+
+
+def _pieces(vector: Register, lanes: int) -> list[Register]:
+    return [
+        vector.builder.shuffle(vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)
+    ]
 
 
 def summed(b: Builder, columns: list[Register], run: int) -> list[Register]:

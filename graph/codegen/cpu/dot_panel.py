@@ -75,7 +75,7 @@ def _emit(b: Builder, spec: Dots) -> None:
     panel = Weights.received(spec.format, b.arguments)
     ways: Any = [bool(spec.streamed)]
     if spec.streamed and spec.single:
-        ways = b.branches((block.vectors == 0) & (block.single_rows <= MOST_VECTORS))
+        ways = b.branches((block.vectors == 0) & (block.single_rows <= spec.streamed[-1]))
     for is_streamed in ways:
         (_emit_streamed if is_streamed else _emit_slabs)(b, spec, block, panel)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from eagertrace.graph.codegen.cpu.axes import quotient
 from eagertrace.graph.codegen.kernel import KernelCall
 from eagertrace.graph.codegen.llvm.values import I8, Index, Register, Type, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES, widened
@@ -24,6 +25,8 @@ class WeightFormat(NamedTuple):
     dtype: torch.dtype  # What it is widened to.
     load: Callable[[Sequence[Register], Index, int, Register | None], Register]
     """Takes the parts, an index, a count of lanes and a mask. Masked-off lanes are zero."""
+    load_block: Callable[[Sequence[Register], Index], tuple[Register, Register]] | None = None
+    """If a block shares a scale: its levels and that, so that only their sum need be scaled."""
 
     @property
     def is_narrow(self) -> bool:
@@ -81,10 +84,16 @@ class Weights:
     def load(self, lanes: int, mask: Register | None = None) -> Register:
         return self.format.load(self.parts, self.index, lanes, mask)
 
+    def load_block(self, lanes: int, mask: Register | None) -> tuple[Register, Register | None]:
+        """The same, and a scale that they have yet to be multiplied by, if the format has one."""
+        if self.format.load_block is None:
+            return self.load(lanes, mask), None
+        return self.format.load_block(self.parts, self.index)
+
     def address(self) -> Register:
         """Of a byte, to prefetch from."""
         return self.parts[0].to(pointer(I8)) + self.bytes(self.index)
 
     def bytes(self, count: Index) -> Index:
         bits = self.format.bits
-        return count * (bits // 8) if bits >= 8 else count // (8 // bits)
+        return count * (bits // 8) if bits >= 8 else quotient(count, 8 // bits)

@@ -64,19 +64,24 @@ def add_linear(
 def grouped(codes: torch.dtype, scales: torch.dtype, group_size: int) -> WeightFormat:
     """It loads whole blocks. They need no mask, since rows are padded with zeros."""
 
-    def load(parts: Sequence[Register], index: Index, lanes: int, _: Register | None) -> Register:
-        assert lanes == BLOCK
+    def load_block(parts: Sequence[Register], index: Index) -> tuple[Register, Register]:
         b, count = parts[0].builder, max(BLOCK // group_size, 1)
         factors = b.load(parts[1] + quotient(index, group_size), count)
-        if codes is torch.int8:
-            levels = b.load(parts[0] + index, BLOCK).to(F32)
-        else:
-            levels, factors = _levels(parts[0] + quotient(index, 2)), factors * 2.0**-24
         if count > 1:
             factors = b.shuffle(factors, [lane // group_size for lane in range(BLOCK)])
+        if codes is torch.int8:
+            return b.load(parts[0] + index, BLOCK).to(F32), factors
+        return _levels(parts[0] + quotient(index, 2)), factors * 2.0**-24
+
+    def load(parts: Sequence[Register], index: Index, lanes: int, _: Register | None) -> Register:
+        assert lanes == BLOCK
+        levels, factors = load_block(parts, index)
         return levels * factors
 
-    return WeightFormat((codes, scales), 8 if codes is torch.int8 else 4, torch.float32, load)
+    bits, shares_scale = 8 if codes is torch.int8 else 4, group_size >= BLOCK
+    return WeightFormat(
+        (codes, scales), bits, torch.float32, load, load_block if shares_scale else None
+    )
 
 
 def _levels(address: Register) -> Register:
@@ -94,9 +99,10 @@ def _levels(address: Register) -> Register:
         for i in range(4)
         for j in (0, 2)
     ]
-    packed = b.shuffle(
-        b.load(address.to(pointer(I8)), BLOCK // 2), [place // 2 for place in places]
-    )
+    twice = b.joined([b.load(address.to(pointer(I8)), BLOCK // 2)] * 2)
+    if b.target.is_x86:  # Loading into both halves is free, but LLVM would rather shuffle across.
+        twice = b.emit(twice.type, f'call {twice.type} asm "", "=x,0"({twice}) memory(none)')
+    packed = b.shuffle(twice, [lane // 16 * 16 + place // 2 for lane, place in enumerate(places)])
     shifts = b.constant([4 * (place % 2) for place in places[::4]], I32)
     levels = _looked_up(packed.bitcast(I32).shift_right_unsigned(shifts).bitcast(I8) & 15)
     zero = b.constant(0, levels.type)
