@@ -185,9 +185,11 @@ def graph_network(wrap):
 
 
 def detr(wrap):
-    from transformers import DetrForObjectDetection
+    """The layers of facebook/detr-resnet-50, with the ResNet of transformers in place of timm's."""
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
-    model = wrap(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50"))
+    config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+    model = wrap(DetrForObjectDetection(config).eval())
     while True:
         with torch.no_grad():
             found = model(torch.rand(1, 3, 224, 224))
