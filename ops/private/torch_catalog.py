@@ -34,7 +34,6 @@ COVERED_FUNCTIONS = frozenset(
     | {"is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype"}
     | {"is_autocast_cache_enabled", "set_autocast_cache_enabled", "_is_torch_function_enabled"}
     | {"clear_autocast_cache", "_is_autocast_available", "_is_any_autocast_enabled"}
-    | {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"}
     | {"_is_torch_function_mode_enabled", "_len_torch_function_stack", "_log_api_usage_once"}
     | {"_get_tracing_state", "_is_tracing", "_are_functorch_transforms_active", "unwrap_if_dead"}
     | {"peek_interpreter_stack", "maybe_current_level", "is_functorch_wrapped_tensor"}

@@ -256,7 +256,6 @@ UNGUARDABLE = {
     "bytes": ("a = bytearray(b'a')", "a[0]", "a[0] = 2"),
     "memory view": ("a = memoryview(bytearray(b'a'))", "sum(a)", "a[0] = 2"),
     "array in a list": ("a = [np.ones(1)]", "np.sum(a)", "a[0][0] = 2"),
-    "array operand": ("a = np.ones(1)", "(a * 2)[0]", "a[0] = 2"),
     "eval": ("a = 1", "eval('a')", "a = 2"),
     "frame": ("a = 1", "sys._getframe().f_globals['a']", "a = 2"),
     "class statement": ("a = 1\ndef g():\n class A: v = a\n return A.v", "g()", "a = 2"),

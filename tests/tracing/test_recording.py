@@ -131,7 +131,7 @@ class Loud(torch.Tensor):
         (lambda x: x.data_ptr(), "data_ptr"),
         (lambda x: x._version, "_version"),
         (lambda x: x.repeat(1000).tolist()[0], "3,000 values"),
-        (lambda x: x.unsqueeze_(0), "in place"),
+        (lambda x: x.as_strided_([1], [1]), "in place"),
         (lambda x: x.exp().resize_(9), "resizes"),
         (lambda x: SOBOL.draw(2), "sobol"),
         (lambda x: x.to_sparse(), "sparse"),

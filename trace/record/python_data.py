@@ -51,13 +51,9 @@ class Arrays:
             self.data = None
             if (filled := self._filled(data, tensor)) is not None:
                 return self.tape.bind(tensor, filled)
-            made = data.scope.applied(
-                from_data, (data, tensor.dtype, tensor.device), tensor.clone()
-            )
-            copy = self.tape.add(
-                ops.clone, ops.clone.bind(self._input(made)), [TensorType.of(tensor)]
-            )
-            return self.tape.bind(tensor, copy.output)
+            if not data.stage:
+                return self.tape.bind(tensor, self._converted(data, tensor))
+            data.scope.pin(data)  # It is known only once the graph runs.
         if followed is not None:
             is_same = TensorType.of(tensor) == TensorType.of(followed)
             if not is_same or tensor.data_ptr() != followed.data_ptr():
@@ -70,6 +66,11 @@ class Arrays:
             if tensor.clone().stride() != tensor.stride():
                 raise _shares_memory()
             self._shared[value] = tensor.detach(), _bytes(tensor)
+
+    def _converted(self, data: Expr, tensor: Tensor) -> Value:
+        made = data.scope.applied(from_data, (data, tensor.dtype, tensor.device), tensor.clone())
+        args = ops.clone.bind(self._input(made))
+        return self.tape.add(ops.clone, args, [TensorType.of(tensor)]).output
 
     def _filled(self, data: Expr, tensor: Tensor) -> Value | None:
         """A few numbers are put into a tensor by the graph itself, which is then whole."""

@@ -305,7 +305,7 @@ class Recorder(torch_ops.DispatchMode):
             if isinstance(number, Expr) and type(data) is np.ndarray:
                 self.arrays.expect(data, number)
                 return None
-            if isinstance(number, Expr) and not number.stage:
+            if isinstance(number, Expr):
                 self.arrays.data = number
                 return lambda _: setattr(self.arrays, "data", None)
         outer, start = self.follower.running, len(self.tape.nodes)

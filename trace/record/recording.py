@@ -23,7 +23,7 @@ from eagertrace.ops.variables.text import by_origins
 from eagertrace.tracing.guards.assembly import bind
 from eagertrace.tracing.guards.binding import Binding, Unguarded
 from eagertrace.tracing.guards.numbers import ComputedInput
-from eagertrace.tracing.record import naming, optimizers
+from eagertrace.tracing.record import naming, optimizers, reshaping
 from eagertrace.tracing.record.casts import CachedCasts
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.tape import Unrecordable
@@ -44,6 +44,7 @@ class Recording:
     unversioned: set[str] = field(default_factory=set)
     enabled: list[int] = field(default_factory=list)  # Inputs that it makes require a gradient.
     rebound: list[Tensor] = field(default_factory=list)  # Their `.data` are the last outputs.
+    reshaped: list[reshaping.Change] = field(default_factory=list)
     casts: CachedCasts | None = None
     inference: bool | None = None  # The mode of its results, if that is not the caller's.
 
@@ -53,6 +54,8 @@ class Recording:
             run = torch.inference_mode(self.inference)(run)
         if self.casts is not None:
             run = self.casts.around(run)
+        if self.reshaped:
+            run = reshaping.with_changes(run, self.reshaped)
         spent, enabled, rebound = self.spent, self.enabled, self.rebound
         if not (spent or enabled or rebound):
             return run
@@ -94,6 +97,8 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     inputs, fixed, outputs, numbers = binding.take_examples()
     recording = Recording(graph, binding, recorder.variables.scope)
     _declare_outside(recorder, inputs, fixed)
+    with_numbers = recorder.follower.types.args
+    recording.reshaped = reshaping.changes_of(tape, with_numbers, standalone=standalone)
     recording.differentiable, recording.spent = history.classify(outputs)
     _note_backwards([outputs[n] for n in recording.differentiable], recording.followed_by)
     results = [tape.value(tensor) for tensor in outputs]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,14 @@ class Unrecordable(Exception):
     """Something that a graph cannot stand for. The arguments are those of an `Obstacle`."""
 
 
+class Reshaping(NamedTuple):
+    """An op such as `unsqueeze_`, and the view that stands for it."""
+
+    value: Value
+    op: Op
+    view: Node
+
+
 class Tape:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -38,6 +46,7 @@ class Tape:
         self.module: Any = None
         self.modules: list[Any] = []  # For each node.
         self.reshapes_in_place = False  # That is recorded as a view, which counts as no write.
+        self.reshaped: list[Reshaping] = []  # Where that was done to tensors from outside.
         self._first: dict[int, Value] = {}
         self._ambient_grad = torch.is_grad_enabled()
         # Weak, since autograd decides by reference counts whether to copy a gradient.
@@ -157,7 +166,9 @@ class Tape:
     ) -> Node:
         """After `x.t_()`, the tensor `x` stands for a view of what it was."""
         twin = pure_twin(op)
-        if old.node is None or twin is None or len(pairs) > 1 or op.name == "set_":
+        is_outside = id(tensor) in self._first and self.outside[self._first[id(tensor)]] is tensor
+        needs_history = is_outside and tensor.requires_grad
+        if needs_history or twin is None or len(pairs) > 1 or op.name == "set_":
             raise Unrecordable(
                 f"it changes the shape or memory of a tensor in place, with {op.name}",
                 "Use the op without the underscore.",
@@ -165,6 +176,8 @@ class Tape:
         node = self.add(twin, args, [_type_of(tensor, old.type.offset)])
         node.output.base, self.reshapes_in_place = old.root, True
         self.bind(tensor, node.output)
+        if is_outside:
+            self.reshaped.append(Reshaping(self.first_value(tensor), op, node))
         return node
 
     def _after_resizing(

@@ -14,6 +14,7 @@ from eagertrace.ops.private import torch_modes
 from eagertrace.ops.private.torch_symbols import StandIn, gradients_of, symbol
 from eagertrace.ops.registry import leaves, map_leaves
 from eagertrace.ops.variables.expressions import expressions_in
+from eagertrace.tracing.variables import composites
 from eagertrace.tracing.variables.events import Unfollowed
 from eagertrace.tracing.variables.shadow import Shadow
 from eagertrace.tracing.variables.typing import VaryingTypes
@@ -64,7 +65,9 @@ class Backward:
                 if node not in self.types.followed and any(map(self.types.varies, node.inputs)):
                     raise Unfollowed(f"its backward goes through {node.op.name}")
                 shadow.known = node
-                args = map_leaves(stand_in, self.types.args.get(node, node.args))
+                args = self.types.args.get(node, node.args)
+                _, args, _ = composites.without_passed_floats(node.op.name, (), args)
+                args = map_leaves(stand_in, args)
                 result = shadow.run(node.op.run, args)
                 stand_ins.update(zip(node.outputs, result if node.unpacks else [result]))
         shadow.known = None

@@ -12,11 +12,28 @@ from eagertrace.ops.private.torch_symbols import number_of, symbol
 from eagertrace.ops.variables.expressions import Expr, hint
 
 aten = torch.ops.aten
+# Torch takes these as a plain double, and so would pin them. It only passes them on to its op.
+_PASSED_FLOATS = {
+    "batch_norm": ("momentum", 6),
+    "native_batch_norm": ("momentum", 6),
+    "_fused_adagrad_": ("lr", 4),
+}
 
 
 def with_symbols(function: Any) -> Any:
     """What to call on stand-ins in the place of a function. Its ops are held to the real call's."""
     return _REPLACEMENTS.get(getattr(function, "__name__", ""), function)
+
+
+def without_passed_floats(title: str, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """The arguments with such a float as it now is, and by name what the op is then to get."""
+    name, position = _PASSED_FLOATS.get(title, ("", len(args)))
+    if position < len(args):
+        plain = (*args[:position], hint(args[position]), *args[position + 1 :])
+        return plain, kwargs, {name: args[position]}
+    if name in kwargs:
+        return args, kwargs | {name: hint(kwargs[name])}, {name: kwargs[name]}
+    return args, kwargs, {}
 
 
 def _scaled(size: Any, scale: float) -> Any:

@@ -209,8 +209,11 @@ class Follower:
             for value in call.gradients
         }
         shadow = Shadow(self.types, call.events)
-        args = _shown(call.args, stand_ins)
-        kwargs = {name: _shown(item, stand_ins) for name, item in call.kwargs.items()}
+        args, kwargs, shadow.floats = composites.without_passed_floats(
+            getattr(call.function, "__name__", ""), call.args, call.kwargs
+        )
+        args = _shown(args, stand_ins)
+        kwargs = {name: _shown(item, stand_ins) for name, item in kwargs.items()}
         numbers = _numbers_in(shadow.run(composites.with_symbols(call.function), *args, **kwargs))
         shadow.finish()
         if key is not None and not any(event.node in self.types.opaque for event in call.events):

@@ -335,7 +335,7 @@ def _is_computed_item(notes: Notes, owner: Any, key: Any) -> bool:
     """Whether a replay should look a number up anew, as in `rates[t]` or `losses[-10:]`."""
     tracked = notes.tracked
     if type(owner) in (np.ndarray, str):
-        return tracked.holds(owner) or tracked.holds(key)
+        return tracked.holds(owner) or tracked.holds(key) or number_rules.is_live(notes, owner)
     if type(key) is slice:
         return type(owner) is list and number_rules.is_live(notes, owner)
     if id(key) not in tracked.objects or type(owner) not in (list, tuple, collections.deque, dict):
@@ -482,6 +482,7 @@ _PYTHON_RULES: dict[Any, Rule] = {
 _LOADING = (builtin_rules.get, builtin_rules.get_attribute, builtin_rules.set_default, subscript)
 # From which argument on a rule only passes numbers on, or else sees to those that vary itself.
 _FIRST_KEPT: dict[Any, int] = {
+    effects.asks_classes: 0,
     **dict.fromkeys((blind, shallow, _iter, subscript, store_subscript, builtin_rules.type_of), 0),
     **dict.fromkeys(
         (

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from eagertrace.ops.private import torch_catalog
-from eagertrace.tracing.watch import access, places, readings
+from eagertrace.tracing.watch import access, number_rules, places, readings
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.objects import ABSENT, Refused, title
@@ -29,11 +29,26 @@ def tensor_function(notes: Notes, call: Call) -> None:
     notes.activity += 1
     call.consumes = True
     # The recorder sees to the numbers that vary.
-    notes.hand(*call.args[_follows_array(notes, call) :], *call.kwargs.values(), pins=False)
+    args = _without_index_arrays(notes, call)[_follows_array(notes, call) :]
+    notes.hand(*args, *call.kwargs.values(), pins=False)
     if call.function is torch.nn.functional.scaled_dot_product_attention:
         for getter in torch_catalog.ATTENTION_SWITCHES:  # They decide which ops it comes down to.
             access.ask_again(notes, getter, (), {}, title(getter))
     call.after = notes.listener.torch_call(call.function, call.args, call.kwargs)
+
+
+def _without_index_arrays(notes: Notes, call: Call) -> tuple[Any, ...]:
+    """Arrays from outside that index a tensor are tracked, and so become inputs of the graph."""
+    if getattr(call.function, "__name__", "") not in ("__getitem__", "__setitem__"):
+        return call.args
+    tensor, key, *value = call.args
+    others = []
+    for item in key if type(key) is tuple and id(key) not in notes.outside else (key,):
+        if number_rules.is_outside_array(notes, item):
+            notes.tracked.track(item, notes.tracked.typed(number_rules.operand(notes, item)))
+        else:
+            others.append(item)
+    return tensor, *others, *value
 
 
 def _follows_array(notes: Notes, call: Call) -> bool:
@@ -140,10 +155,17 @@ def covered(notes: Notes, call: Call) -> None:
     notes.hand(*call.args)
 
 
+def asks_classes(notes: Notes, call: Call) -> None:
+    """`has_torch_function`, with which most of torch's Python starts. No value matters to it."""
+    notes.hand(*call.args, pins=False)
+
+
 def torch_rule(function: Any) -> Callable[[Notes, Call], None] | None:
     """The rule of a function of torch's C side that is not about tensors."""
     name = function.__name__
     is_method = name[:2] == "__" or type(function.__self__).__module__ == "pybind11_builtins"
+    if name.startswith("_has_torch_function"):
+        return asks_classes
     if name in torch_catalog.COVERED_FUNCTIONS or torch_catalog.is_op_kernel(function):
         return covered
     if _SETTER.fullmatch(name):

@@ -57,8 +57,16 @@ def numbers_in(container: Any, appended: tuple[Any, ...]) -> Any:
     return grown
 
 
+def is_outside_array(notes: Notes, value: Any) -> bool:
+    """Whether this is an array that a replay can read as it then is."""
+    known = notes.outside.get(id(value)) if type(value) is np.ndarray and notes.guards else None
+    return known is not None and known not in notes.lines and value.dtype != object
+
+
 def is_live(notes: Notes, value: Any) -> bool:
-    """Whether this is a history from outside, which a replay had better read than compare."""
+    """Whether this is data from outside, which a replay had better read than compare."""
+    if type(value) is np.ndarray:
+        return is_outside_array(notes, value)
     known = notes.outside.get(id(value)) if type(value) in (list, collections.deque) else None
     if known is None or known.whole or not notes.guards:
         return False

@@ -86,7 +86,8 @@ def binary(notes: Notes, frame: Frame, top: int, number: int) -> Call | None:
     first, second = (_kind(notes, each) for each in (left, right))
     is_joining = first in _HOLDERS and (second in _HOLDERS or second is PLAIN)
     is_write = is_in_place and type(left) is np.ndarray
-    is_tracked = not is_joining and not is_write and (tracked.holds(left) or tracked.holds(right))
+    varies = any(tracked.holds(x) or number_rules.is_outside_array(notes, x) for x in (left, right))
+    is_tracked = varies and not is_joining and not is_write
     if is_tracked and (call := _computed(notes, _function(name), left, right)):
         return call
     if is_joining and is_in_place and name == "add" and type(left) is list:
