@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_argument("--clear", action="store_true", help="empty it")
     cache.set_defaults(work=lambda o: commands.cache(o.clear))
 
-    shown = subparsers.add_parser("demo", help="trace a small network and compare it with eager")
+    shown = subparsers.add_parser("demo", help="run two small jobs, eagerly and traced")
     shown.set_defaults(work=lambda _: demo())
     return parser
 

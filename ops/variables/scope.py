@@ -120,6 +120,13 @@ class Scope(Algebra):
         if isinstance(size, Expr) and not self.compare(operator.ge, size, 2):
             self.pin(size)
 
+    def size(self, value: int, origin: str, name: str = "", *, is_late: bool = False) -> Any:
+        """A new variable for a size or a stride that is read from a tensor."""
+        variable = self.variable(value, origin, name, is_late=is_late)
+        self.learn(variable, (0, 2**63 - 1))
+        self.require_size(variable)
+        return variable
+
     def require(self, test: Any, pinned: Expr | None = None) -> None:
         if isinstance(test, Expr) and test not in self.conditions:
             if test.stage >= self._closed_from:

@@ -190,10 +190,7 @@ class VaryingTypes:
             shape = list(value.shape)
             for dim, size in enumerate(value.shape):
                 if size > 1 and 0 not in value.shape:
-                    shape[dim] = self.scope.variable(
-                        size, f"{value.name}.shape[{dim}]", is_late=True
-                    )
-                    self.scope.require_size(shape[dim])
+                    shape[dim] = self.scope.size(size, f"{value.name}.shape[{dim}]", is_late=True)
             self.types[value] = self._fresh(value, shape, ())
         return None
 

@@ -122,8 +122,7 @@ class Variables:
     def _size(self, key: tuple[Hashable, int], origin: str, name: str) -> Expr:
         """Sizes that have always been equal share a variable. The guards hold them to that."""
         if key not in self._sizes:
-            self._sizes[key] = self.scope.variable(key[1], origin, name)
-            self.scope.require_size(self._sizes[key])
+            self._sizes[key] = self.scope.size(key[1], origin, name)
         return self._sizes[key]
 
 
