@@ -5,14 +5,15 @@ Native code and CUDA graphs both do it here. They differ only in which nodes the
 
 import collections
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from eagertrace.graph.codegen.loops.statements import Unsupported
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.progress import counted
 from eagertrace.ops.registry import Args, Op
+from eagertrace.ops.variables.expressions import Expr, expressions_in
 
 Owners = dict[Value, Value]  # For each view, the value that it leads back to. Views need no code.
 
@@ -92,6 +93,16 @@ def collapse(
     for value in results:
         value.node = call
     return call
+
+
+def numbers_at_hand(numbers: list[Any], defined: Container[Any]) -> list[Expr]:
+    """The numbers that the graph has at hand, from which these can be worked out."""
+    pending, seen = list(expressions_in(numbers)), set[Expr]()
+    while pending:
+        if (number := pending.pop()) not in seen:
+            seen.add(number)
+            pending += () if number in defined else expressions_in(number.operands)
+    return sorted((number for number in seen if number in defined), key=lambda each: each.number)
 
 
 def remove_unused_views(graph: Graph, is_view: Callable[[Node], bool]) -> None:

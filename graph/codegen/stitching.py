@@ -2,11 +2,10 @@
 
 import collections
 import math
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from eagertrace.graph.codegen.loops.statements import Buffer
-from eagertrace.graph.codegen.partition import collapse, remove_unused_views
+from eagertrace.graph.codegen.partition import collapse, numbers_at_hand, remove_unused_views
 from eagertrace.graph.codegen.program import Program
 from eagertrace.graph.codegen.regions import Region
 from eagertrace.graph.ir.graph import Graph
@@ -14,7 +13,7 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import VIEW, Args, compiled_op
-from eagertrace.ops.variables.expressions import Expr, expressions_in, same
+from eagertrace.ops.variables.expressions import same
 
 
 def stitch(
@@ -26,7 +25,7 @@ def stitch(
     defined = {v.defines for v in (*graph.inputs, *(v for node in graph for v in node.outputs))}
     for node, program in calls.items():
         _absorb_views(graph, node)
-        node.args["numbers"] = _variables([*program.numbers, *node.numbers], defined)
+        node.args["numbers"] = numbers_at_hand([*program.numbers, *node.numbers], defined)
     graph.drop_unused_constants()
     for note, count in collections.Counter(node.note for node in calls).items():
         graph.log.append(f"native: {note}" + (f" ({count} times)" if count > 1 else ""))
@@ -57,16 +56,6 @@ def _replace(graph: Graph, region: Region, program: Program) -> Node:
     checked = next((old for old in region.nodes if old.may_raise), node)
     node.module, node.source = checked.module, checked.source  # Where an error will point.
     return node
-
-
-def _variables(numbers: list[Any], defined: Container[Any]) -> list[Expr]:
-    """The numbers that the graph has at hand, from which these can be worked out."""
-    pending, seen = list(expressions_in(numbers)), set[Expr]()
-    while pending:
-        if (number := pending.pop()) not in seen:
-            seen.add(number)
-            pending += () if number in defined else expressions_in(number.operands)
-    return sorted((number for number in seen if number in defined), key=lambda each: each.number)
 
 
 def _absorb_views(graph: Graph, node: Node) -> None:

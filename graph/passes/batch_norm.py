@@ -119,6 +119,8 @@ def _refusal(norm: Node) -> Skip | None:
     if norm.args["training"] or vectors[0] is None or vectors[1] is None:
         return Skip("it uses the statistics of the batch")
     given = [vector for vector in vectors if vector is not None]
+    if any(vector.device is not None and vector.device.type != "cpu" for vector in given):
+        return Skip("nothing that is derived from a weight on a device is kept")
     if any(recipe(vector) is None for vector in given):
         return Skip("a weight is not constant")
     if x.shape is None:

@@ -144,11 +144,7 @@ class _PythonWriter:
             ]
         call = f"{self.bound(node.op.kernel)}({', '.join(arguments)})"
         self.calls[len(self.lines)] = node
-        if node.defines_variable:
-            name = self.names[node.output] = f"n{node.output.defines.number}"  # type: ignore[union-attr]
-            self.numbers.names[node.output.defines] = name  # type: ignore[index]
-            self.line(f"{name} = {call}")
-        elif not node.outputs:
+        if not node.outputs:
             self.line(call)
         elif node.unpacks:
             self.line(f"{self.targets(node.outputs)} = {call}")
@@ -184,6 +180,9 @@ class _PythonWriter:
         )
 
     def _fresh(self, value: Value) -> str:
+        if value.defines is not None:
+            self.names[value] = self.numbers.names[value.defines] = f"n{value.defines.number}"
+            return self.names[value]
         if not self._free:
             self._free.append(self._variables)
             self._variables += 1

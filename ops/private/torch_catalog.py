@@ -20,6 +20,7 @@ PLUMBING += [torch.Tensor.backward.__code__, torch.autograd.backward.__code__]
 PLUMBING += [torch.autograd.grad.__code__, torch.autograd.graph._engine_run_backward.__code__]
 # It runs whenever a hook of `register_backward_hook` is put on a result.
 OLD_BACKWARD_HOOK = torch.nn.Module._maybe_warn_non_full_backward_hook
+CAPTURE_CHECK = torch.optim.Optimizer._accelerator_graph_capture_health_check
 GRAD_NAMES = ("grad", "_grad")
 GRAD_FN_NAMES = ("grad_fn", "_grad_fn")
 # Attributes of a tensor that its metadata does not decide.
@@ -76,6 +77,11 @@ def is_harmless(cls: type) -> bool:
 def never_changes(cls: type, method: str) -> bool:
     """Whether a C method gives one answer for the whole life of its object."""
     return cls is getattr(torch.distributed, "ProcessGroup", None) and method in ("size", "rank")
+
+
+def is_bound_class(cls: type) -> bool:
+    """Whether torch has bound it with pybind, as it has the properties of a GPU."""
+    return type(cls) is type(_C.DispatchKey) and cls.__module__.partition(".")[0] == "torch"
 
 
 def housekeeping_code() -> list[Any]:

@@ -88,6 +88,32 @@ def has_call_hooks(attributes: dict[str, Any]) -> bool:
     )
 
 
+def is_accelerator_capturing() -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    has_graphs = accelerator is not None and accelerator.type in ("cuda", "xpu")
+    return has_graphs and torch.accelerator.current_stream().is_capturing()
+
+
+def cuda_settings() -> tuple[Any, ...]:
+    """What torch reads when it chooses a kernel for a GPU. A CUDA graph keeps that choice."""
+    return (
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_fp32_precision_getter("cuda", "rnn"),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_accumulation(),
+        _C._get_blas_preferred_backend(),
+        _C._get_linalg_preferred_backend(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_benchmark(),
+        _C._get_cudnn_deterministic(),
+        _C._get_deterministic_algorithms(),
+        _C._get_deterministic_algorithms_warn_only(),
+        _C._get_deterministic_fill_uninitialized_memory(),
+    )
+
+
 def default_generator(device: torch.device | None) -> torch.Generator:
     if device is None or device.type == "cpu":
         return torch.default_generator

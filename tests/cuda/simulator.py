@@ -4,6 +4,7 @@ A launch repeats the captured ops on the captured memory, with the numbers that 
 Reading a value during a capture fails.
 """
 
+import dataclasses
 import threading
 
 import torch
@@ -56,6 +57,9 @@ class Gpu:
     def upload(self, tensor):
         return tensor.clone()
 
+    def download(self, tensor):
+        return tensor.clone()
+
     def capture(self, work, buffers):
         with Capture() as captured:
             results = work()
@@ -71,6 +75,15 @@ class Gpu:
 def simulate(monkeypatch, accelerator="cpu"):
     gpu = Gpu()
     monkeypatch.setattr(device, "get", lambda _: gpu)
+    monkeypatch.setattr(torch.cuda, "default_generators", (torch.default_generator,))
     monkeypatch.setattr(planning, "ACCELERATOR", accelerator)
     monkeypatch.setattr("eagertrace.graph.compile.native_regions", lambda graph: [])
     return gpu
+
+
+def as_if_on_a_gpu(graph):
+    """Label all as CUDA memory but what torch leaves on the host: step counts, and seeds."""
+    for value in (*graph.inputs, *graph.constants, *(v for node in graph for v in node.outputs)):
+        is_seed = value.node and "attention" in value.node.op.name and value.shape == ()
+        if value.dtype is not None and not (is_seed or value.name.endswith("/step")):
+            value.type = dataclasses.replace(value.type, device=torch.device("cuda", 0))

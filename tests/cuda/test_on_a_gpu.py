@@ -43,6 +43,24 @@ def test_model_follows_its_weights():
     assert is_graphed(traced)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_of_varying_length_is_one_graph(dtype):
+    layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).cuda()
+
+    def gradients(x):
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.bfloat16):
+            loss = layer(x).square().mean()
+        return torch.autograd.grad(loss, list(layer.parameters()))
+
+    def run(function):
+        torch.manual_seed(0)
+        return [function(torch.randn(2, length, 64, device="cuda")) for length in [8, 24] * 6]
+
+    traced = trace(gradients)
+    assert_close(run(traced), run(gradients), rtol=2e-2, atol=1e-3)
+    assert is_graphed(traced) and "attention" not in traced.explain()
+
+
 def test_mix_of_devices():
     traced = replays_like_eager(lambda x: busy(busy(busy(x).cuda()).cpu()), floats(4, 5))
     assert is_graphed(traced) and native_programs(traced)

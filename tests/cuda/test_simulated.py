@@ -1,16 +1,14 @@
 """What is captured, copied and kept live, on a simulated GPU. These run on any machine."""
 
 import copy
-import dataclasses
 import functools
-from ast import literal_eval
-from operator import getitem
 
 import pytest
 import torch
+from compiled import compiled_graphs
 from harness import assert_same, verdict
-from simulator import simulate
-from support import floats, replays_like_eager
+from simulator import as_if_on_a_gpu, simulate
+from support import as_if_trained, floats, replays_like_eager
 from test_contract import SCENARIOS
 from torch import nn
 from torch.testing import assert_close
@@ -137,11 +135,80 @@ def test_plain_replay_serves_if_the_graph_cannot(gpu, fault, told):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def as_if_on_a_gpu(graph):
-    """Label all as CUDA memory but the numbers and the counts, which stay on the host."""
-    for value in (*graph.inputs, *graph.constants, *(v for node in graph for v in node.outputs)):
-        if not value.is_number and not value.name.endswith("/step"):
-            value.type = dataclasses.replace(value.type, device=torch.device("cuda", 0))
+def test_a_capture_that_runs_out_of_memory_is_tried_again(gpu, monkeypatch):
+    def once(work, buffers):
+        del gpu.capture
+        raise torch.OutOfMemoryError
+
+    gpu.capture = once
+    monkeypatch.setattr(segment, "FIRST_WAIT", 3)
+    with pytest.warns(et.TraceWarning, match="tried again after 3 calls"):
+        replays_like_eager(lambda x: busy(x.add_(torch.rand(3))), floats(3), calls=8)
+    assert (gpu.captures, gpu.launches) == (1, 3)
+
+
+def test_what_a_capture_keeps_of_written_tensors_is_on_the_host(gpu, monkeypatch):
+    state, kept, copies = torch.zeros(300, 1000), [], []
+    traced = trace(lambda x: state.mul_(0.5).add_(busy(x)).sum(), strict=True)
+    traced(torch.ones(1000))
+    gpu.download = lambda tensor: kept.append(tensor.numel()) or tensor + 0
+    clone = torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda x: copies.append(x.numel()) or clone(x))
+    traced(torch.ones(1000))
+    assert_close(state, 1.5 * busy(torch.ones(300, 1000)))
+    assert gpu.captures == 1 and max(copies) == 1000
+    assert sorted(kept)[-2:] == [60_000, state.numel()]  # A sample to compare, and the originals.
+
+
+SETTINGS = [
+    (torch.set_float32_matmul_precision, "medium", "highest"),
+    (functools.partial(setattr, torch.backends.cudnn, "allow_tf32"), False, True),
+    (functools.partial(setattr, torch.backends.cudnn, "deterministic"), True, False),
+    (functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision"), "tf32", "none"),
+    (torch._C._set_deterministic_algorithms, True, False),
+]
+
+
+@pytest.mark.parametrize(("change", "new", "old"), SETTINGS)
+def test_a_change_of_settings_leads_to_a_new_capture(gpu, change, new, old):
+    traced = replays_like_eager(busy, floats(3))
+    change(new)
+    try:
+        for x in torch.randn(3, 3):
+            assert_close(traced(x), busy(x))
+    finally:
+        change(old)
+    assert gpu.captures == 2
+
+
+def normed():
+    layers = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU()
+    more = nn.Conv2d(4, 6, 1, bias=False), nn.BatchNorm2d(6), nn.Conv2d(6, 2, 1), nn.BatchNorm2d(2)
+    last = nn.Flatten(), nn.Linear(72, 300), nn.BatchNorm1d(300)  # Its weight outweighs its result.
+    return as_if_trained(nn.Sequential(*layers, *more, *last)).requires_grad_(False)
+
+
+def launched(traced):
+    (node,) = (node for node in compiled_graphs(traced)[0] if node.op.name == "cuda_graph")
+    return node.op.kernel.graph
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_is_folded_from_the_live_weights(gpu, layout):
+    model = normed().to(memory_format=layout)
+    traced = trace(model, strict=True)
+    for tensor in model.state_dict().values():
+        tensor.data.mul_(2 if tensor.ndim < 2 else 0.5)
+        x = torch.randn(2, 3, 8, 8)
+        assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
+    assert "CUDA graph: 3 batch norms folded from the live weights" in plan(traced)
+    assert (launched(traced).count("batch_norm"), gpu.captures) == (1, 1)
+
+
+def test_batch_norm_stays_without_its_pass(gpu):
+    passes = et.PASSES.without("fold_batch_norm", "batch_norm_to_scale_and_shift")
+    traced = replays_like_eager(normed(), floats(2, 3, 8, 8), passes=passes)
+    assert launched(traced).count("batch_norm") == 4
 
 
 OPTIMIZERS = {
@@ -183,12 +250,11 @@ def test_training_step_is_one_graph_with_a_live_rate(monkeypatch, make):
     assert not any(torch.is_tensor(leaf) for node in inner for leaf in leaves(node.args))
     run = generate(graph, autograd=False)
     for n, batch in enumerate(batches):
-        (group,) = twin_optimizer.param_groups
-        group["lr"] = 0.01 / (n + 1)
-        if n == 4 and "momentum" in group:
-            group["momentum"] = 0.0  # Torch then leaves the buffer as it is.
-        keys = [value.name.replace("]", "").split("[")[2:] for value in graph.inputs[2:]]
-        numbers = [functools.reduce(getitem, map(literal_eval, key), group) for key in keys]
+        for group in (*optimizer.param_groups, *twin_optimizer.param_groups):
+            group["lr"] = 0.01 / (n + 1)
+            if n == 4 and "momentum" in group:
+                group["momentum"] = 0.0  # Torch then leaves the buffer as it is.
+        numbers = graph.interface.signature.numbers().values()
         loss, *_ = run(*batch, *numbers)
         assert_close(loss, twin_step(*batch))
     assert_close(model.state_dict(), twin.state_dict())

@@ -51,7 +51,8 @@ def read_attribute(notes: Notes, owner: Any, name: str) -> None:
     if type(found) in FIELDS:
         return read_field(notes, owner, found)
     if issubclass(type(found), property):
-        _check_property(notes, owner, found)
+        if known is None or not _read_bound_field(notes, known, name):
+            _check_property(notes, owner, found)
     elif kind is CLASS:
         class_attribute(notes, owner, name)
     elif found is ABSENT and cls is types.MethodType:
@@ -87,6 +88,18 @@ def _read_own(notes: Notes, known: Known, name: str, *, is_inherited: bool) -> N
             notes.by_key(holder, "__getattr__")
     if known.kind is OPAQUE and not is_inherited and name[:2] != "__":
         raise hidden_state(known)
+
+
+def _read_bound_field(notes: Notes, known: Known, name: str) -> bool:
+    """A number or a string in one of torch's C++ objects is guarded by reading it again."""
+    if known.kind is not OPAQUE or not torch_catalog.is_bound_class(known.cls):
+        return False
+    question = (known.value, name), {}
+    if type(places.answer(getattr, question)) not in (bool, int, float, str):
+        return False
+    notes.pinned.add(known)
+    notes.note(places.answer, notes.register(getattr, "getattr"), question, (id(known.value), name))
+    return True
 
 
 def _check_property(notes: Notes, owner: Any, found: Any) -> None:

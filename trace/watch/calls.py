@@ -477,6 +477,7 @@ _DRAWS = {id(method): method for method in draws.methods()}
 _PYTHON_RULES: dict[Any, Rule] = {
     **{method: draws.draw for method in _DRAWS.values() if type(method) is types.FunctionType},
     cpython_private.LOG_METHOD: output.logged,
+    torch_catalog.CAPTURE_CHECK: effects.capture_check,
 }
 # The rules whose result is what they read.
 _LOADING = (builtin_rules.get, builtin_rules.get_attribute, builtin_rules.set_default, subscript)

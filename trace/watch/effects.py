@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagertrace.ops.private import torch_catalog
+from eagertrace.ops.private import torch_catalog, torch_modes
 from eagertrace.tracing.watch import access, number_rules, places, readings
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
@@ -179,6 +179,12 @@ def _harmless_method(notes: Notes, call: Call) -> None:
     cls, name = type(call.args[0]) if call.args else object, call.function.__name__
     if not (torch_catalog.is_harmless(cls) or torch_catalog.never_changes(cls, name)):
         raise _changes_torch(call)
+
+
+def capture_check(notes: Notes, call: Call) -> None:
+    """An optimizer asks a stream object whether it is in a CUDA graph that it does not suit."""
+    call.unwatched = True
+    access.ask_again(notes, torch_modes.is_accelerator_capturing, (), {}, "is_capturing")
 
 
 def _getter(notes: Notes, call: Call) -> None:

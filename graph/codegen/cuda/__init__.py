@@ -1,1 +1,5 @@
-"""Which nodes a CUDA graph can hold."""
+"""Planning for CUDA graphs, which needs no GPU.
+
+`folding`, `updates` and `scalars` rewrite nodes, `region` says which a CUDA graph can hold, and
+`planning` replaces each run of those by one node.
+"""

@@ -2,71 +2,81 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Set
+from typing import Any
+
 import torch
 
-from eagertrace import ops
+from eagertrace.graph.codegen.cuda.folding import fold_batch_norms
+from eagertrace.graph.codegen.cuda.region import CudaRegion, is_about_sizes, is_seed
+from eagertrace.graph.codegen.cuda.scalars import numbers_to_scalars, size_variables
 from eagertrace.graph.codegen.cuda.updates import decompose_updates
-from eagertrace.graph.codegen.loops.statements import Unsupported
 from eagertrace.graph.codegen.partition import (
     Owners,
+    Partitioning,
     collapse,
     count_reasons,
     makes_views,
+    numbers_at_hand,
     partition,
     remove_unused_views,
     view_owners,
 )
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.runtime.cuda.segment import CudaSegment, Passing
-from eagertrace.ops.registry import POINTWISE, compiled_op, holds, leaves, map_leaves
+from eagertrace.graph.ir.types import NUMBER
+from eagertrace.graph.passes.batch_norm import fold_batch_norm
+from eagertrace.graph.runtime.cuda.captured import Passing
+from eagertrace.graph.runtime.cuda.segment import CudaSegment
+from eagertrace.ops.registry import compiled_op, map_leaves
+from eagertrace.ops.variables.expressions import Expr
 
 ACCELERATOR = "cuda"
 
 
-class _CudaRegion:
-    """An `OpenRegion` of the nodes on one device that a CUDA graph can hold."""
-
-    def __init__(self, device: torch.device, owners: Owners) -> None:
-        self.device, self.owners = device, owners
-        self.nodes: list[Node] = []
-        self.made: set[Value] = set()
-        self.used: set[Value] = set()  # The roots of its operands.
-
-    def add(self, node: Node) -> None:
-        is_here = _device(node) == self.device
-        if reason := _why_not(node, self) if is_here else "it runs elsewhere":
-            raise Unsupported(reason)
-        self.nodes.append(node)
-        self.made.update(node.outputs)
-        self.used.update(value.root for value in node.inputs)
-
-    def is_independent_of(self, node: Node) -> bool:
-        """Work on the host, such as counting an optimizer's steps, need not end a region."""
-        if node.op.foreign or _device(node) is not None:
-            return False
-        return not any(value.root in self.used for value in node.written)
-
-
 def plan_cuda_graphs(graph: Graph) -> None:
     """Rewrite the graph in place, and add to its log why any node stayed outside."""
-    if not (on_device := list(filter(_device, graph))):
+    if not any(map(_device, graph)):
         return
-    decompose_updates(graph, on_device)
+    sizes = size_variables(graph)
+    if fold_batch_norm in graph.lineage.passes:
+        fold_batch_norms(graph, list(filter(_device, graph)))
+    decompose_updates(graph, list(filter(_device, graph)))
+    numbers_to_scalars(graph, list(filter(_device, graph)), sizes)
     for device in dict.fromkeys(filter(None, map(_device, graph))):
-        _plan_device(graph, device)
+        _plan_device(graph, device, sizes)
 
 
-def _plan_device(graph: Graph, device: torch.device) -> None:
+def _plan_device(graph: Graph, device: torch.device, sizes: Set[Expr]) -> None:
     owners = view_owners(graph, _is_view)
-    regions, refused = partition(graph, owners, lambda: _CudaRegion(device, owners))
+    regions, refused = _partition(graph, device, owners, sizes)
     positions = {node: position for position, node in enumerate(graph)}
+    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    defined = {value.defines for value in values}
     for region, results in regions.items():
-        _replace(graph, region, results, positions)
+        _replace(graph, region, results, positions, defined)
     remove_unused_views(graph, lambda node: makes_views(node, owners))
-    refused = {node: reason for node, reason in refused.items() if _device(node) == device}
-    for (name, why), count in count_reasons(refused).items():
+    told = {n: why for n, why in refused.items() if _device(n) == device and not is_about_sizes(n)}
+    for (name, why), count in count_reasons(told).items():
         graph.log.append(f"CUDA graph: {count} × {name} left out, because {why}")
+
+
+def _partition(
+    graph: Graph, device: torch.device, owners: Owners, sizes: Set[Expr]
+) -> Partitioning[CudaRegion]:
+    """Again and again, without the nodes whose seed would enter or leave a region."""
+    seeds = [value for node in graph for value in node.outputs if is_seed(value)]
+    barred = set[Any]()
+    while True:
+        found = partition(graph, owners, lambda: CudaRegion(device, owners, sizes, barred))
+        homes: dict[Any, Any] = {node: region for region in found.regions for node in region.nodes}
+        count = len(barred)
+        for seed in seeds:
+            sharing = {seed.node, *seed.uses}
+            if seed.is_output or len(set(map(homes.get, sharing))) > 1:
+                barred.update(sharing)
+        if len(barred) == count:
+            return found
 
 
 def _is_on_device(value: Value) -> bool:
@@ -79,89 +89,56 @@ def _device(node: Node) -> torch.device | None:
 
 def _is_view(node: Node) -> bool:
     """Whether it only gives views of device memory, and so launches nothing."""
-    if len(node.inputs) != 1 or node.has_effects or node.op.data_shaped:
+    if len(node.inputs) != 1 or not node.outputs or node.has_effects or node.op.data_shaped:
         return False
     (source,) = node.inputs
     return _is_on_device(source) and all(value.root is source.root for value in node.outputs)
 
 
-def _why_not(node: Node, region: _CudaRegion) -> str | None:
-    if node.op.foreign:
-        return "its effects are unknown"
-    if node.op is ops.check_shape and node.inputs[0] in region.made:
-        return None  # What a CUDA graph makes has one shape.
-    if not node.outputs and not node.written:
-        return "it reads a value on the host"
-    if _is_sized_by_values(node):
-        return "its size depends on values"
-    if node.args.get("generator") is not None:
-        return "it draws from a generator of its own"
-    device = _device(node)
-    for value in (*node.inputs, *node.outputs):
-        if value.is_number:
-            return "it takes a number that changes"
-        if value.dtype is None and value.node is node and not value.is_used:
-            continue  # A result that was not asked for.
-        if not value.type.has_layout:
-            return "a tensor is not plain memory"
-        if value.device != device and not _can_upload(value, node):
-            return "it uses memory of the host or of another device"
-        owner = region.owners.get(value, value)
-        if owner.base is not None and (value.node is node or owner.is_written):
-            return "a tensor shares memory other than through a plain view"
-    return None
-
-
-def _is_sized_by_values(node: Node) -> bool:
-    indices = leaves({"indices": node.args.get("indices")})
-    if any(type(index) is Value and index.dtype is torch.bool for index in indices):
-        return True  # Also where it only writes: the host counts the mask's elements.
-    if node.op.overload is None:
-        return holds(node.op.data_shaped, node.args)
-    return torch.Tag.dynamic_output_shape in node.op.overload.tags
-
-
-def _can_upload(value: Value, node: Node) -> bool:
-    """A launch would freeze a scalar from the host. A copy on the device gives the same result."""
-    op = (node.functional() or (node.op,))[0]
-    on_device = [each for each in node.inputs if _is_on_device(each)]
-    is_wide = all(each.dtype in (torch.float32, torch.float64) for each in on_device)
-    is_scalar = value.shape == () and value.device.type == "cpu"
-    is_read = value.node is not node and value not in node.written
-    return op.kind is POINTWISE and bool(on_device) and is_wide and is_scalar and is_read
-
-
 def _replace(
-    graph: Graph, region: _CudaRegion, results: list[Value], positions: dict[Node, int]
+    graph: Graph,
+    region: CudaRegion,
+    results: list[Value],
+    positions: dict[Node, int],
+    defined: Collection[Expr | None],
 ) -> None:
-    inner, operands = _extract(region, results, positions)
-    passing = [_passing(value) for value in operands]
-    if len(region.nodes) <= len(results) + passing.count(Passing.COPIED):
+    tensors = [value for value in results if value.defines is None]
+    read = [v for node in region.nodes for v in node.outputs if v.defines is not None]
+    inner, operands = _extract(region, tensors + read, positions, defined)
+    passing = [_passing(operand) for operand in operands]
+    launches = sum(not is_about_sizes(node) for node in region.nodes)
+    if launches <= len(tensors) + passing.count(Passing.COPIED):
         return  # The copies would take as many launches as the nodes.
 
-    args = {f"x{n}": value for n, value in enumerate(operands)}
+    segment = CudaSegment(inner, passing, region.device)
+    args = {f"x{n}": operand for n, operand in enumerate(operands)}
     op = compiled_op(
         "cuda_graph",
         args,
         writes=tuple(name for name, value in zip(args, inner.inputs) if value.is_written),
         random=any(node.is_random for node in region.nodes),
+        may_raise=segment.may_raise,
+        raises_first=segment.may_raise,
     )
-    op.kernel = segment = CudaSegment(inner, passing, region.device)
-    node = collapse(graph, region.nodes, op, args, results)
-    node.note = f"{len(region.nodes)} nodes; {segment}"
+    op.kernel = segment
+    node = collapse(graph, region.nodes, op, args, tensors + read)
+    node.note = f"{launches} nodes; {segment}"
     graph.log.append(f"CUDA graph: {node.note}")
 
 
 def _extract(
-    region: _CudaRegion, results: list[Value], positions: dict[Node, int]
-) -> tuple[Graph, list[Value]]:
-    """The region with the views that it uses, as a graph, and the values that are its inputs."""
+    region: CudaRegion,
+    results: list[Value],
+    positions: dict[Node, int],
+    defined: Collection[Expr | None],
+) -> tuple[Graph, list[Value | Expr]]:
+    """The region with the views that it uses, as a graph, and the operands that it takes."""
     nodes, taken, owners = list(region.nodes), set(region.nodes), region.owners
     for node in nodes:
         views = {value.node for value in node.inputs if value in owners and value.node} - taken
         nodes += views
         taken |= views
-    inner, operands = Graph("cuda_graph"), []
+    inner, operands = Graph("cuda_graph"), list[Value | Expr]()
     inner.is_recorded = True
     twins: dict[Value, Value] = {}
 
@@ -174,13 +151,22 @@ def _extract(
     for node in sorted(nodes, key=positions.__getitem__):
         copy = inner.add(node.op, map_leaves(twin, node.args), [v.type for v in node.outputs])
         copy.unpacks, copy.grad_enabled, copy.source = node.unpacks, node.grad_enabled, node.source
+        copy.is_opaque = node.is_opaque
         for old, new in zip(node.outputs, copy.outputs):
+            new.defines = old.defines
             twins[old], new.base = new, twins[owners[old]] if old in owners else None
     inner.outputs = [twins[value] for value in results]
+    own = {value.defines for value in results}
+    for number in numbers_at_hand([node.numbers for node in nodes], defined):
+        if number not in own:
+            operands.append(number)
+            inner.add_input(NUMBER, "size").defines = number
     return inner, operands
 
 
-def _passing(value: Value) -> Passing:
-    if not _is_on_device(value):
+def _passing(operand: Value | Expr) -> Passing:
+    if isinstance(operand, Expr):
+        return Passing.FROZEN
+    if not _is_on_device(operand):
         return Passing.UPLOADED
-    return Passing.COPIED if value.data is None else Passing.LIVE
+    return Passing.COPIED if operand.data is None else Passing.LIVE

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from eagertrace import ops
+from eagertrace.graph.codegen.cuda.scalars import HOST, WIDE
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.inference import pointwise_dtype
 from eagertrace.graph.ir.nodes import Node, Value
@@ -23,11 +24,11 @@ from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.duplicates import merge_duplicates
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.registry import Args, Op, map_leaves
+from eagertrace.ops.variables.expressions import Expr
 
 # Past either, launches are not what limits a step, and torch's multi-tensor kernels are faster.
 MAX_TENSORS = 256
 MAX_ELEMENTS = 1 << 23
-_HOST = torch.device("cpu")
 
 
 def decompose_updates(graph: Graph, nodes: Sequence[Node]) -> None:
@@ -51,8 +52,9 @@ def _is_small_update(node: Node) -> bool:
     return (
         node.op.formula is not None
         and not node.outputs
-        and len(tensors) < len(node.inputs)
-        and all(v.type.has_layout and v.dtype in (torch.float32, torch.float64) for v in tensors)
+        and bool(node.written)
+        and (len(tensors) < len(node.inputs) or node.varies)
+        and all(v.type.has_layout and not v.type.varies and v.dtype in WIDE for v in tensors)
         and len(tensors) <= MAX_TENSORS
         and sum(math.prod(value.shape) for value in tensors) <= MAX_ELEMENTS
     )
@@ -61,6 +63,7 @@ def _is_small_update(node: Node) -> bool:
 class _TorchArray(Operators):
     def __init__(self, writer: _TorchMath, value: Value) -> None:
         self.writer, self.value, self.dtype = writer, value, value.dtype
+        self.shape = value.shape
 
     def apply(self, op: Op, args: Args, name: str | None) -> _TorchArray:
         return self.writer.pointwise(op, args)
@@ -79,22 +82,26 @@ class _TorchArray(Operators):
 class _TorchMath:
     """As much of a formula's `Math` as updates use."""
 
-    sqrt, exp, log, maximum = ops.sqrt, ops.exp, ops.log, ops.maximum
+    abs, sqrt, exp, log, maximum = ops.abs, ops.sqrt, ops.exp, ops.log, ops.maximum
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self._add = functools.partial(graph.add, before=node)
 
     def operand(self, leaf: Any) -> Any:
-        if not isinstance(leaf, Value):
-            return leaf
-        return self.full((), leaf, torch.float64) if leaf.is_number else _TorchArray(self, leaf)
+        if isinstance(leaf, Expr) or (isinstance(leaf, Value) and leaf.is_number):
+            return self.full((), leaf, torch.float64)
+        return _TorchArray(self, leaf) if isinstance(leaf, Value) else leaf
+
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        """Not `addcmul`, which would not take scalars from the host when it runs by itself."""
+        return a * b + c
 
     def full(self, shape: Sequence[int], number: Any, dtype: torch.dtype) -> Any:
         if isinstance(number, _TorchArray):
             return number.to(dtype)
-        args = ops.full.bind(shape, number, dtype=dtype, device=_HOST)
+        args = ops.full.bind(shape, number, dtype=dtype, device=HOST)
         return _TorchArray(
-            self, self._add(ops.full, args, [TensorType(dtype, (), (), _HOST)]).output
+            self, self._add(ops.full, args, [TensorType(dtype, (), (), HOST)]).output
         )
 
     def where(self, condition: Any, then: Any, otherwise: Any) -> Any:
@@ -106,7 +113,7 @@ class _TorchMath:
     def pointwise(self, op: Op, args: Args) -> _TorchArray:
         """Every operand is a scalar, or has the parameter's shape."""
         types = [leaf.value.type for leaf in args.values() if isinstance(leaf, _TorchArray)]
-        like = max(types, key=lambda type: (type.device != _HOST, len(type.shape or ())))
+        like = max(types, key=lambda type: (type.device != HOST, len(type.shape or ())))
         args = map_leaves(lambda leaf: leaf.value if isinstance(leaf, _TorchArray) else leaf, args)
         dtype = pointwise_dtype(op, args)
         node = self._add(op, args, [TensorType(dtype, like.shape, like.strides, like.device)])

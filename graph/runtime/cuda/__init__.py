@@ -1,1 +1,2 @@
-"""Replay as CUDA graphs: `planning` finds runs, `segment` serves one, `device` talks to CUDA."""
+"""Replay as CUDA graphs: `segment` decides when to capture, `captured` is one CUDA graph, and
+`device` talks to CUDA."""

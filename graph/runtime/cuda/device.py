@@ -48,10 +48,16 @@ class Gpu:
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu")
+
     def capture(
         self, work: Callable[[], Any], buffers: Sequence[Tensor]
     ) -> tuple[Callable[[], None], Any]:
         """A function that launches what `work` would, and the tensors that it will fill."""
+        # A pool cannot take what the allocator has cached, nor free it while a capture is on.
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._pool), None)
         try:
             with self._capturing(graph, sibling):
