@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from eagertrace.graph.weights.snapshots import own
 from eagertrace.ops.onnx import listed
 from eagertrace.ops.quantization import Grid, nudged
 from eagertrace.ops.registry import VIEW, Op
+from eagertrace.ops.weight_only import BLOCK, quantize_weight
 from eagertrace.quantize.model_calls import ModelCall
 from eagertrace.quantize.model_graph import record
 from eagertrace.quantize.placement import Layer, Placement, Point
 from eagertrace.quantize.prepared import Prepared, expect_prepared, expect_seen
 from eagertrace.quantize.simulation import Norm, along, gains_by_weight
+from eagertrace.quantize.skipping import is_among
 from eagertrace.tracing.graph import Graph
 
 _MAXIMA = {ops.max_pool1d: 1, ops.max_pool2d: 2, ops.max_pool3d: 3}
@@ -49,8 +51,35 @@ def convert(
             raise TypeError(f"convert needs float32, but {point.ranges[0]} is {value.dtype}.")
     with torch.inference_mode(False), torch.no_grad():
         _Converter(graph, placement, prepared).convert()
+        _narrow_embeddings(graph, prepared.skip)
         _stand_alone(graph)
     return graph.optimize()
+
+
+def _narrow_embeddings(graph: Graph, skip: Sequence[str]) -> None:
+    """Store each table that is only looked up in as int8, with a scale for each row."""
+    remove_dead_code(graph)
+    for table in list(graph.constants):
+        nodes = list(table.uses)
+        if table.is_output or not nodes or any(node.op is not ops.embedding for node in nodes):
+            continue
+        is_skipped = any(is_among(f"{node.module}.weight", skip) for node in nodes)
+        if is_skipped or table.dtype is not torch.float32 or table.shape[1] < BLOCK:
+            continue
+        assert isinstance(table.data, Tensor)
+        if not table.data.isfinite().all():
+            raise ValueError(
+                f"The weights of {nodes[0].module or table.name} hold NaN or infinity."
+            )
+        columns = table.shape[1]
+        codes, scales = quantize_weight(table.data, 8, group_size=columns + BLOCK)
+        parts = [
+            graph.add_constant(x, TensorType.of(x), f"{table.name}/{name}")
+            for name, x in (("int8", codes), ("scales", scales))
+        ]
+        for node in nodes:
+            args = ops.weight_only_embedding.bind(node.args["input"], *parts, columns)
+            node.become(ops.weight_only_embedding, args)
 
 
 def _stand_alone(graph: Graph) -> None:

@@ -209,3 +209,16 @@ def test_hugging_face_models(make):
     for found in (prepared(**inputs), graph(**inputs)):
         assert type(found) is type(expected)
         assert distance(found.logits, expected.logits) < 0.05
+
+
+@pytest.mark.parametrize("skip", [(), ["0"]])
+def test_an_embedding_is_stored_narrow_unless_it_is_skipped(skip, tmp_path):
+    model, ids = (
+        nn.Sequential(nn.Embedding(2000, 60), nn.Linear(60, 4)),
+        torch.randint(2000, [9, 9]),
+    )
+    prepared = et.quantize.prepare(model, ids, skip=skip)
+    et.quantize.calibrate(prepared, [ids])
+    et.quantize.convert(prepared, ids).save(path := tmp_path / "int8.graph")
+    assert (path.stat().st_size < 0.3 * model[0].weight.nbytes) == (not skip)
+    assert (et.load(path)(ids) - model(ids)).norm() < 0.03 * model(ids).norm()
