@@ -6,7 +6,7 @@ VERSIONS ?= 3.11:2.13.0 3.12:2.13.0 3.13:2.14.1 3.14:2.14.1
 LOWEST = $(shell grep -oE '(numpy|llvmlite|safetensors|pygraphviz|onnx)>=[0-9.]+' pyproject.toml | tr '>' =)
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint types wheel browser jupyter conformance onnx-conformance versions lowest windows pytest bench tutorials lab
+.PHONY: demo test lint types wheel browser jupyter conformance varied-conformance onnx-conformance versions lowest windows pytest bench tutorials lab
 
 demo: $(VENV)/.base
 	$(BIN)/python -m eagertrace demo
@@ -36,6 +36,9 @@ jupyter: $(VENV)/.test $(VENV)/.jupyter browser
 
 conformance: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python tests/conformance/op_conformance.py --device $(DEVICE)
+
+varied-conformance: $(VENV)/.test
+	PYTHONPATH=tests:tests/contract $(BIN)/python tests/conformance/varied_conformance.py
 
 onnx-conformance: $(VENV)/.test $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python tests/conformance/onnx_conformance.py --beside-torch

@@ -190,7 +190,7 @@ def _ways(entry, dtype, device):
         yield "in place", _in_place(entry), False
     if entry.supports_out:
         yield "out=", _into_out(entry), False
-    if _has_gradients(entry, dtype, device):
+    if has_gradients(entry, dtype, device):
         yield "backward after", _backward_after(entry), True
         yield "backward late", _backward_late(entry), True
         yield "backward inside", _backward_inside(entry), True
@@ -202,7 +202,7 @@ def _ways(entry, dtype, device):
             _under_autocast(_plain(entry), device, torch.inference_mode),
             False,
         )
-        if _has_gradients(entry, dtype, device):
+        if has_gradients(entry, dtype, device):
             yield (
                 "backward inside, autocast",
                 _under_autocast(_backward_inside(entry), device),
@@ -210,7 +210,7 @@ def _ways(entry, dtype, device):
             )
 
 
-def _has_gradients(entry, dtype, device):
+def has_gradients(entry, dtype, device):
     return (
         dtype.is_floating_point or dtype.is_complex
     ) and dtype in entry.supported_backward_dtypes(device)
@@ -219,7 +219,7 @@ def _has_gradients(entry, dtype, device):
 # Values
 
 
-def _samples(generate, seed):
+def samples_of(generate, seed):
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     with warnings.catch_warnings(action="ignore"):
@@ -274,9 +274,9 @@ def cases(entry, device, chance, *, samples, dtypes=DTYPES, layouts=tuple(LAYOUT
     """Up to `samples` cases for each dtype, way and layout, each time others."""
     seed = chance.randrange(1 << 30)
     for dtype in (dtype for dtype in dtypes if entry.supports_dtype(dtype, device)):
-        flag = _has_gradients(entry, dtype, device)
+        flag = has_gradients(entry, dtype, device)
         generate = functools.partial(entry.sample_inputs_func, entry, device, dtype, flag)
-        pairs = list(enumerate(zip(_samples(generate, seed), _samples(generate, seed + 1))))
+        pairs = list(enumerate(zip(samples_of(generate, seed), samples_of(generate, seed + 1))))
         for way, build, keeps_flags in _ways(entry, dtype, device):
             if ways not in way:
                 continue
@@ -291,6 +291,6 @@ def cases(entry, device, chance, *, samples, dtypes=DTYPES, layouts=tuple(LAYOUT
                     both = [map_tensors(LAYOUTS[layout], x) for x in both]
                     yield Case(f"{dtype} {way} {layout} #{number}", way, dtype, build, *both)
     if entry.error_inputs_func is not None and ways in "error":
-        errors = _samples(functools.partial(entry.error_inputs_func, entry, device), seed)
+        errors = samples_of(functools.partial(entry.error_inputs_func, entry, device), seed)
         for number, arguments in enumerate(errors):
             yield Case(f"error #{number}", "error", None, _plain(entry), arguments, arguments)

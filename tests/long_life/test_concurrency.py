@@ -60,6 +60,32 @@ def test_threads_share_a_cold_function(model):
     assert "bug" not in traced.explain()
 
 
+@pytest.mark.usefixtures("_restless_threads")
+@pytest.mark.parametrize("grad", [False, True])
+def test_threads_share_a_general_graph_at_different_sizes(model, grad):
+    def scores(x, gain):
+        features = model(x).flatten(2)
+        large = None if grad else x[x > 1].sum()
+        return (features @ features.mT).tanh() * (1 / len(x)), features.shape, large, gain * 2
+
+    def call(n):
+        shape = 2 + n % 3, 8, 5 + n % 17, 4 + n % 29
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(n), requires_grad=grad)
+        with torch.set_grad_enabled(grad):
+            results = traced(x, n / 64), scores(x, n / 64)
+        close(*results)
+        if grad:
+            close(*(torch.autograd.grad(each[0].sum(), x) for each in results))
+
+    traced = trace(scores, strict=True)
+    for n in range(300, 306):
+        call(n)
+    replays = traced.stats.replays
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(call, range(80)))
+    assert traced.stats.replays > replays + 70, traced.explain()
+
+
 @pytest.mark.parametrize("is_warm", [True, False])
 def test_forked_workers(model, is_warm):
     images = torch.randn(12, 1, 8, 40, 40)

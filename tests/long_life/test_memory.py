@@ -82,3 +82,20 @@ def test_dropping_a_traced_model_frees_it():
     del model, traced
     gc.collect()
     assert weight() is None and stats.replays == 2
+
+
+@needs_proc
+@pytest.mark.parametrize("grad", [False, True][: 1 + FULL])
+def test_ten_thousand_shapes(grad):
+    layers = nn.Linear(4, 4), nn.Tanh(), nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 1)
+    traced = trace(nn.Sequential(*layers), strict=True)
+
+    def call(n):
+        """No two calls have the same shape."""
+        result = traced(torch.ones(2 + n % 107, 3 + n % 113, 4))
+        if grad:
+            result.sum().backward()
+
+    with torch.set_grad_enabled(grad):
+        assert_flat(call, 10_000)
+    assert traced.stats.captures == 2 and native_programs(traced), traced.explain()

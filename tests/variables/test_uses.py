@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import importlib
 import math
+import random
 import re
 import warnings
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ MODULES = """
 """
 NAMES = {name: importlib.import_module(name) for name in MODULES.split()}
 NAMES |= {"np": np, "F": torch.nn.functional}
+importlib.import_module("torch.fx.experimental.symbolic_shapes")  # Autograd would, in a call.
 HALF, MEAN = 0.5, "mean"
 CALLS = [
     (6, 2, 0.25, "sum"),
@@ -72,14 +74,36 @@ class Scale(torch.autograd.Function):
         return grad * context.factor, None
 
 
-def gradient(function, x):
+def gradient(function, x, seed=None):
     x = x.detach().requires_grad_()
-    return torch.autograd.grad(function(x).square().sum(), x)[0]
+    result = function(x)
+    return torch.autograd.grad(result.square().sum() if seed is None else result, x, seed)[0]
 
 
 def cases(table):
     lines = [each.strip() for each in re.split(r" \| |\n", table.strip())]
     return pytest.mark.parametrize("body", lines)
+
+
+def new_state():
+    """The call may change the first few. The caller changes the others, before each call."""
+    own = SimpleNamespace(items=[4, 1, 9], table={2: 0.5, 5: 1.5}, seen=set(), last=0)
+    own.window, own.random = collections.deque([1], 3), random.Random(0)
+    own.generator = np.random.default_rng(0)
+    own.counts, own.recent, own.array = [1], collections.deque([0.5], 4), np.zeros(12)
+    return own
+
+
+def advance(state, k, r, s):
+    state.counts.append(k)
+    state.recent.append(s if k == 300 else r)
+    state.array += np.arange(12) * k
+    state.rate, state.pair, state.options = r, (k, r), {"k": k}
+
+
+def described(state):
+    generators = state.random.getstate(), state.generator.bit_generator.state
+    return repr(vars(state) | {"random": generators, "generator": None})
 
 
 def traced_like_plain(body):
@@ -88,7 +112,7 @@ def traced_like_plain(body):
     lines = ["def use(x, k, r, s):", "n = x.shape[0]", *statements, f"return {result}"]
     functions, states = [], []
     for _ in range(2):
-        states.append(SimpleNamespace(items=[4, 1, 9], table={2: 0.5, 5: 1.5}, seen=set(), last=0))
+        states.append(new_state())
         scope = {**globals(), **NAMES, "state": states[-1]}
         exec("\n    ".join(lines), scope)
         functions.append(scope["use"])
@@ -97,9 +121,11 @@ def traced_like_plain(body):
         if traced.stats.captures + traced.stats.eager_calls == 2:
             stop_capturing(traced)
         x = torch.arange(rows * 3.0).view(rows, 3) / 4 - 1
+        for state in states:
+            advance(state, *numbers)
         found, wanted = (outcome(each, x.clone(), *numbers) for each in (traced, functions[1]))
         assert_same(found, wanted, f"with {rows} rows and {numbers}")
-        assert repr(states[0]) == repr(states[1])
+        assert described(states[0]) == described(states[1])
     assert traced.stats.captures + traced.stats.eager_calls == 2, "too few calls succeed"
     assert "in eagertrace" not in traced.explain()
     return traced
@@ -125,6 +151,7 @@ def outcome(function, *args):
     [k, {"a": n}, Pair(r, s)], x.shape[:1] + (k,), torch.Size([k, n]), slice(k, n), Box(k)
     sorted([k, n, 5]) | list(v * k for v in (1, 2))
     tuple(map(lambda v: v * k, (1, 2))) | a, b = (v + n for v in (1, 2)); a * b
+    all(map(lambda a, b: a == b, x.shape, (n, 3))) | gradient(torch.sin, x, x * 2)
     np.sqrt(n) * r | x * k + r | x[:, 0] * n ** -0.5 | torch.tensor([r, k]) | torch.arange(n) + k
     x.new_full((n, 2), r) | x.stride(), x.T.stride(), x[1:].shape | x.clamp(max=r) | x > r
     state.items.append(k); state.items[-1] | state.last += k; state.last | state.last = s; n
@@ -193,6 +220,7 @@ def test_it_is_followed(body):
     a = np.ones(n); a.flat[0] = 2; a | a = np.ones(n); a.shape = (1, -1); a | list(np.arange(k))
     a = np.ones(9); b = a[:k]; b is a, b.base is a | np.array(Pair(k, n)) | np.asarray(x).shape
     a = np.ones(12); a.shape = (k, -1); a | a = np.arange(n) / 4; np.clip(a, 0, r * 3, a); a
+    list(map(lambda v: v, s)) | max(map(lambda v: v, [k, 4])) | list(map(lambda v: v, np.ones(k)))
     sys.intern(s) + "!" | os.path.normpath(s) | str(torch.device("cpu", k)) | list(map(Box, [k, n]))
     a = np.ones(12); np.add.at(a, k, 1); a | a = np.ones(n); np.nan_to_num(a, False, r) is a
 """)
@@ -248,4 +276,47 @@ def test_python_gives_what_it_does_untraced(body):
     list(map(x.mul, (v * r for v in (1, 2)))) | sorted([x[:k], x[:4]], key=len)[0]
 """)
 def test_torch_gives_what_it_does_untraced(body):
+    traced_like_plain(body)
+
+
+@cases("""
+    sum(state.counts) | math.prod(state.counts) | max(state.counts) | sum(state.counts[-2:])
+    state.items.append(k); sum(state.items) | state.window.append(k); sum(state.window)
+    sum(state.recent) | x.add_(1); sum(state.recent) | len(state.recent) | x * sum(state.counts)
+    state.counts[-1] | state.counts[len(state.counts) // 2] | state.counts[:] | list(state.counts)
+    state.counts + [k] | state.counts * k | state.counts == [1, 2, 3] | 5 in state.counts
+    np.mean(state.counts) | sorted(state.counts) | state.counts.count(2) | str(state.counts)
+    torch.tensor(state.counts) | x[[v % 2 for v in state.counts]]
+    state.recent[-1], state.recent[0] | a = state.counts[1:]; a.append(k); a
+    a = state.counts[1:]; state.counts.pop(); a | state.items.append(k); state.items[-2:]
+    state.items.append(k); state.items[-2] | state.items.append(k); state.items.pop(0)
+    state.items.append(k); state.items.clear(); n
+    state.items.append(k); a = sum(state.items); state.items.append(a); len(state.items)
+    a = state.items[k % 3]; state.items[0] = k; a, state.items[k % 2] | state.items += [k]; n
+    state.items.append(k); state.items[k % 3] | state.items.append(k); 3 in state.items
+    state.window.extend([k, n, k, n]); state.window[0]
+    state.window.appendleft(k); len(state.window)
+    state.window.append(k); state.window[-1], len(state.window) | state.items.extend(x.shape); n
+    state.table[k] = r; state.table[k] | state.table[k] = r; 2 in state.table, state.table[2]
+    state.table[2] = r; state.table[k % 2 * 3 + 2] | state.table.setdefault(k, r)
+    state.table[k] = 1; state.table[2] = n; n | state.table[2] = n; state.table[k] = 1; n
+    a = [k]; state.last = a; a.append(n); n | state.last = {k: n}; n | state.last = {k, n}; n
+    state.last += r; state.last | state.last, state.rate = state.rate, state.last; state.rate
+    state.last = max(state.last, k); x * state.last | state.rate *= 2; vars(state)["rate"]
+    state.pair[0] + state.pair[1] | state.pair == (3, 0.5) | max(*state.pair)
+    state.pair is state.pair | dict(**state.options) | state.options.get("k")
+    state.options.pop("k") | copy.copy(state).rate | operator.attrgetter("rate")(state)
+    "{k}".format_map(state.options) | "%(k)d" % state.options | state.array[k]
+    state.array[:k].sum() | torch.tensor(state.array[k:]) | state.array * r
+    a = state.array[k:]; a[0] = 0; n | a = state.array[k]; state.array[k] = 0; a
+    torch.from_numpy(state.array[:k]).add_(1); state.array[k - 1] | state.array[:k].base is None
+    state.random.random() * k | state.random.randrange(k) | state.random.choice(state.counts)
+    a = [k, n, 1]; state.random.shuffle(a); a | state.random.sample(range(9), k)
+    state.random.gauss(r, 1) > 0 | x[state.random.randrange(n)] | state.random.choice([[k], [n]])
+    state.generator.normal(r, 1, k) | x[state.generator.permutation(n)]
+    state.generator.integers(k) | a = np.arange(n); state.generator.shuffle(a); x[a[:k]]
+    state.generator.choice(state.counts)
+    a = np.arange(n); b = a[:2]; state.generator.shuffle(a); b.copy() | state.random.random() / k
+""")
+def test_state_is_read_and_left_as_it_is_untraced(body):
     traced_like_plain(body)

@@ -270,15 +270,25 @@ def deep(notes: Notes, call: Call) -> None:
     notes.tracked.has_hidden_work |= _hides_work(call)
 
 
+def _map(notes: Notes, call: Call) -> None:
+    """A Python function is watched as it takes each item, so no number need be pinned for it."""
+    if call.args and is_followed(call.args[0]):
+        notes.hand(*call.args, pins=False)
+        shallow(notes, call)
+    else:
+        deep(notes, call)
+
+
 def _hides_work(call: Call) -> bool:
     """Whether it makes an iterator that will look at what Python code returns to it."""
     function, args = call.function, call.args
     if function is not iter and not (isinstance(function, type) and hasattr(function, "__next__")):
         return False
-    if function is itertools.chain or (function is map and args and is_followed(args[0])):
-        return False
     sources = args[function is map :]
-    return not all(type(each) in PLAIN_CLASSES or type(each) in (list, tuple) for each in sources)
+    are_at_hand = all(
+        type(each) in PLAIN_CLASSES or type(each) in (list, tuple) for each in sources
+    )
+    return not are_at_hand and function is not itertools.chain
 
 
 def _check_callback(notes: Notes, function: Any) -> None:
@@ -443,7 +453,8 @@ _CONSTRUCTORS: dict[type, Rule] = {
     **dict.fromkeys((set, frozenset), builtin_rules.hashes),
     **dict.fromkeys((zip, enumerate, reversed), shallow),
     **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), builtin_rules.pairs),
-    **dict.fromkeys((map, filter), deep),
+    map: _map,
+    filter: deep,
     types.SimpleNamespace: builtin_rules.pairs,
     weakref.ref: builtin_rules.weak_reference,
     str: inspect,
@@ -457,6 +468,7 @@ _CALLBACK_RULES: set[Rule] = {
     deep,
     inspect,
     _iter,
+    _map,
     effects.covered,
     builtin_rules.identity,
 }
@@ -484,7 +496,9 @@ _LOADING = (builtin_rules.get, builtin_rules.get_attribute, builtin_rules.set_de
 # From which argument on a rule only passes numbers on, or else sees to those that vary itself.
 _FIRST_KEPT: dict[Any, int] = {
     effects.asks_classes: 0,
-    **dict.fromkeys((blind, shallow, _iter, subscript, store_subscript, builtin_rules.type_of), 0),
+    **dict.fromkeys(
+        (blind, shallow, _iter, _map, subscript, store_subscript, builtin_rules.type_of), 0
+    ),
     **dict.fromkeys(
         (
             builtin_rules.grow,

@@ -354,6 +354,8 @@ class Notes:
                     items = contents(value)
                     if pins or not PLAIN_CLASSES.issuperset(map(type, items)):
                         pending += items
+            elif pins and type(value) is map and _maps_python(value):
+                self.hand(value, pins=False)
             elif kind is OPAQUE and type(value) not in _INERT:
                 # An iterator made by the call leads to what it goes through.
                 pending += (each for each in gc.get_referents(value) if each is not type(value))
@@ -380,6 +382,11 @@ class Notes:
         if reader is None:
             return ABSENT
         return reader(instance, key) if known is None else self.note(reader, known, key)
+
+
+def _maps_python(iterator: Any) -> bool:
+    """Then the items go to code that is watched."""
+    return type(iterator.__reduce__()[1][0]) is types.FunctionType
 
 
 def namespace_place(cls: type) -> tuple[Reader | None, Any]:

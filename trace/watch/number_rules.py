@@ -24,7 +24,6 @@ from eagertrace.tracing.watch.tracking import MAX_ITEMS, UNKNOWN, as_list, as_tu
 # On ints and floats these cannot raise, and the operands' types settle the result's.
 _TOTAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, abs, str, repr)
 _OF_INTEGERS: dict[Any, Any] = {math.prod: math.prod, torch.Size.numel: math.prod, sum: sum}
-_RESULTS = (tuple, list, np.ndarray, torch.Size)
 # NumPy's functions and methods that write to an argument.
 _WRITERS = {"sort", "partition", "fill", "put", "resize", "setfield", "setflags", "byteswap", "at"}
 _WRITERS |= {"copyto", "place", "putmask", "put_along_axis", "fill_diagonal", "__setitem__"}
@@ -144,9 +143,9 @@ def _track_result(
         return notes.hand(*values)
     if type(result) in (bool, np.bool_):  # There is but one True, so it has to be a condition.
         notes.decide(*values)
-    if function in _OF_INTEGERS and len(values) == 1 and _are_integers(values[0]):
-        number = _OF_INTEGERS[function](map(tracked.find, values[0]))
-    elif all(type(hint(each)) in (int, float, bool) for each in operands):
+    if function in _OF_INTEGERS and len(values) == 1 and _are_own_integers(notes, values[0]):
+        return tracked.replace_result(result, _OF_INTEGERS[function](map(tracked.find, values[0])))
+    if all(type(hint(each)) in (int, float, bool) for each in operands):
         number = scope.calculate(function, *operands)
     else:
         number = scope.applied(function, tuple(map(scope.resolve, operands)), kept(result))
@@ -193,14 +192,17 @@ def kept(result: Any) -> Any:
     return result.copy() if type(result) is np.ndarray else result
 
 
-def _are_integers(items: Any) -> bool:
-    return type(items) in _RESULTS and all(type(item) is int for item in items)
+def _are_own_integers(notes: Notes, items: Any) -> bool:
+    """A list from outside holds other numbers in a replay, and another count of them."""
+    is_own_list = type(items) is list and id(items) not in notes.outside
+    is_fixed = is_own_list or type(items) in (tuple, torch.Size)
+    return is_fixed and all(type(item) is int for item in items)
 
 
 def _is_safe(notes: Notes, function: Any, operands: list[Any], result: Any) -> bool:
     """Whether a replay may put off computing it, since nothing can go wrong."""
     types = {type(hint(each)) for each in operands}
-    if function in (joined, as_tuple, as_list, len, *_OF_INTEGERS) and types != {list}:
+    if function in (joined, as_tuple, as_list) or (function is len and types == {str}):
         return True
     if function is formatted:
         value, _, specification = operands

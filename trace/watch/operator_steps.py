@@ -140,11 +140,11 @@ def compare(notes: Notes, frame: Frame, top: int, name: str) -> Call | None:
 def identity(notes: Notes, frame: Frame, top: int, _: Any) -> None:
     """`is` must see the objects that tracked numbers have taken the place of."""
     tracked, left, right = notes.tracked, OBJECTS[top - 2], OBJECTS[top - 1]
-    if left is right or type(left) is not type(right) or type(left) not in PLAIN_CLASSES:
+    if left is right or type(left) is not type(right):
         return
     for word, value in ((top - 2, left), (top - 1, right)):
-        tracked.pin(value if id(value) in tracked.objects else None)
         if tracked.original(value) is not value:
+            tracked.pin(value)
             cpython_private.replace_operand(word, tracked.original(value))
 
 

@@ -54,7 +54,7 @@ class Tracked:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.objects: dict[int, tuple[Any, Expr]] = {}  # By id. Being here keeps each alive.
-        self.originals: dict[int, Any] = {}  # What each took the place of.
+        self._twins: dict[int, tuple[Any, Any]] = {}  # By id, with what each took the place of.
         # An iterator has been made whose C code works on what Python code hands to it.
         self.has_hidden_work = False
         # Pinned at their first use other than arithmetic, since they have not been seen to change.
@@ -82,23 +82,24 @@ class Tracked:
         if cls in _SEQUENCES and len(value) <= MAX_ITEMS:
             self.scope.compare(operator.eq, self.scope.calculate(len, number), len(value))
             parts = (self.scope.calculate(operator.getitem, number, i) for i in range(len(value)))
-            return cls([self.track(item, self.typed(part)) for item, part in zip(value, parts)])
-        twin = value if cls is np.ndarray else _twin(value)
-        if twin is UNKNOWN:
+            twin = cls([self.track(item, self.typed(part)) for item, part in zip(value, parts)])
+        elif (twin := value if cls is np.ndarray else _twin(value)) is UNKNOWN:
             self._pin(number)
             return value
-        self.objects[id(twin)] = twin, number
-        self.originals[id(twin)] = self.original(value)
+        else:
+            self.objects[id(twin)] = twin, number
+        if cls is not list:  # The call goes on with the new one alone.
+            self._twins[id(twin)] = twin, self.original(value)
         return twin
 
     def original(self, value: Any) -> Any:
         """The object that an untraced call would have here."""
-        value = self.originals.get(id(value), value)
+        _, value = self._twins.get(id(value), (None, value))
         return value + 0 if type(value) is int and value in _SHARED_INTEGERS else value
 
     def forget(self) -> None:
         self.objects.clear()
-        self.originals.clear()
+        self._twins.clear()
 
     def typed(self, number: Any) -> Any:
         """Have each replay compute an expression, in case it raises, and check its type."""
