@@ -21,7 +21,7 @@ from eagertrace.graph.autodiff import limits
 from eagertrace.tracing.traced import tracing_of
 
 WANTED_SHARE = 0.95  # Of the entries that eager can run on the device, these must replay.
-MOST_EXCUSED = 2  # Cases, in a whole run with the default seed and samples.
+EXCUSED = {"nn.functional.rms_norm"}  # The entries that may have an excuse. It is not to grow.
 # Of 0.0 and -0.0, torch's vector loops pick another than its scalar ones.
 EITHER_ZERO = {"max", "min", "maximum", "minimum", "clamp_min", "clamp_max"}
 
@@ -37,6 +37,10 @@ class Report:
     @property
     def runs(self):
         return any(self.counts["plain", outcome] for outcome in ("replayed", "eager", "wrong"))
+
+    @property
+    def has_excuses(self):
+        return any(outcome == "excused" for _, outcome in +self.counts)
 
     @property
     def replays(self):
@@ -141,8 +145,8 @@ def _allow_for_eagers_error(actual, expected, plain, arguments, device):
 
 def _excuse(entry, case, actual, expected, plain, arguments, device):
     """Why a difference is none that the promise rules out, if it is not."""
-    if case.way.startswith("backward inside") and not expected.error:
-        # Under a mode, autograd adds up gradients out of place, which renumbers such strides.
+    if case.way.startswith("backward") and not expected.error:
+        # Eager adds up gradients in place where it can. Out of place, such strides are renumbered.
         for found, wanted in zip(tensors_in(actual.result), tensors_in(expected.result)):
             if _strides_that_step(found) == _strides_that_step(wanted):
                 found.data = found.data.as_strided(wanted.shape, wanted.stride())
@@ -243,9 +247,9 @@ def main():
     replaying = sum(report.replays for report in reports.values())
     wrong = sum(bool(report.faults) for report in reports.values())
     print(f"{len(reports)} entries, {tried} run here: {replaying} replay, {wrong} wrong")
-    excused = sum(count for (_, outcome), count in counts.items() if outcome == "excused")
-    if excused > MOST_EXCUSED * options["samples"]:
-        print(f"{excused} cases are excused, and only {MOST_EXCUSED} may be for each sample")
+    excused = {name for name, report in reports.items() if report.has_excuses}
+    if excused - EXCUSED:
+        print(f"These entries need an excuse now: {', '.join(sorted(excused - EXCUSED))}")
         return True
     return bool(wrong) or replaying < WANTED_SHARE * tried
 
