@@ -100,9 +100,11 @@ def only_mode(mode: Any) -> Iterator[None]:
 
 
 def run_composite(mode: Any, overload: Any, args: Any, kwargs: Any) -> Any:
+    # One such as `chunk` has a kernel above the mode, which sees to its views and versions.
+    is_counted = overload.has_kernel_for_dispatch_key(_KEYS.ADInplaceOrView)
     _C._push_on_torch_dispatch_stack(mode)
     try:
-        with heeding_lazy_flags(), counting_versions():
+        with heeding_lazy_flags(), contextlib.nullcontext() if is_counted else counting_versions():
             return overload._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
     finally:
         _C._pop_torch_dispatch_stack(None)

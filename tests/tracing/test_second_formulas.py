@@ -119,3 +119,11 @@ def test_a_composite_op_counts_its_writes_in_inference_mode():
             for function in (traced, torch.nn.functional.instance_norm)
         )
         assert_agree(found, wanted)
+
+
+@pytest.mark.parametrize("view", [lambda x: x.chunk(2), lambda x: x.narrow(0, 1, 2), torch.flatten])
+def test_a_composite_view_of_an_ordinary_tensor_in_inference_mode(view):
+    traced = et.trace(view, strict=True)
+    for _ in range(3):
+        arguments = (torch.randn(4, 3),)
+        assert_agree(*(observe(torch.inference_mode()(f), arguments) for f in (traced, view)))
