@@ -112,9 +112,6 @@ class TracedFunction(Traced):
         cache = self._cache
         return _retrace, (cache.function, cache.story.strict, cache.passes, cache.dynamic)
 
-    def __repr__(self) -> str:
-        return f"<traced {self._cache.story.name}>"
-
 
 def _plain(target: Any) -> Any:
     tracing = tracing_of(target)

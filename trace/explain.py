@@ -54,7 +54,8 @@ class Story:
         self.name, self.strict = printable(name), strict
         self.events = collections.deque[str](maxlen=MAX_EVENTS)
         self.is_quiet = False  # Only `explain()` tells of it.
-        self.reason = ""  # The latest warning.
+        self.reason = ""  # The latest warning,
+        self.obstacle: Obstacle | None = None  # and what it was about.
         self._warned = collections.deque[object](maxlen=MAX_EVENTS)
 
     def tell(self, event: str) -> None:
@@ -80,6 +81,7 @@ class Story:
         if cause not in self._warned:
             self._warned.append(cause)
             self.reason = text = message(self.name, obstacle, outcome)
+            self.obstacle = obstacle
             self.tell(text)
             if self.is_quiet:
                 return

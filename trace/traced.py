@@ -12,7 +12,7 @@ from eagertrace.tracing.explain import Stats
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.graph_report import about_graphs
 from eagertrace.tracing.parts.caches import Whole
-from eagertrace.tracing.parts.report import about_parts
+from eagertrace.tracing.parts.report import about_parts, parts_page
 
 # A traced module's class keeps its `Traced` under this name, which no module has a use for.
 TRACING = "__eagertrace__"
@@ -51,12 +51,20 @@ class Traced:
         entry = self._latest
         return None if entry is None else cast(Graph, entry.shown.captured)
 
+    @property
+    def _shown(self) -> Any:
+        """What a notebook shows: the parts that replay, or else the latest graph."""
+        return parts_page(self._cache, self._cache.parts) or self.graph
+
+    def __repr__(self) -> str:
+        """IPython asks for `_repr_pretty_` only if no subclass has a `__repr__` of its own."""
+        return f"<traced {self._cache.story.name}>"
+
     def _repr_html_(self) -> str | None:
-        """In a notebook, the picture of the latest graph."""
-        return None if self.graph is None else self.graph._repr_html_()
+        return None if (shown := self._shown) is None else shown._repr_html_()
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        printer.text(repr(self if self.graph is None else self.graph))
+        printer.text(repr(self._shown or self))
 
     def explain(self) -> str:
         """Why it was traced again or ran eagerly, and what each graph serves and is made of."""

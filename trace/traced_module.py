@@ -149,7 +149,7 @@ class TracedModule:
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         """IPython looks for this in the class."""
         tracing = self.__eagertrace__
-        shown = tracing.plain if tracing.graph is None else tracing.graph
+        shown = tracing._shown or tracing.plain
         printer.pretty(tracing.plain if hasattr(tracing.plain, "_repr_pretty_") else shown)
 
     def __reduce_ex__(self, protocol: object) -> Any:

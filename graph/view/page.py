@@ -65,9 +65,10 @@ def html_table(rows: Sequence[Sequence[str]], sides: str) -> str:
     )
 
 
-def folded(summary: str, body: str) -> str:
+def folded(summary: str, body: str, is_open: bool = False) -> str:
     """Opens on a click, with no script."""
-    return f'<details><summary style="cursor: pointer">{summary}</summary>{body}</details>'
+    start = "<details open>" if is_open else "<details>"
+    return f'{start}<summary style="cursor: pointer">{summary}</summary>{body}</details>'
 
 
 def side_by_side(*parts: str, narrowest: int = 520) -> str:

@@ -3,11 +3,13 @@
 import collections
 import logging
 import random
+import re
 
 import pytest
 import torch
 import transformers
-from drawn import captured, texts
+from drawn import captured, image, net, texts
+from IPython.core.formatters import DisplayFormatter
 from torch import nn
 
 import eagertrace as et
@@ -181,3 +183,25 @@ def test_the_effects_of_a_replay_are_listed(monkeypatch):
         "prints",
         "logs to model",
     ]
+
+
+def test_a_call_with_an_obstacle_shows_which_parts_replay(tmp_path):
+    model = net()
+
+    def serve(x):
+        (tmp_path / "log").write_text("called")
+        return model(x)
+
+    serve.__name__ = "<b>serve"
+    traced = et.trace(serve)
+    with pytest.warns(et.TraceWarning):
+        for _ in range(8):
+            traced(image())
+    shown, _ = DisplayFormatter().format(traced)
+    _, _, whole, part = (re.split(r"\s\s+", line) for line in shown["text/plain"].splitlines())
+    assert whole[2:4] == ["0", "8"] and re.match(r"as Python: it calls .*test_truth.py", whole[4])
+    assert (part[0], part[2]) == ("Net.forward", str(traced.stats.part_replays))
+    assert part[4].startswith("as a graph of ")
+    assert (
+        shown["text/html"].count("data-eagertrace='") == 1 and "<b>serve" not in shown["text/html"]
+    )

@@ -1,6 +1,12 @@
-"""What `explain()` tells of the parts."""
+"""What `explain()` and a notebook tell of the parts."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
 
 from eagertrace.graph.ir.printer import amount, location, printable
+from eagertrace.graph.view.parts import PartRow, PartsPage
+from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.explain import Stats
 from eagertrace.tracing.parts.callees import Callee, Parts
 
@@ -30,3 +36,29 @@ def _about(callee: Callee) -> list[str]:
     name = f"{callee.name} ({location((code.co_filename, code.co_firstlineno))})"
     models = f", of {len(traced)} objects" if len(traced) > 1 else ""
     return [f"{printable(name)}{models}: {total.summary()}."] if traced else []
+
+
+def parts_page(whole: GraphCache, parts: Parts) -> PartsPage | None:
+    """None unless some part has a graph. Those that are replayed most come first."""
+    callees = [*parts.callees.values()]
+    rows = [_row(each.name, each.named, [*each.parts.values()]) for each in callees]
+    if all(row.graph is None for row in rows):
+        return None
+    rows = [row for row in rows if row.graph is not None or row.obstacle]
+    function = inspect.unwrap(getattr(whole.function, "forward", whole.function))
+    first = _row(whole.story.name, getattr(function, "__code__", None), [whole])
+    return PartsPage([first, *sorted(rows, key=lambda row: -row.replays)])
+
+
+def _row(name: str, code: Any, caches: Sequence[GraphCache]) -> PartRow:
+    """A method has a cache for each of its objects."""
+    place = location((code.co_filename, code.co_firstlineno)) if code else ""
+    replays = sum(cache.stats.replays for cache in caches)
+    eager_calls = sum(cache.stats.eager_calls for cache in caches)
+    entry = next(filter(None, (cache.latest for cache in caches)), None)
+    obstacle = next(filter(None, (cache.story.obstacle for cache in caches)), None)
+    why = "" if obstacle is None else obstacle.reason
+    if obstacle is not None and obstacle.where is not None:
+        why += f" ({location(obstacle.where)})"
+    graph = None if entry is None else entry.shown.optimized
+    return PartRow(name, place, replays, eager_calls, graph, why)

@@ -94,7 +94,7 @@ def _read_bound_field(notes: Notes, known: Known, name: str) -> bool:
     """A number or a string in one of torch's C++ objects is guarded by reading it again."""
     if known.kind is not OPAQUE or not torch_catalog.is_bound_class(known.cls):
         return False
-    question = (known.value, name), {}
+    question: Any = (known.value, name), {}
     if type(places.answer(getattr, question)) not in (bool, int, float, str):
         return False
     notes.pinned.add(known)

@@ -99,7 +99,8 @@ class CudaSegment:
         warnings.warn_explicit(message, TraceWarning, file, line)
 
     def __str__(self) -> str:
-        counts = collections.Counter(how for how in self.passing if how is not Passing.FROZEN)
+        counts = collections.Counter(self.passing)
+        del counts[Passing.FROZEN]
         listed = [f"{counts[how]} {how.value}" for how in Passing if counts[how]]
         results = sum(value.defines is None for value in self.graph.outputs)
         sizes = f"; captured for each of up to {MAX_GRAPHS} sets of sizes" if self._frozen else ""
