@@ -78,7 +78,21 @@ def lists(nodes):
     return function, torch.rand(8)
 
 
-SHAPES = {each.__name__: each for each in (chain, fan, writes, views, results, weights, lists)}
+def state(nodes):
+    """Many tensors from outside that are written to, as an optimizer's are."""
+    tensors = [torch.zeros(8) for _ in range(nodes // 2)]
+
+    def function(x):
+        for n, tensor in enumerate(tensors):
+            tensor.copy_(x + n)
+        return x + tensors[-1]
+
+    return function, torch.rand(8)
+
+
+SHAPES = {
+    each.__name__: each for each in (chain, fan, writes, views, results, weights, lists, state)
+}
 
 
 def measure(shape, nodes):

@@ -1,47 +1,53 @@
 """Peak resident memory of each model, eager and traced, each in a process of its own.
 
-    python memory.py [WORKLOAD ...] [--grad]
+    python memory.py [WORKLOAD ...] [--grad] [--dtype bfloat16]
 
-A traced model may take eager's peak, plus one copy of its weights, plus 150 MB.
+`private` leaves out pages of files, which other processes share and the system can take back:
+libraries, and weights that are mapped from a checkpoint. The cache of compiled code is off, so
+the figures include LLVM at work. It needs Linux.
 """
 
 import argparse
-import resource
-import sys
+import os
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 from race import RUNNERS
 from workloads import MODELS, WORKLOADS
 
-ALLOWANCE = 150  # MB.
 
-
-def measure(workload, runner, grad):
-    """The peak, and the size of the weights, in MB."""
+def measure(workload, runner, options):
+    """The size of the weights, the peak, and what is private at the end, in MB."""
     work = WORKLOADS[workload]()
+    dtype = getattr(torch, options.dtype)
+    work.fn.to(dtype)
+    args = [x.to(dtype) if x.is_floating_point() else x for x in work.args]
     run = RUNNERS[runner](work)
-    with torch.set_grad_enabled(grad):
+    with torch.set_grad_enabled(options.grad):
         for _ in range(5):
-            run(*work.args)
-    unit = 1 if sys.platform == "darwin" else 1024
+            run(*args)
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    peak, private = (int(status[key].split()[0]) * 1024 for key in ("VmHWM", "RssAnon"))
     weights = sum(tensor.nbytes for tensor in (*work.fn.parameters(), *work.fn.buffers()))
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6, weights / 1e6
+    return weights / 1e6, peak / 1e6, private / 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=[build.__name__ for build in MODELS])
     parser.add_argument("--grad", action="store_true", help="infer without torch.no_grad()")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     options = parser.parse_args()
-    print(f"{'MB':12}{'weights':>8}{'eager':>8}{'traced':>8}{'limit':>8}")
+    os.environ["EAGERTRACE_CACHE"] = ""
+    columns = "weights", "eager", "traced", "ratio", "private", "traced", "ratio"
+    print(f"{'MB':12}{''.join(f'{name:>8}' for name in columns)}")
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         for workload in options.workloads:
-            eager, weights = pool.submit(measure, workload, "eager", options.grad).result()
-            traced, _ = pool.submit(measure, workload, "eagertrace", options.grad).result()
-            limit = eager + weights + ALLOWANCE
-            figures = "".join(f"{size:8.0f}" for size in (weights, eager, traced, limit))
-            print(f"{workload:12}{figures}{'  over' * (traced > limit)}", flush=True)
+            weights, *eager = pool.submit(measure, workload, "eager", options).result()
+            _, *traced = pool.submit(measure, workload, "eagertrace", options).result()
+            figures = "".join(f"{a:8.0f}{b:8.0f}{b / a:8.2f}" for a, b in zip(eager, traced))
+            print(f"{workload:12}{weights:8.0f}{figures}", flush=True)
 
 
 if __name__ == "__main__":
