@@ -139,6 +139,11 @@ class GraphCache:
                 return result
         return self._miss(tried, args, kwargs)
 
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Make a call just to get its graph."""
+        kind, numbers = signature(args, kwargs)
+        self._capture(_recently_used(self._buckets, kind, Bucket), numbers, args, kwargs)
+
     @ignored
     def _must_run_plainly(self) -> bool:
         if self._rest > 0:

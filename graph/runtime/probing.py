@@ -39,17 +39,22 @@ def written_tensors(graph: Graph, inputs: Sequence[Any]) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def rehearsal(graph: Graph, inputs: Sequence[Any]) -> Iterator[Callable[[], object]]:
     """Take back, at the end, what runs of the graph wrote and drew. Gives a way to do so sooner."""
+    with writes_taken_back(graph, inputs) as journal, torch.no_grad():
+        for node in graph:
+            if node.is_random:
+                journal.keep_stream(*node.stream)
+        yield journal.undo
+
+
+@contextlib.contextmanager
+def writes_taken_back(graph: Graph, inputs: Sequence[Any]) -> Iterator[Journal]:
     journal, tensors = Journal(), list(written_tensors(graph, inputs).values())
     for tensor in tensors:
         journal.keep(tensor)
-    for node in graph:
-        if node.is_random:
-            journal.keep_stream(*node.stream)
     versioned = [tensor for tensor in tensors if not tensor.is_inference()]
     versions = list(map(version_of, versioned))
     try:
-        with torch.no_grad():
-            yield journal.undo
+        yield journal
     finally:
         journal.undo()
         set_versions(versioned, versions)

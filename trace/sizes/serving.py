@@ -18,12 +18,13 @@ from eagertrace.graph.ir.graph import AnyGraph, Graph
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in
 from eagertrace.graph.runtime.feeding import checked_inputs
-from eagertrace.graph.runtime.probing import rehearsal
+from eagertrace.graph.runtime.probing import rehearsal, writes_taken_back
 from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.ops import allowlist
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.private import torch_modes
 from eagertrace.ops.registry import Op
+from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.symbolic import active_recorder, is_observed
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.explain import TraceError, message
@@ -54,9 +55,8 @@ class OpenRunner:
             if self._stays_plain or is_observed():
                 return self.cache.function(*inputs)
             if self._is_due:
-                has_gradients = torch.is_grad_enabled()
-                with rehearsal(self.graph, inputs), torch.set_grad_enabled(has_gradients):
-                    self.cache.call(inputs, {})
+                with writes_taken_back(self.graph, inputs), PrivateStreams():
+                    self.cache.record(inputs, {})
                 self._is_due = False
             return self.cache.call(inputs, {})
 

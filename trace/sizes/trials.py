@@ -13,6 +13,7 @@ from torch import Tensor
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.signature import build, describe, itself, map_parts, parts
+from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.variables.open_scope import OpenScope
 from eagertrace.tracing.guards.guard_plan import find_changes
 from eagertrace.tracing.record.keeping import Keeping
@@ -75,7 +76,7 @@ class ExampleCall:
         with contextlib.ExitStack() as undo:
             undo.callback(keeping.go_back)
             try:
-                with keeping:
+                with keeping, PrivateStreams():
                     result = recorder.run()
             except Exception as error:
                 raise _refusal(error) from error
