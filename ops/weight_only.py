@@ -24,7 +24,7 @@ from eagertrace.ops import costs
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.indexing import embedding
 from eagertrace.ops.matrix import linear
-from eagertrace.ops.onnx import Onnx, Wire
+from eagertrace.ops.onnx import Onnx, Wire, sliced
 from eagertrace.ops.registry import OTHER, op
 from eagertrace.ops.samples import call, floats, integers
 
@@ -124,17 +124,15 @@ def _formula(math: Math, codes: Array, scales: Array, columns: int) -> Array:
 
 
 def _form(onnx: Onnx, codes: Wire, scales: Wire, columns: int) -> Wire:
-    rows, groups = scales.shape
+    """The file holds the codes. A runtime works out a weight's floats when it loads the model."""
+    *rows, groups = onnx.sizes(scales)
+    width = onnx.size(codes, -1) * (1 if codes.dtype is torch.int8 else 2)
     if codes.dtype is torch.int8:
-        levels = onnx.cast(codes, torch.float32)
+        levels = codes.to(torch.float32)
     else:
-        pairs = onnx.reshape(onnx.cast(_PAIRS, torch.float32), [256, 2])
-        levels = onnx("Gather", pairs, onnx.cast(codes, torch.int32))
-    factors = onnx("Unsqueeze", onnx.cast(scales, torch.float32), [2])
-    weight = onnx.reshape(onnx.reshape(levels, [rows, groups, -1]) * factors, [rows, -1])
-    weight = onnx.cast(onnx("Slice", weight, [0], [columns], [1]))
-    weight.shape = (rows, columns)
-    return weight
+        levels = onnx("Gather", onnx.reshape(onnx.cast(_PAIRS, torch.float32), [256, 2]), codes)
+    weight = onnx.reshape(levels, [*rows, groups, width // groups]) * scales.unsqueeze(-1)
+    return onnx.cast(sliced(onnx, onnx.reshape(weight, [*rows, width]), -1, 0, columns))
 
 
 def _weights(rows: int, columns: int) -> list[tuple[Tensor, Tensor]]:
@@ -218,4 +216,4 @@ def _(math: Math, ids: Array, codes: Array, scales: Array, columns: int, dtype: 
 
 @weight_only_embedding.exports
 def _(onnx: Onnx, ids: Wire, codes: Wire, scales: Wire, columns: int, dtype: Any) -> Wire:
-    return onnx("Gather", _form(onnx, codes, scales, columns), ids)
+    return _form(onnx, onnx("Gather", codes, ids), onnx("Gather", scales, ids), columns)

@@ -130,3 +130,20 @@ def test_a_recurrent_model(name, tmp_path):
         [(2,), (1,), (3,)],
         tmp_path,
     )
+
+
+@pytest.mark.parametrize(("bits", "share"), [(8, 0.32), (4, 0.19)])
+def test_narrow_weights_stay_narrow_in_the_file(bits, share, tmp_path):
+    sizes = {"n_embd": 128, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": 512}
+    config = transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=1)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    small = et.quantize.weights(model, bits=bits)
+    matches(
+        lambda ids: small(ids, use_cache=False).logits,
+        lambda *size: (tokens(*size),),
+        {"ids": TEXT},
+        [(2, 5), (1, 1), (3, 9)],
+        tmp_path,
+    )
+    in_floats = sum(parameter.nbytes for parameter in model.parameters())
+    assert (tmp_path / "model.onnx").stat().st_size < share * in_floats

@@ -27,7 +27,10 @@ def moved(number: Any, scope: Scope, variable: Callable[[Any], Any]) -> Any:
     if type(number) is Polynomial:
         return sum(c * math.prod(map(again, factors)) for factors, c in number.terms.items())
     if type(number) is Applied:
-        return scope.calculate(number.function, *map(again, number.args))
+        operands = list(map(again, number.args))
+        if number.function is operator.eq and not isinstance(operands[0], Expr):
+            operands.reverse()  # As it is written where that side was a constant all along.
+        return scope.calculate(number.function, *operands)
     return variable(number) if isinstance(number, Expr) else number
 
 
