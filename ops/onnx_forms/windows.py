@@ -77,10 +77,13 @@ def maxima(onnx: Onnx, x: Wire, windows: Sequence[Windows]) -> tuple[Wire, Wire]
     sizes = onnx.sizes(x)[-len(windows) :]
     places = onnx.reshape(onnx.count(math.prod(sizes)), sizes)
     lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+    corner: Any = 0  # It is what torch gives for a dilated window that misses the image.
     for dim, (positions, counts) in enumerate(windows, -len(windows)):
         values = in_windows(onnx, x, dim, (positions, counts), lowest)
         x = reduced(onnx, "Max", values, dim)
         is_largest = ((values == x.unsqueeze(dim)) | (values != values)) & spread(counts, dim)
         candidates = onnx.where(is_largest, looked_up(onnx, places, dim, positions), END)
         places = reduced(onnx, "Min", candidates, dim)
-    return x, places
+        first = reduced(onnx, "Min", onnx.where(positions < 0, END, positions), 1)
+        corner = corner * sizes[dim] + spread(first, dim)
+    return x, onnx.where(places == END, corner, places)

@@ -110,7 +110,9 @@ def _(grad: Layout, x: Layout, *options: Any) -> Shape:
 
 @shape_rule("""
     _adaptive_avg_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d _upsample_bilinear2d_aa
+    _upsample_bicubic2d_aa
 """)
 def _(x: Layout, size: Sequence[Any], *options: Any) -> Shape:
     return (*x.shape[: -len(size)], *size)

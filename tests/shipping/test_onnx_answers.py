@@ -114,6 +114,20 @@ def test_a_named_size_may_leave_nothing(name, tmp_path):
         assert_close(run(x), [function(x)], equal_nan=True)
 
 
+@pytest.mark.parametrize("wanted", [{"scale_factor": 0.7}, {"size": (7, 9)}], ids=["scale", "size"])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bicubic", "antialiased"])
+def test_images_of_any_size_are_resized(mode, wanted, tmp_path):
+    how = {"mode": "bilinear", "antialias": True} if mode == "antialiased" else {"mode": mode}
+
+    def function(x):
+        return F.interpolate(x, **wanted, **how)
+
+    graph = et.capture(function, torch.ones(1, 2, 8, 5), dynamic={"x": {2: "height", 3: "width"}})
+    run = exported(graph, tmp_path)
+    for x in torch.rand(1, 2, 3, 90), torch.rand(1, 2, 14, 9):
+        assert_close([graph(x), *run(x)], [function(x)] * 2, rtol=1e-4, atol=1e-4)
+
+
 def test_a_shape_that_was_taken_as_fixed_is_checked(tmp_path):
     graph = et.capture(
         lambda x: torch.linalg.inv(x), torch.ones(0, 3, 3), dynamic={"x": {1: "n", 2: "n"}}

@@ -133,9 +133,10 @@ def _indexing(method: Any) -> Callable[..., Any]:
 
 
 _RESIZING = {
-    1: "upsample_nearest1d upsample_linear1d",
-    2: "upsample_nearest2d upsample_bilinear2d upsample_bicubic2d",
-    3: "upsample_nearest3d upsample_trilinear3d",
+    1: "upsample_nearest1d _upsample_nearest_exact1d upsample_linear1d",
+    2: """upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d
+        _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
+    3: "upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d",
 }
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     name: _resizing(getattr(aten, name).default, rank)
