@@ -14,7 +14,7 @@ import re
 import sys
 import tempfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -234,24 +234,32 @@ def _names():
     return list(op_cases.entries())
 
 
-def _reports(names, is_slice, dtypes, **options):
+def _start():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), faulthandler.enable)
+
+
+def _reports(names, is_slice, dtypes, jobs, **options):
     """Check each entry in another process, so that a crash is one entry's fault."""
+    idle = [_start() for _ in range(jobs)]
 
-    def start():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), faulthandler.enable)
-
-    pool, chance = start(), random.Random(0)
-    names = names or pool.submit(_names).result()
-    for name in names[::6] if is_slice else names:
-        chosen = [chance.choice(dtypes[:1] * 3 + dtypes)] if is_slice else dtypes
+    def check(name):
+        chosen = [random.Random(name).choice(dtypes[:1] * 5 + dtypes)] if is_slice else dtypes
+        worker = idle.pop()
         try:
-            yield name, pool.submit(check_entry, name, chosen, **options).result()
+            return worker.submit(check_entry, name, chosen, **options).result()
         except BrokenProcessPool:
-            pool = start()
-            yield name, Report(faults=[f"{name}: the process crashed"])
+            worker = _start()
+            return Report(faults=[f"{name}: the process crashed"])
         except Exception as error:
-            yield name, Report(faults=[f"{name}: the check itself raised {_brief(repr(error))}"])
-    pool.shutdown()
+            return Report(faults=[f"{name}: the check itself raised {_brief(repr(error))}"])
+        finally:
+            idle.append(worker)
+
+    names = (names or idle[0].submit(_names).result())[:: 6 if is_slice else 1]
+    with ThreadPoolExecutor(jobs) as threads:
+        yield from zip(names, threads.map(check, names))
+    for worker in idle:
+        worker.shutdown()
 
 
 def main():
@@ -263,6 +271,7 @@ def main():
     add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     add("--sizes", nargs="+", choices=["fixed", "named"], default=["fixed", "named"])
     add("--beside-torch", action="store_true", help="count torch.onnx.export too; needs onnxscript")
+    add("--jobs", type=int, default=1, help="processes")
     add("--slice", dest="is_slice", action="store_true", help="one entry in six, in one dtype")
     options = vars(parser.parse_args())
 
