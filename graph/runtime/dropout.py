@@ -19,8 +19,8 @@ from eagertrace.graph.codegen.llvm.values import I32, I64, Register, pointer
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
-from eagertrace.ops.private import system, torch_layout
-from eagertrace.ops.registry import Op
+from eagertrace.ops.private import system, torch_layout, torch_tensors
+from eagertrace.ops.registry import CREATION, Op
 from eagertrace.ops.variables.expressions import typical
 
 _FEWEST = 1024  # Elements that repay the call through ctypes.
@@ -45,7 +45,17 @@ def _take_over_draw(node: Node) -> bool:
     if (op := _bernoulli(mask.dtype, jit.target())) is None:
         return False
     node.become(op, node.args)
+    if mask.node is not None and mask.node.op.overload is torch.ops.aten.empty_like.default:
+        mask.node.become(_EMPTY, _EMPTY.bind(mask.shape, mask.type.strides, mask.dtype))
     return True
+
+
+def empty_mask(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Through the dispatcher, making a mask takes about as long as filling it."""
+    return torch_tensors.empty_on_cpu(shape, strides, dtype)
+
+
+_EMPTY = Op(empty_mask, CREATION)
 
 
 @functools.cache
