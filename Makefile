@@ -6,7 +6,7 @@ VERSIONS ?= 3.11:2.13.0 3.12:2.13.0 3.13:2.14.1 3.14:2.14.1
 LOWEST = $(shell grep -oE '(numpy|llvmlite|safetensors|pygraphviz|onnx)>=[0-9.]+' pyproject.toml | tr '>' =)
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint types wheel browser jupyter conformance varied-conformance onnx-conformance versions lowest windows pytest bench tutorials lab
+.PHONY: demo test lint types wheel browser jupyter conformance varied-conformance onnx-conformance frameworks versions lowest windows pytest bench tutorials lab
 
 demo: $(VENV)/.base
 	$(BIN)/python -m eagertrace demo
@@ -42,6 +42,9 @@ varied-conformance: $(VENV)/.test
 
 onnx-conformance: $(VENV)/.test $(VENV)/.bench
 	PYTHONPATH=tests $(BIN)/python tests/conformance/onnx_conformance.py --beside-torch
+
+frameworks: $(VENV)/.test $(VENV)/.frameworks
+	FRAMEWORKS=1 $(BIN)/pytest -q tests/frameworks
 
 # Each pair is a Python and a torch, and gets an environment of its own.
 versions:
@@ -79,6 +82,6 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install -q torch==$(TORCH) -e .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.bench $(VENV)/.jupyter $(VENV)/.tutorials: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.bench $(VENV)/.frameworks $(VENV)/.jupyter $(VENV)/.tutorials: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q torch==$(TORCH) -e ".[$*]"
 	@touch $@

@@ -85,7 +85,7 @@ def lora_trainer(wrap):
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
         options = hf.TrainingArguments(
-            folder, per_device_train_batch_size=4, num_train_epochs=2, learning_rate=1e-3, **quiet
+            folder, per_device_train_batch_size=4, num_train_epochs=4, learning_rate=1e-3, **quiet
         )
         trainer = hf.Trainer(wrap(model), options, collate, texts)
         trainer.remove_callback(hf.PrinterCallback)
@@ -201,7 +201,7 @@ JOBS = {
     sentence_encoder: 90,
     cross_encoder: 90,
     text_pipeline: 90,
-    lora_trainer: 9,
+    lora_trainer: 6,
     lightning: 9,
     ppo: 9,
     sac: 12,

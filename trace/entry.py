@@ -116,7 +116,8 @@ class Entry:
         """Whether calls tend to go another way, and no further recording would be more general."""
         condition = self.binding.failed_condition
         if self.failure is None:
-            return not self.hits and condition is not None and condition.pinned is not None
+            is_branch = condition is not None and (condition.pinned is not None or condition.line)
+            return not self.hits and bool(is_branch)
         return self.failures > self.hits and (values_vary or not self.may_have_met_other_values)
 
     def why_it_failed(self) -> list[str]:

@@ -54,6 +54,8 @@ class Opaque:
 
 def opaque(value: Any) -> Opaque:
     name = type(value).__name__
+    if type(value) in weakref.ProxyTypes:  # It passes for what it leads to, or raises.
+        return Opaque(name)
     if isinstance(value, torch.nn.Module):
         return Opaque(name, module=weakref.ref(value))
     if isinstance(value, enum.Enum):
@@ -83,6 +85,8 @@ def describe(
         budget -= 1
         if type(value) in PLAIN:
             return number(value)
+        if type(value) in weakref.ProxyTypes:
+            return other(value)
         if isinstance(value, Tensor):
             return value
         is_beyond = budget < 0 or len(around) >= MAX_DEPTH or id(value) in around

@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import time
+import types
 import warnings
 import weakref
 
@@ -96,6 +97,14 @@ def test_an_obstacle_inside_inference_mode_leaves_torch_as_it_was():
     for x in torch.randn(6, 3):
         assert_same(traced(x), call(x))
     assert traced.stats.part_replays
+
+
+def test_an_argument_may_hold_a_weak_proxy():
+    net = mlp()
+    holder = types.SimpleNamespace(alive=weakref.proxy(net), dead=weakref.proxy(mlp()))
+    traced = trace(lambda holder, x: x * 2, strict=True)
+    for x in torch.randn(3, 4):
+        assert_same(traced(holder, x), x * 2)
 
 
 def test_strict_still_demands_the_whole():

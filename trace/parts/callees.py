@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from types import CellType, CodeType, FunctionType
@@ -163,10 +163,11 @@ class Parts:
 
 def _weakly(method: Any, *args: Any) -> Callable[[Any], None]:
     """A callback for a weak reference, which keeps the parts no longer alive than their whole."""
-    return functools.partial(_call_if_alive, weakref.WeakMethod(method), args)
+    reference, is_finalizing = weakref.WeakMethod(method), sys.is_finalizing
 
+    @ignored
+    def callback(_: object) -> None:
+        if not is_finalizing() and (alive := reference()) is not None:  # Globals go at the end.
+            alive(*args)
 
-@ignored
-def _call_if_alive(reference: Any, args: tuple[Any, ...], _: Any) -> None:
-    if (method := reference()) is not None:
-        method(*args)
+    return callback

@@ -79,7 +79,6 @@ class Recorder(torch_ops.DispatchMode):
         super().__init__()
         self.tape = Tape(graph)
         self.arguments = call[1:]
-        self.trees = CallTrees(*self.arguments)
         self.history = History(self.tape)
         self.modules = Modules(self.tape)
         self.uninitialised = UninitialisedTensors(self.tape)
@@ -110,6 +109,7 @@ class Recorder(torch_ops.DispatchMode):
             **dict.fromkeys(_JOURNAL_CALLS, lambda _: self._unwatched("a journal", lambda _: None)),
         }
         self.watch: Watch = Watch(*call, self, lessons, guards=guards)
+        self.trees: CallTrees = self.watch.attempt(CallTrees, *self.arguments)
         self.variables = self.watch.notes.variables
         self.compounds = Compounds(self.tape, self.variables.tracked)
         self.arrays = Arrays(self.tape, self.variables)

@@ -84,7 +84,7 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
 
     A `standalone` graph may later be run with gradients that this call did not ask for.
     """
-    recorder.attempt(recorder.trees.returned, result, recorder.variables.tracked.find)
+    recorder.attempt(lambda: recorder.trees.returned(result, recorder.variables.tracked.find))
     binding = bind(recorder.watch, result, list(recorder.tape.outside.values()))
     if binding is None:
         return None
