@@ -198,16 +198,16 @@ def detr(wrap):
 
 # With the rounds that are timed.
 JOBS = {
-    sentence_encoder: 90,
-    cross_encoder: 90,
-    text_pipeline: 90,
+    sentence_encoder: 60,
+    cross_encoder: 60,
+    text_pipeline: 60,
     lora_trainer: 6,
-    lightning: 9,
+    lightning: 14,
     ppo: 9,
     sac: 12,
     neural_ode: 60,
     graph_network: 150,
-    detr: 12,
+    detr: 10,
 }
 
 
@@ -223,25 +223,27 @@ def run(job, decorator, rounds):
         seed(0)
     with contextlib.closing(job(wrap)) as work:
         for _ in range(rounds):
-            start = time.perf_counter()
+            start = time.process_time()
             results.append(next(work))
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
     return results, seconds, decorated[0]
 
 
 def main(names):
-    """A round's time is the mean over the last third."""
+    """A round's time is its CPU time on one thread: the median over the last half."""
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print("| job | eager | traced | speed-up | replays of the whole | of parts |")
-    print("| --- " * 6 + "|")
+    print("| job | eager | traced | speed-up | set-up | replays of the whole | of parts |")
+    print("| --- " * 7 + "|")
     for job, rounds in JOBS.items():
         if job.__name__ in names or not names:
             runs = [run(job, decorator, rounds) for decorator in (lambda x: x, et.trace)]
-            slow, fast = (statistics.mean(seconds[-rounds // 3 :]) for _, seconds, _ in runs)
+            slow, fast = (statistics.median(seconds[rounds // 2 :]) for _, seconds, _ in runs)
             stats = et.stats(runs[1][2])
             cells = [job.__name__, f"{slow * 1e3:.1f} ms", f"{fast * 1e3:.1f} ms"]
-            cells += [f"{slow / fast:.2f}×", str(stats.replays), str(stats.part_replays)]
+            cells += [f"{slow / fast:.2f}×", f"{sum(runs[1][1]) - rounds * fast:.1f} s"]
+            cells += [str(stats.replays), str(stats.part_replays)]
             print("|", " | ".join(cells), "|", flush=True)
 
 
