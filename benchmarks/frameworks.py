@@ -100,6 +100,7 @@ def lightning(wrap):
         def __init__(self):
             super().__init__()
             self.net = mlp(32, 128, 128, 128, 10)
+            self.optimizer = torch.optim.AdamW(self.parameters(), 1e-3)
 
         def training_step(self, batch, index):
             x, y = batch
@@ -109,7 +110,7 @@ def lightning(wrap):
             return loss
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), 1e-3)
+            return self.optimizer  # Each round goes on where the last one ended.
 
     model = Classifier()
     batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(100, 32, 32)]

@@ -5,6 +5,7 @@ import cProfile
 import gc
 import inspect
 import pickle
+import re
 import sys
 import threading
 import time
@@ -148,6 +149,23 @@ def test_a_training_step_replays_its_model_and_its_optimizer():
         return [step(x) for x in torch.randn(12, 5, 4)], [*net.parameters()]
 
     assert both_ways(scenario).stats.part_replays >= 16
+
+
+def test_an_optimizer_replays_after_a_closure_that_has_an_obstacle():
+    def scenario(decorate):
+        net = mlp()
+        optimizer = torch.optim.Adam(net.parameters(), 0.01)
+
+        @timed
+        def closure():
+            optimizer.zero_grad()
+            (loss := net(torch.randn(5, 4)).sum()).backward()
+            return loss.detach()
+
+        step = decorate(lambda: optimizer.step(closure))
+        return [step() for _ in range(12)], [*net.parameters()]
+
+    assert re.search(r"Adam.step \(.*\): 1 captured, [5-9] replayed", both_ways(scenario).explain())
 
 
 def test_a_function_that_is_called_once_gains_in_that_call():

@@ -14,6 +14,7 @@ from eagertrace.tracing.explain import Stats, Story
 from eagertrace.tracing.parts.diversions import diversion_of, undiverted
 from eagertrace.tracing.parts.loops import outline
 from eagertrace.tracing.parts.routing import innermost, key_of, route
+from eagertrace.tracing.record.optimizers import step_codes
 from eagertrace.tracing.record.recorder import ignored
 from eagertrace.tracing.sources import Line, own_code
 from eagertrace.tracing.watch.frames import fault
@@ -33,6 +34,7 @@ class Callee:
         self.plain = undiverted(self.diversion.code, function)
         self.name = function.__qualname__  # A decorator's wrapper has that of what it wraps.
         self.named = getattr(inspect.unwrap(function), "__code__", self.diversion.code)
+        self.is_step = self.diversion.code in step_codes()
         self.parts: dict[int | None, Any] = {}  # By the id of the owner.
         self.is_used = True  # Since the last check.
         self.as_python = self.plain  # For the parts that are left. It may have its loops outlined.

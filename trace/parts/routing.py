@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
 from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.ops.private.cpython_checks import frames_are_known
 from eagertrace.ops.private.torch_modes import is_below_autograd
@@ -113,4 +115,15 @@ def route(code: CodeType, like: FunctionType, first: Any) -> Callable[..., Any]:
     if call is not call.outermost and call.is_within(part):
         part.leave()  # It is recursive, and our frames would use up the stack.
         return callee.plain
-    return part if call.survey is None else functools.partial(call.survey.past, part)
+    traced = part if call.survey is None else functools.partial(call.survey.past, part)
+    return functools.partial(_closure_first, traced) if callee.is_step else traced
+
+
+def _closure_first(step: Callable[..., Any], optimizer: Any, closure: Any) -> Any:
+    """A stock optimizer starts in this way. The rest is a part, whatever the closure does."""
+    loss = None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+    step(optimizer, None)
+    return loss

@@ -16,6 +16,7 @@ import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.tracing.parts.diversions import can_divert
+from eagertrace.tracing.record.optimizers import step_codes
 from eagertrace.tracing.sources import Line, is_library, own_code
 from eagertrace.tracing.watch.objects import is_model
 
@@ -46,6 +47,7 @@ class _Facts(NamedTuple):
     is_ours: bool
     may_be_part: bool
     has_loop: bool
+    is_step: bool  # Of a stock optimizer.
     operators: int  # No event tells of the ops that they may come to, but a capture will.
     lines: set[Line]
 
@@ -149,6 +151,8 @@ class Survey:
             is_clear = not blamed or (owner is not None and id(owner) not in blamed)
             if is_clear and not done.has_obstacle and self._client.may_trace(function, owner):
                 callees = {(id(function), id(owner)): [function, owner, 1]}
+            elif facts.is_step:  # Its closure is run apart from it.
+                self._client.found(function, owner)
             elif facts.has_loop:
                 self._client.found_loop(function, owner)
         if caller is not None:
@@ -179,6 +183,7 @@ def _learn(frame: FrameType) -> _Facts:
         is_ours=package == "eagertrace",
         may_be_part=not is_plumbing and not _calls_itself(frame, code) and can_divert(code),
         has_loop=has_loop,
+        is_step=code in step_codes(),
         operators=names.count("BINARY_OP") * (MIN_OPS if has_loop else 1),
         lines={(code.co_filename, line or 0) for *_, line in code.co_lines()},
     )
