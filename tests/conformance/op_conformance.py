@@ -76,7 +76,9 @@ def _check_case(entry, case, device, chance, functions, report):
         expected, actual = observe(plain, arguments, device), observe(traced, arguments, device)
         refusals.extend(actual.refusals)
         if _difference(entry, case, actual, expected) and _precision(case).itemsize == 2:
-            _allow_for_eagers_error(actual, expected, plain, arguments, device)
+            # Weights that are closed over keep their first dtype, so float64 needs its own.
+            widest = case.build(lambda function: function) if case.way == "weights" else plain
+            _allow_for_eagers_error(actual, expected, widest, arguments, device)
         if fault := _difference(entry, case, actual, expected):
             excuse = _excuse(entry, case, actual, expected, plain, arguments, device)
             assert excuse, f"{when}, {fault}"
@@ -138,9 +140,8 @@ def _allow_for_eagers_error(actual, expected, plain, arguments, device):
     for ours, eager, true in zip(*(tensors_in(x.result) for x in (actual, expected, exact))):
         if ours.shape == eager.shape == true.shape and ours.is_floating_point() and ours.numel():
             worst = (eager.data - true.data).abs().nan_to_num(0, 0).max()
-            eager.data.copy_(
-                ours.data.where((ours.data - true.data).abs() <= 2 * worst, eager.data)
-            )
+            is_near = (ours.data == true.data) | ((ours.data - true.data).abs() <= 2 * worst)
+            eager.data.copy_(ours.data.where(is_near, eager.data))
 
 
 def _excuse(entry, case, actual, expected, plain, arguments, device):
