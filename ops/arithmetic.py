@@ -220,9 +220,8 @@ def _(math: Math, x: Array, low: Array, high: Array) -> Array:
 
 @clamp.exports
 def _(onnx: Onnx, x: Wire, low: Any, high: Any) -> Wire:
-    if all(
-        bound is None or (type(bound) in (int, float) and bound == bound) for bound in (low, high)
-    ):
+    # Where Clip lacks a bound, it takes the largest finite number for that.
+    if all(type(bound) in (int, float) and bound == bound for bound in (low, high)):
         return onnx("Clip", x, low, high)
     x = x if low is None else onnx.maximum(x, low)
     return x if high is None else onnx.minimum(x, high)

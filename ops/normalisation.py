@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagertrace.ops import costs
 from eagertrace.ops.formula import Array, Math, along, centre
-from eagertrace.ops.onnx import Onnx, Wire, aten_exports, has_any
+from eagertrace.ops.onnx import Onnx, Wire, aten_exports, has_any, reduced
 from eagertrace.ops.registry import OTHER, Args, aten, op
 from eagertrace.ops.samples import Call, call, floats, positives
 
@@ -73,7 +73,12 @@ def _(input: Any, dim: int, half_to_float: bool) -> Args | None:
     return None if half_to_float else log_softmax.bind(input, dim)
 
 
-log_softmax.exports(lambda onnx, x, dim: onnx("LogSoftmax", x, axis=dim))
+@log_softmax.exports
+def _(onnx: Onnx, x: Wire, dim: int) -> Wire:
+    if x.dtype is not torch.float64:
+        return onnx("LogSoftmax", x, axis=dim)
+    shifted = x - reduced(onnx, "Max", x, dim, True)  # ONNX Runtime's own would lose a NaN.
+    return shifted - onnx.log(onnx.exp(shifted).sum(dim, True))
 
 
 def _batch_norm_samples() -> list[Call]:

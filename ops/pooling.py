@@ -205,8 +205,12 @@ def _export_maximum(rank: int, onnx: Onnx, x: Wire, *options: Any) -> Any:
     is_plain = x.dtype.is_floating_point and _is_fixed(*options) and set(listed(dilation)) == {1}
     if onnx.results > 1 or not is_plain:
         return windows.maxima(onnx, x, _sliding(rank, onnx, x, *options))
-    geometry = _geometry(rank, window, stride, padding)
-    return batched(onnx, "MaxPool", rank, x, ceil_mode=int(ceil_mode), **geometry)
+    geometry = _geometry(rank, window, stride, padding) | {"ceil_mode": int(ceil_mode)}
+    largest, has_nan = (  # Runtimes skip a NaN, or not, by where it lies in the window.
+        batched(onnx, "MaxPool", rank, each, **geometry)
+        for each in (x, onnx("IsNaN", x).to(torch.float32))
+    )
+    return onnx.where(has_nan, torch.nan, largest)
 
 
 def _export_mean(rank: int, onnx: Onnx, x: Wire, *options: Any) -> Wire:

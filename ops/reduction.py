@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math, centre
-from eagertrace.ops.onnx import Form, Onnx, Wire, aten_exports, count_along, has_any, reduced
+from eagertrace.ops.onnx import (
+    Form,
+    Onnx,
+    Wire,
+    aten_exports,
+    count_along,
+    dims_of,
+    has_any,
+    reduced,
+)
 from eagertrace.ops.registry import OTHER, REDUCTION, aten, op
 from eagertrace.ops.samples import bools, call, floats, reducing
 
@@ -239,7 +248,13 @@ def _(math: Math, x: Array, dim: Dims, keepdim: bool) -> Array:
     return math.log(math.exp(x - shift).sum(dim)) + shift
 
 
-logsumexp.exports(_reducing("LogSumExp"))
+@logsumexp.exports
+def _(onnx: Onnx, x: Wire, dim: Dims, keepdim: bool) -> Wire:
+    x = onnx.cast(x)
+    largest = reduced(onnx, "Max", x, dim, True)
+    shift = onnx.where(onnx.abs(largest) == torch.inf, 0, largest)
+    result = onnx.log(onnx.exp(x - shift).sum(dim, True)) + shift
+    return result if keepdim else result.squeeze(*dims_of(x, dim))
 
 
 @op(

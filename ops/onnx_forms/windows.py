@@ -73,7 +73,7 @@ def count_of(tables: Sequence[Wire]) -> Any:
 
 
 def maxima(onnx: Onnx, x: Wire, windows: Sequence[Windows]) -> tuple[Wire, Wire]:
-    """The largest value in each window, and where in its image it first occurs."""
+    """The largest value in each window, and where in its image it first occurs, or NaN last."""
     sizes = onnx.sizes(x)[-len(windows) :]
     places = onnx.reshape(onnx.count(math.prod(sizes)), sizes)
     lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
@@ -81,9 +81,11 @@ def maxima(onnx: Onnx, x: Wire, windows: Sequence[Windows]) -> tuple[Wire, Wire]
     for dim, (positions, counts) in enumerate(windows, -len(windows)):
         values = in_windows(onnx, x, dim, (positions, counts), lowest)
         x = reduced(onnx, "Max", values, dim)
-        is_largest = ((values == x.unsqueeze(dim)) | (values != values)) & spread(counts, dim)
-        candidates = onnx.where(is_largest, looked_up(onnx, places, dim, positions), END)
-        places = reduced(onnx, "Min", candidates, dim)
+        is_nan, candidates = values != values, looked_up(onnx, places, dim, positions)
+        is_largest = (values == x.unsqueeze(dim)) & spread(counts, dim)
+        last_nan = reduced(onnx, "Max", onnx.where(is_nan, candidates, -1), dim)
+        places = reduced(onnx, "Min", onnx.where(is_largest, candidates, END), dim)
+        places = onnx.where(last_nan < 0, places, last_nan)
         first = reduced(onnx, "Min", onnx.where(positions < 0, END, positions), 1)
         corner = corner * sizes[dim] + spread(first, dim)
     return x, onnx.where(places == END, corner, places)

@@ -36,6 +36,13 @@ TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, tor
 EITHER_POSITION = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 # They need their elements in order, which repeating some would undo.
 ORDERED = {"searchsorted", "bucketize"}
+# Torch leaves open what NaN or infinity does to these, or it follows from the order of its steps:
+# casts to integers, running means, searches in sorted data, and products with weights of zero.
+UNSURE_AT_SPECIALS = (
+    "^(byte|char|short|int|long|bucketize|searchsorted)$|_mean$|(batch|layer|group|instance)_norm"
+    "|conv|interpolate|upsample|grid_sampl"
+    "|log_softmax|cross_entropy"  # Only the reference evaluator differs on these.
+)
 OUTCOMES = ["right", "runtime only", "refused", "not captured", "wrong"]
 RIGHT = {"right", "runtime only"}
 
@@ -89,7 +96,7 @@ def _check_case(entry, case, kind, chance, report):
         dynamic = {f"tensors[{at}]": dims for at, dims in enumerate(named) if dims}
         for other in [1] if entry.name in ORDERED else [1, size + 3]:
             trials.append([onnx_cases.resized(x, size, other) for x in case.tensors])
-    elif _is_tried_on_specials(entry):
+    elif not re.search(UNSURE_AT_SPECIALS, entry.name):
         trials.append([onnx_cases.with_specials(x, chance) for x in case.tensors])
     try:
         graph = et.capture(case.function, [x.clone() for x in case.tensors], dynamic=dynamic)
@@ -125,11 +132,6 @@ def _misleads_the_evaluator(node):
     given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     is_grouped = node.op_type == "ConvTranspose" and given["group"] > 1
     return is_grouped or (node.op_type == "GridSample" and given["mode"] == b"cubic")
-
-
-def _is_tried_on_specials(entry):
-    is_to_integers = entry.name in ("byte", "char", "short", "int", "long")  # Undefined for NaN.
-    return type(entry).__name__.endswith(("UfuncInfo", "ReductionOpInfo")) and not is_to_integers
 
 
 def _check_run(entry, case, graph, run, tensors):
