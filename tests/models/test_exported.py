@@ -49,13 +49,17 @@ def test_a_decoder_extends_its_cache(name, tmp_path):
         return logits, [(layer.keys, layer.values) for layer in cache.layers]
 
     def make(batch, length, past):
-        cache = model(tokens(batch, past), past_key_values=transformers.DynamicCache())
-        kept = [(layer.keys, layer.values) for layer in cache.past_key_values.layers]
-        mask = torch.cat([padding(batch, past).flip(1), torch.ones(batch, length).long()], 1)
+        cache = model(tokens(batch, past + 1), past_key_values=transformers.DynamicCache())
+        layers = cache.past_key_values.layers
+        kept = [(x.keys[:, :, :past].clone(), x.values[:, :, :past].clone()) for x in layers]
+        mask = torch.ones(batch, past + length, dtype=torch.long)
+        mask[0, : past // 2] = 0
         return tokens(batch, length), mask, kept
 
     dynamic = {"ids": TEXT, "mask": {0: "batch", 1: "total"}, "past": {0: "batch", 2: "past"}}
-    matches(step, make, dynamic, [(2, 3, 5), (1, 1, 9), (3, 1, 1), (1, 7, 2)], tmp_path)
+    sizes = [(2, 3, 5), (1, 1, 9), (3, 1, 1), (1, 7, 2)]
+    empty = [(2, 4, 0)] if name in ("gpt2", "llama") else []
+    matches(step, make, dynamic, sizes + empty, tmp_path)
 
 
 @pytest.mark.parametrize("name", chosen(ENCODERS.split(), "deberta-v2"))
