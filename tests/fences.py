@@ -8,6 +8,7 @@ import torch
 from native.tiled import fenced
 from observing import copied, is_dense, map_tensors
 
+from eagertrace.graph.codegen import program
 from eagertrace.graph.runtime.executable import Arena
 from eagertrace.ops.private import torch_tensors
 
@@ -28,6 +29,18 @@ def fenced_allocations():
         mock.patch.object(Arena, "of_at_least", _fenced_arena),
     ):
         yield
+
+
+@contextlib.contextmanager
+def team_of(count):
+    """Programs that are compiled in the block share even the least work between threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with mock.patch.multiple(program, WORK_PER_THREAD=1, WORK_FOR_A_TEAM=0):
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def fenced_copies(tree, at_start=False):

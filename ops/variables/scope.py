@@ -50,6 +50,10 @@ class Condition(NamedTuple):
     pinned: Expr | None = None  # What it holds to one value, if that is why it is there.
 
 
+def _stage_of(number: Any) -> int:
+    return number.stage if isinstance(number, Expr) else 0
+
+
 class Scope(Algebra):
     """Until it is closed, a question about an expression adds the condition that answers it."""
 
@@ -93,7 +97,8 @@ class Scope(Algebra):
         function = function if answer else OPPOSITES[function]
         difference = self.simplified(operator.sub, (a, b))
         if not self._proves(function, difference):
-            self.require(self.applied(function, (a, b), True))
+            is_early = difference.stage < max(_stage_of(a), _stage_of(b))  # Late parts cancel.
+            self.require(self.applied(function, (difference, 0) if is_early else (a, b), True))
             self._assume(function, difference)
         return answer
 
@@ -144,8 +149,10 @@ class Scope(Algebra):
     def close(self, stage: int = 0) -> None:
         """Take no further conditions from this stage on, since its checks have been written."""
         for part, limits in list(self._known.items()):
-            self.learn(self.resolve(part), limits)
-        self._not_zero = {self.resolve(each) for each in self._not_zero}
+            if _stage_of(self.resolve(part)) == part.stage:  # Or it would be known too early.
+                self.learn(self.resolve(part), limits)
+        resolved = ((each, self.resolve(each)) for each in self._not_zero)
+        self._not_zero = {new for old, new in resolved if _stage_of(new) == _stage_of(old)}
         self._closed_from, self.where = stage, lambda: None
 
     def text(self, number: Any) -> str:
@@ -193,8 +200,15 @@ class Scope(Algebra):
             # A number must not wait for one that is read after it.
             if is_alone and atom.stage == zero.stage:
                 rest = self.polynomial(polynomials.added({(atom,): 1}, terms, -terms[atom,]))
-                self.learn(rest, self.bounds(atom))
+                self._pass_on(self.bounds(atom), rest, is_early=_stage_of(rest) < atom.stage)
                 return self._equate(atom, rest)
+
+    def _pass_on(self, limits: Bounds, number: Any, *, is_early: bool) -> None:
+        """Code relies on what is known of a number as soon as it has it, so it is checked then."""
+        for function, end in zip((operator.ge, operator.le), limits) if is_early else ():
+            if math.isfinite(end):
+                self.compare(function, number, int(end))
+        self.learn(number, limits)
 
     def _equate(self, atom: Expr, value: Any) -> None:
         self._equals[atom] = value

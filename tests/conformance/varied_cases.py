@@ -11,7 +11,7 @@ from observing import is_dense, observe, tensors_in
 SIZES = [2, 3, 4, 6, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65]
 INTEGERS = [0, 1, 2, 3, -1, -2, 7, 20]
 FLOATS = [0.0, -0.0, 0.5, 1.0, 2.0, -0.5, -1.0, 3.0, math.inf, math.nan]
-LARGEST = 30_000  # Elements of a tensor.
+LARGEST = 60_000  # Elements of a tensor.
 
 
 @dataclasses.dataclass
@@ -113,17 +113,18 @@ def with_other_sizes(sample, plain, chance):
         follows = [False, True] if has_tensors else [True]
         for new, follow in ((new, each) for new in (size + 2, size * 2) for each in follows):
             trial, chosen = second | {size: new}, integers | ({size} if follow else set())
-            if _works(plain, _resized(sample, trial, chosen)):
+            if _fits(sample, trial) and _works(plain, _resized(sample, trial, chosen)):
                 second, integers = trial, chosen
                 break
     if not second:
         return None
     rounds = [{size: size * 3 for size in second}, {size: size + 1 for size in second}]
-    for _ in range(5):
+    rounds += [second | {size: new + size} for size, new in list(second.items())[-4:]]
+    for _ in range(4):
         draws = ({size: chance.choice(SIZES) for size in second} for _ in range(20))
         rounds += [each for each in draws if _fits(sample, each)][:1]
     rounds += [second | {chance.choice([*second]): edge} for edge in (1, 0)]
-    calls = [_resized(sample, sizes, integers) for sizes in (second, *rounds)]
+    calls = [_resized(sample, each, integers) for each in (second, *rounds) if _fits(sample, each)]
     return Series([sample.values, calls[0]], calls[1:])
 
 

@@ -26,6 +26,8 @@ from eagertrace.graph.autodiff import limits
 WANTED_SHARE = 0.9  # Of the entries that replay at all, these must serve a size that is new.
 # Their kernels trust what their arguments hold, which other sizes make untrue.
 UNCHECKED = ("_segment_reduce",)
+# Other numbers name no mode of these, or ask for singular vectors that only rounding decides.
+KEEP_NUMBERS = ("grid_sampler", "svd_lowrank", "pca_lowrank")
 # What varies, and where the backward pass is.
 WAYS = {
     "sizes": (varied_cases.with_other_sizes, None),
@@ -62,11 +64,12 @@ def _samples(entry, dtype, has_gradients, chance):
     generate = functools.partial(entry.sample_inputs_func, entry, "cpu", dtype, has_gradients)
     samples = [varied_cases.Sample.of(*x) for x in op_cases.samples_of(generate, seed)]
     chance.shuffle(samples)
-    return sorted(samples, key=_is_degenerate)
+    return sorted(samples, key=_is_unsuitable)
 
 
-def _is_degenerate(sample):
-    return not sample.sizes, any(not x.numel() for x in tensors_in(sample.values))
+def _is_unsuitable(sample):
+    counts = [x.numel() for x in tensors_in(sample.values)]
+    return not sample.sizes, not all(0 < count < varied_cases.LARGEST / 4 for count in counts)
 
 
 def check_entry(name, seed, ways, only_eager=False):
@@ -76,6 +79,8 @@ def check_entry(name, seed, ways, only_eager=False):
     dtype = chance.choice(dtypes) if seed and dtypes else [*dtypes, None][0]
     for way in ways if dtype else ():
         (vary, backward), chance = WAYS[way], random.Random(f"{name} {seed} {way}")
+        if way.startswith("numbers") and name.startswith(KEEP_NUMBERS):
+            continue
         if backward and not op_cases.has_gradients(entry, dtype, "cpu"):
             continue
         for sample in _samples(entry, dtype, bool(backward), chance)[:8]:
@@ -157,7 +162,9 @@ class Check:
         if exact.error or self._difference(actual, expected, values=False):
             return False
         results = (tensors_in([each.result, each.arguments]) for each in (actual, expected, exact))
-        return all(_error(a, c) <= 4 * _error(b, c) for a, b, c in zip(*results))
+        sizes = [_error(x, torch.zeros_like(x)) for x in tensors_in([exact.result, values])]
+        least = 1e-5 * max(size for size in (0, *sizes) if size < 1e30)  # Large terms may cancel.
+        return all(_error(a, c) <= max(4 * _error(b, c), least) for a, b, c in zip(*results))
 
 
 def _strides_that_step(tensor):

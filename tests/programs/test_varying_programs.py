@@ -8,7 +8,7 @@ import warnings
 
 import random_programs as fixed
 import torch
-from fences import fenced_allocations, fenced_copies
+from fences import fenced_allocations, fenced_copies, team_of
 from observing import assert_agree, observe
 from sweeping import stop_capturing
 
@@ -106,5 +106,6 @@ def test_general_graphs_agree_with_eager():
     with fenced_allocations():
         for seed in range(FIRST_SEED, FIRST_SEED + (EXAMPLES or 15)):
             print(f"SEED={seed}")
-            served.append(check(write(seed)))
+            with team_of(1 + seed % 3):
+                served.append(check(write(seed)))
     assert sum(count >= 2 for count in served) > len(served) / 2

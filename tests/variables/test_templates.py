@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from fences import fenced_allocations, fenced_copies, team_of
 from support import as_if_trained
 from sweeping import left_to_torch, sweep
 from torch import nn
@@ -13,16 +14,22 @@ LENGTHS = [(3, 9), (2, 14), (5, 2), (2, 3), (4, 16), (3, 17), (7, 33), (2, 64), 
 PICTURES = [(2, 20, 27), (3, 33, 18), (2, 16, 16), (2, 9, 41), (4, 31, 8), (2, 10, 65)]
 
 
+@pytest.fixture(autouse=True)
+def _next_to_unreadable_pages_and_on_several_threads():
+    with fenced_allocations(), team_of(3):
+        yield
+
+
 def layers(**named):
     return pytest.mark.parametrize("make", named.values(), ids=list(named))
 
 
 def text(batch, length):
-    return torch.randn(batch, length, 96)
+    return fenced_copies(torch.randn(batch, length, 96))
 
 
 def pictures(batch, height, width):
-    return torch.randn(batch, 32, height, width)
+    return fenced_copies(torch.randn(batch, 32, height, width))
 
 
 class Attention(nn.Module):

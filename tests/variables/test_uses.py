@@ -272,8 +272,11 @@ def test_python_gives_what_it_does_untraced(body):
     torch.zeros((x > r).sum()) | x.clone().resize_(k, 2).shape
     torch.add(x, 1, out=torch.empty(7, 3)) | x.clone().t_()[:, :k]
     torch.cat([x, x], out=torch.empty(0)) | x.to(torch.float64).view(torch.int32).shape | x.nbytes
-    torch.hstack(Pair(x, x[:, :k])) | torch.block_diag(*Pair(x, x)) | torch.vstack(x.max(1))
-    list(map(x.mul, (v * r for v in (1, 2)))) | sorted([x[:k], x[:4]], key=len)[0]
+    F.pad(x, (abs(k - 3), 1)) * 2 | F.pad(x, (0, 0, 0, -n % 7)) + 1 | x.repeat(abs(k - 2), n) * 2
+    x.roll(k - 3, 0) * 2 | torch.cat([x[: k - 3], x]) * 2 | x.narrow(0, k - 3, 2) * 2
+    x.triu(k - 3) | torch.hstack(Pair(x, x[:, :k])) | torch.block_diag(*Pair(x, x))
+    torch.vstack(x.max(1)) | list(map(x.mul, (v * r for v in (1, 2))))
+    sorted([x[:k], x[:4]], key=len)[0]
 """)
 def test_torch_gives_what_it_does_untraced(body):
     traced_like_plain(body)

@@ -22,6 +22,7 @@ from eagertrace.ops.private.torch_catalog import is_autograd_node
 from eagertrace.ops.registry import VIEW
 from eagertrace.tracing.record import naming
 from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.variables.events import Unfollowed
 from eagertrace.tracing.variables.joint_sizes import JointSizes
 from eagertrace.tracing.watch.lessons import Lessons
@@ -41,6 +42,8 @@ def differentiate(
         joint = _JointRecording(graph, inputs, per_weight, requests).joint()
     except Unfollowed as reason:
         _refuse(f"its sizes vary and cannot be followed through its backward ({reason})", _PAD)
+    except Unrecordable as refusal:
+        _refuse(f"in its backward, {refusal.args[0]}")
     for node in joint.graph:
         is_view = node.op.kind is VIEW or getattr(node.op.overload, "is_view", False)
         if not is_view and any(value.base is not None for value in node.outputs):

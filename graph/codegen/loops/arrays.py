@@ -12,7 +12,7 @@ from eagertrace.graph.codegen.kernel import Operand
 from eagertrace.graph.codegen.loops.primitives import widened
 from eagertrace.graph.codegen.loops.statements import Buffer, Unsupported
 from eagertrace.graph.ir.memory import dense_strides
-from eagertrace.ops.variables.expressions import Undecided, hint, is_one, same
+from eagertrace.ops.variables.expressions import Expr, Undecided, hint, is_one, same
 
 Dims = int | Sequence[int] | None
 
@@ -37,6 +37,9 @@ class Array:
         strides: Sequence[int],
         offset: int = 0,
     ) -> None:
+        # Loops are ordered, and empty pieces dropped, by the recorded call's sizes.
+        if any(isinstance(size, Expr) and (size.hint < 2 or size < 1) for size in shape):
+            raise Unsupported("it works on a length that varies, and was 0 or 1")
         self.writer, self.memory, self.offset = writer, memory, offset
         self.shape, self.strides = tuple(shape), tuple(strides)
 
