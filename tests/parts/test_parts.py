@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import eagertrace as et
 from eagertrace import trace
+from eagertrace.tracing.parts.diversions import Diversion
 
 pytestmark = pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
 
@@ -354,6 +355,21 @@ def test_nothing_is_left_behind_even_by_an_error():
     with et.disabled():
         call(torch.ones(4))
     assert call.stats.part_replays == replays
+
+
+def test_an_interrupt_while_the_code_is_put_back_leaves_nothing_behind(monkeypatch):
+    traced, code, release = trace(timed(smooth)), smooth.__code__, Diversion.release
+    for _ in range(3):
+        traced(torch.ones(3))
+
+    def interrupted(self, holder):
+        monkeypatch.setattr(Diversion, "release", release)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Diversion, "release", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        traced(torch.ones(3))
+    assert smooth.__code__ is code
 
 
 def test_a_model_is_not_kept_alive_by_its_parts():

@@ -43,12 +43,7 @@ class _WithParts(GraphCache):
         is_due = self._is_survey_due()
         if not (is_due or self.parts.diverted):
             return self.function(*args, **kwargs)
-        call = PythonCall(self.parts, self)
-        try:
-            call.start(surveys=is_due)
-            return self.function(*args, **kwargs)
-        finally:
-            call.end()
+        return PythonCall(self.parts, self).run(self.function, args, kwargs, is_due)
 
     def _pause(self, calls: int) -> None:
         self._skip, self._rest = (calls, 0) if self.parts.diverted else (0, calls)
@@ -67,10 +62,7 @@ class _WithParts(GraphCache):
             return recorder.run()
         call = PythonCall(self.parts, self)
         recorder.on_step_aside = functools.partial(self._go_on_as_python, call, recorder)
-        try:
-            return recorder.run()
-        finally:
-            call.end()
+        return call.run(recorder.run, (), {})
 
     def _go_on_as_python(self, call: PythonCall, recorder: Recorder) -> None:
         obstacle = recorder.watch.obstacle

@@ -20,6 +20,7 @@ from eagertrace.tracing.sources import Line, own_code
 from eagertrace.tracing.watch.frames import fault
 from eagertrace.tracing.watch.objects import is_model
 
+MAX_CALLEES = 512
 MAX_PARTS = 1024  # Of one function.
 IDLE_CALLS = 64  # Of the whole. A function that none of them has called is no longer diverted.
 LONG_LIFE = 256  # Replays. A part whose model or function dies before it has had them was a loss.
@@ -61,6 +62,8 @@ class Parts:
         return self._losses[code] < LOSSES if part is None else not part.is_left
 
     def found(self, function: FunctionType, owner: Any) -> None:
+        if len(self.callees) >= MAX_CALLEES:
+            return
         callee = self._callee_for(function)
         part = self.part_of(callee, owner)
         if part is not None and not part.is_left:

@@ -41,6 +41,19 @@ class PythonCall:
         self.outermost: Any = outer.outermost if outer and outer.parts is parts else None
         self._held: set[Diversion] = set()
 
+    def run(self, function: Any, args: Any, kwargs: Any, surveys: bool | None = None) -> Any:
+        """Without `surveys`, it is for the function to call `start`, if it comes to that."""
+        try:
+            try:
+                if surveys is not None:
+                    self.start(surveys=surveys)
+                return function(*args, **kwargs)
+            finally:
+                self._end()
+        except BaseException:  # Ctrl-C may have cut the end short.
+            self._end()
+            raise
+
     def start(self, *, surveys: bool) -> None:
         innermost.call = self
         if self.outermost is None:
@@ -51,7 +64,7 @@ class PythonCall:
         if surveys and cpython_private.IS_TESTED and frames_are_known():
             self._start_survey()
 
-    def end(self) -> None:
+    def _end(self) -> None:
         if self.survey is not None:
             self.survey.stop()
         for diversion in [*self._held]:
