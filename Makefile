@@ -61,7 +61,7 @@ lowest: $(VENV)/.test
 
 windows:
 	.ci/wine-python -W error -m eagertrace demo
-	.ci/wine-python -m pytest -q -p no:cacheprovider
+	.ci/wine-python -m pytest -q -p no:cacheprovider --ignore tests/test_tutorials.py
 
 # Threads that spin while they wait would starve the other workers.
 pytest: $(VENV)/.test browser

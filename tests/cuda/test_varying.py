@@ -74,6 +74,19 @@ def test_a_number_that_never_repeats_is_uploaded_or_left_out(gpu):
     assert "1 × div left out, because it takes a number that changes" in traced.explain()
 
 
+def test_writes_with_a_number_that_changes(gpu):
+    def function(x, scale):
+        y = busy(x).mul_(scale)
+        y[0].fill_(scale)
+        return busy(y.add_(x, alpha=scale))
+
+    traced = et.trace(function, strict=True)
+    for n in range(6):
+        x = torch.randn(2, 3)
+        assert_close(traced(x, n / 7), function(x, n / 7))
+    assert gpu.captures == 2
+
+
 def test_a_step_with_a_scheduler_and_a_history_is_captured_once_for_each_size(gpu):
     def train(model, wrap):
         optimizer, losses = torch.optim.AdamW(model.parameters()), []

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import enum
 import os
-import resource
 import signal
 from pathlib import Path
 
@@ -292,6 +291,7 @@ def test_what_a_file_cannot_hold_is_refused_on_saving(function, example, text, t
 
 
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
+    resource = pytest.importorskip("resource")  # Windows has none.
     path, x = tmp_path / "model.graph", torch.ones(256)
     et.capture(torch.relu, x).save(path)
     path.chmod(0o640)

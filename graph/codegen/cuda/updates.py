@@ -32,7 +32,7 @@ MAX_ELEMENTS = 1 << 23
 
 
 def decompose_updates(graph: Graph, nodes: Sequence[Node]) -> None:
-    """Replace those of the nodes that only write, and that take numbers which change."""
+    """Replace those of the nodes that are small updates."""
     updates = [node for node in nodes if _is_small_update(node)]
     for node in updates:
         writer = _TorchMath(graph, node)
@@ -50,10 +50,8 @@ def decompose_updates(graph: Graph, nodes: Sequence[Node]) -> None:
 def _is_small_update(node: Node) -> bool:
     tensors = [value for value in node.inputs if not value.is_number]
     return (
-        node.op.formula is not None
-        and not node.outputs
-        and bool(node.written)
-        and (len(tensors) < len(node.inputs) or node.varies)
+        node.op in (ops.sgd_update, ops.adam_update, ops.rmsprop_update)
+        and len({value.root for value in node.written}) == len(node.written)  # Else order matters.
         and all(v.type.has_layout and not v.type.varies and v.dtype in WIDE for v in tensors)
         and len(tensors) <= MAX_TENSORS
         and sum(math.prod(value.shape) for value in tensors) <= MAX_ELEMENTS
