@@ -154,7 +154,8 @@ def replace_operand(word: int, value: object) -> None:
     """Put an object in the place of one on the stack of a frame that is stopped at an event."""
     old = WORDS[word]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    WORDS[word] = id(value)
+    # From 3.14 on an immortal object is always borrowed, and branches know False by that very word.
+    WORDS[word] = id(value) | (VERSION >= (3, 14) and sys.getrefcount(value) >= 2**31)
     if not old & 3:  # Else the frame had only borrowed it.
         ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
 

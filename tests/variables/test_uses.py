@@ -221,6 +221,7 @@ def test_it_is_followed(body):
     a = np.ones(9); b = a[:k]; b is a, b.base is a | np.array(Pair(k, n)) | np.asarray(x).shape
     a = np.ones(12); a.shape = (k, -1); a | a = np.arange(n) / 4; np.clip(a, 0, r * 3, a); a
     list(map(lambda v: v, s)) | max(map(lambda v: v, [k, 4])) | list(map(lambda v: v, np.ones(k)))
+    1 if s == "sum" else 2 | 1 if s.islower() and not s.startswith("s") else 2
     sys.intern(s) + "!" | os.path.normpath(s) | str(torch.device("cpu", k)) | list(map(Box, [k, n]))
     a = np.ones(12); np.add.at(a, k, 1); a | a = np.ones(n); np.nan_to_num(a, False, r) is a
 """)
