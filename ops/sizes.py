@@ -50,6 +50,8 @@ OPERATORS: dict[str, tuple[Callable[..., Any], Callable[..., Wire]]] = {
 @op(CREATION, on_sizes=True, samples=lambda: [call(floats(2, 3), 1)])
 def size(input: Tensor, dim: int) -> Size:
     """The size of one dimension."""
+    if not -input.ndim <= dim < input.ndim:  # A few kernels choose their result's rank by sizes.
+        raise CheckFailed(f"a tensor that had a dimension {dim} is now {list(input.shape)}")
     return input.shape[dim]
 
 

@@ -256,7 +256,28 @@ def written_through_a_part(x):
     return y
 
 
+def copied_when_long(x):
+    y = x.contiguous() if len(x) > 7 else x
+    y += 1
+    return x * 1
+
+
+def narrow_when_long(x):
+    with torch.autocast("cpu", enabled=len(x) > 3):
+        return x @ TABLE[:2]
+
+
+def written_after_a_sum(x):
+    x.sum_to_size(1, 2).add_(1)  # With one row this is no copy.
+    return x * 1
+
+
 DELICATE = {
+    "copy on one side of a branch": copied_when_long,
+    "autocast on one side of a branch": narrow_when_long,
+    "alias of one row": written_after_a_sum,
+    "reshaped after a write": lambda x: x.mul_(2).reshape(-1) * 1,
+    "rank by size": lambda x: x.cov(),
     "even split": lambda x: x.tensor_split(2)[0] * 2,
     "chunks": lambda x: x.chunk(3)[-1] * 2,
     "rounded size": lambda x: x * round(x.shape[0], -1),
@@ -285,6 +306,17 @@ def test_at_any_size_and_strides_it_is_right_or_fails_a_check(function):
         given, twin = x.clone(), x.clone()
         with contextlib.suppress(et.CheckFailed):
             assert_close((graph(given), given), (function(twin), twin))
+
+
+def test_a_strided_input_never_misses_a_write_to_its_memory():
+    def function(a, b):
+        a.add_(1)
+        return b * 1
+
+    dynamic = {"a": {0: "n"}, "b": {0: "n"}}
+    graph = et.capture(function, torch.ones(3, 4), torch.ones(3, 4), dynamic=dynamic)
+    with pytest.raises(et.CheckFailed, match="'b' shares memory that is written"):
+        graph(x := torch.zeros(4, 4), x.T)
 
 
 def test_a_function_may_add_to_a_dict_that_it_returns(tmp_path):

@@ -65,6 +65,8 @@ class BranchSearch:
 
     def _serves(self, other: SizeTrial, common: CommonSizes) -> bool:
         main = self._main
+        if main.layout_shows or other.layout_shows:  # Fingerprints take no account of layout.
+            return False
         needed, known = ({*map(common.key, each.scope.conditions)} for each in (other, main))
         is_covered = needed <= {*known, common.key(True)}
         return is_covered and fingerprint(other, common) == fingerprint(main, common)

@@ -96,7 +96,8 @@ def fingerprint(trial: SizeTrial, sizes: CommonSizes) -> Hashable:
             keys[results[0]] = value_key(args[0])
             continue
         modes = frozenset(node.grad_enabled for node in nodes if node.op.kind is not VIEW)
-        calls.append((function, key(args), key([*kwargs.items()]), False in modes))
+        dtypes = tuple(value.dtype for value in results)  # Autocast shows in no argument.
+        calls.append((function, key(args), key([*kwargs.items()]), False in modes, dtypes))
         keys |= {value: ("result", len(calls), index) for index, value in enumerate(results)}
     assert graph.interface.signature is not None
     result = [

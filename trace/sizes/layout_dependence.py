@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.tracing.variables.follower import FinishedCall
 
-# By the strides that they find, these give a view or a copy.
-_MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
+# By the strides or the sizes of 1 that they find, these give a view or a copy.
+_MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel", "sum_to_size"})
 _READ_STRIDES = frozenset(
     {"stride", "is_contiguous", "storage_offset", "dim_order", "as_strided", "as_strided_"}
 )

@@ -7,6 +7,7 @@ traced like any other. So native code gets only the types that a recording has s
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import AnyGraph, Graph
-from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.passes.pipeline import PASSES, Passes, built_in
 from eagertrace.graph.runtime.feeding import checked_inputs
 from eagertrace.graph.runtime.probing import rehearsal, writes_taken_back
@@ -23,6 +24,7 @@ from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.ops import allowlist
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.private import torch_modes
+from eagertrace.ops.private.torch_tensors import storage_id
 from eagertrace.ops.registry import Op
 from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.symbolic import active_recorder, is_observed
@@ -102,12 +104,27 @@ def _marking_nodes(graph: Graph) -> Graph:
 def _function(graph: Graph) -> Run:
     """It relies neither on any layout nor on its arguments being good."""
     graph = graph.copy()
-    for node in graph:
-        if node.op is ops.view and not node.output.is_written:
+    written_later: set[Value] = set()
+    for node in reversed(graph.nodes):
+        written_later.update(value.root for value in node.written)
+        if node.op is ops.view and node.output.root in written_later:
+            node.op = _CHECKED_VIEW
+        elif node.op is ops.view:  # Nothing could tell a copy from it.
             node.become(ops.reshape, ops.reshape.bind(*node.args.values()))
         if not _is_mask_of_dropout(node):
             node.op = allowlist.guarded(node.op)
     return generate(graph, autograd=True, failed=reraise)
+
+
+def _view_or_fail(input: Tensor, size: Sequence[int]) -> Tensor:
+    try:
+        return input.view(size)
+    except RuntimeError as error:
+        raise CheckFailed(f"a tensor that is written later has no such view: {error}") from None
+
+
+_CHECKED_VIEW = copy.copy(ops.view)
+_CHECKED_VIEW.kernel = _view_or_fail
 
 
 def _is_mask_of_dropout(node: Node) -> bool:
@@ -134,6 +151,8 @@ class _Inputs:
 
     def __init__(self, graph: Graph) -> None:
         self._inputs = graph.inputs
+        self._written = [n for n, value in enumerate(graph.inputs) if value.is_written]
+        self._state = [value.data for value in graph.constants if value.is_written]
         self._places: dict[str, list[tuple[int, int]]] = {}  # By name: inputs and dimensions.
         self._loose: list[int] = []
         for position, value in enumerate(graph.inputs):
@@ -154,5 +173,13 @@ class _Inputs:
                     other = self._inputs[position].name
                     raise ValueError(f"{name} is {expected} in {owner!r}, but {size} in {other!r}.")
         for position in self._loose:
-            inputs[position] = inputs[position].contiguous()
+            if not inputs[position].is_contiguous():
+                inputs[position] = self._copied(inputs, position)
         return tuple(inputs)
+
+    def _copied(self, inputs: list[Any], position: int) -> Tensor:
+        written = [*(inputs[n] for n in self._written), *self._state]
+        if storage_id(inputs[position]) in map(storage_id, written):  # A copy would miss the write.
+            name = self._inputs[position].name
+            raise CheckFailed(f"{name!r} shares memory that is written, so it must be contiguous.")
+        return inputs[position].contiguous()
