@@ -101,13 +101,13 @@ def _(rows: Any, columns: Any, *options: Any) -> Shape:
 
 @shape_rule("arange.start_step")
 def _arange(start: Any, end: Any, step: Any, *options: Any) -> Shape:
-    require(all(type(hint(each)) is int for each in (start, end, step)))
-    step = int(step)
+    require(type(step) is int, type(hint(start)) is int, type(hint(end)) is int)
     span = end - start if step > 0 else start - end
     require(span >= 0)
     return ((span + abs(step) - 1) // abs(step),)
 
 
+shape_rule("linspace")(lambda start, end, steps, *options: (steps,))
 shape_rule("arange")(lambda end, *options: _arange(0, end, 1))
 shape_rule("arange.start")(lambda start, end, *options: _arange(start, end, 1))
 
@@ -131,15 +131,16 @@ def _(x: Layout, dims: Any, keeps: bool, *options: Any) -> Shape:
     return _reduced(x, dims, keeps)
 
 
-@shape_rule("max.dim min.dim")
-def _(x: Layout, dim: int, keeps: bool) -> list[Shape]:
+@shape_rule("max.dim min.dim aminmax")
+def _(x: Layout, dim: int | None, keeps: bool) -> list[Shape]:
     return [_reduced(x, dim, keeps)] * 2
 
 
 @shape_rule("var.correction std.correction")
 def _(x: Layout, dims: Any, correction: Any, keeps: bool) -> Shape:
     shape = _reduced(x, dims, keeps)
-    require(not varies(correction), math.prod(x.shape) > (correction or 1) * math.prod(shape))
+    require(not varies(correction))
+    require(math.prod(x.shape) > (1 if correction is None else correction) * math.prod(shape))
     return shape
 
 

@@ -41,6 +41,16 @@ def _(a: Layout, vector: Layout) -> Shape:
     return a.shape[:-1]
 
 
+@shape_rule("_trilinear")
+def _(first: Layout, weight: Layout, second: Layout, *dims: Any) -> Shape:
+    """Only as `bilinear` calls it."""
+    require([*map(list, dims[:4])] == [[1, 3], [0], [1, 2], [2, 3]])
+    rows, (outputs, *widths) = first.shape[0], weight.shape
+    have_shape((rows, widths[0]), first)
+    have_shape((rows, widths[1]), second)
+    return rows, outputs
+
+
 def _windows(
     size: Any, kernel: int, stride: int, padding: int, dilation: int, *, ceil: bool
 ) -> Any:

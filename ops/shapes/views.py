@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagertrace.ops.shapes.common import Layout, View, replaced, require, shape_rule, wrapped
-from eagertrace.ops.variables.expressions import maximum, minimum
+from eagertrace.ops.variables.expressions import expressions_in, maximum, minimum
 
 _NO_END = 2**62  # From here on, the end of a slice stands for "all".
 
@@ -17,11 +17,13 @@ def _(x: Layout) -> View:
 
 @shape_rule("view _unsafe_view")
 def _(x: Layout, size: Sequence[Any]) -> View:
+    require(*(each >= 1 for each in x.shape))
     count = math.prod(x.shape)
-    require(count != 0)
     known = math.prod(each for each in size if each != -1)
     shape = [count // known if each == -1 else each for each in size]
     require(*(each >= 1 for each in shape), math.prod(shape) == count)
+    for each in expressions_in(shape):  # Before its strides ask whether it is 1.
+        each.scope.require_size(each)
     return View(shape, _view_strides(x, shape) if x.shape else [1] * len(shape))
 
 
@@ -187,3 +189,16 @@ def _(x: Layout, offset: Any, first: int, second: int) -> View:
 @shape_rule("view_as_real")
 def _(x: Layout) -> View:
     return View((*x.shape, 2), (*(2 * stride for stride in x.strides), 1))
+
+
+@shape_rule("view_as_complex")
+def _(x: Layout) -> View:
+    *strides, last = x.strides
+    require(x.shape[-1] == 2, last == 1, *(stride % 2 == 0 for stride in strides))
+    return View(x.shape[:-1], [stride // 2 for stride in strides])
+
+
+@shape_rule("view.dtype")
+def _(x: Layout, dtype: Any) -> View:
+    require(dtype.itemsize == x.dtype.itemsize)
+    return View(x.shape, x.strides)

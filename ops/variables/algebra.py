@@ -113,6 +113,10 @@ class Algebra:
             return digits
         if isinstance(divisor, Expr):
             return self.applied(operator.floordiv, (a, divisor), hint(a) // divisor.hint)
+        if all(c < 0 for monomial, c in terms.items() if monomial) and isinstance(a, Expr):
+            # `-(-n // 4)` rounds up. As `(n + 3) // 4` its sign shows.
+            rounded_up = self._quotient(self.simplified(operator.sub, (divisor - 1, a)), divisor)
+            return self.simplified(operator.neg, (rounded_up,))
         whole = {m: c // divisor for m, c in terms.items() if not m or c % divisor == 0}
         whole = {monomial: coefficient for monomial, coefficient in whole.items() if coefficient}
         rest = polynomials.added(terms, whole, -divisor)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from eagertrace.ops.variables.algebra import is_integer
-from eagertrace.ops.variables.expressions import Expr, hint
+from eagertrace.ops.variables.expressions import Expr, Variable, hint
 from eagertrace.ops.variables.scope import OPPOSITES, Asker, Condition, Line, Scope
 
 Fact = tuple[Any, Any]  # A comparison, and what it compares with 0.
@@ -39,7 +39,8 @@ class OpenScope(Scope):
 
     def require_size(self, size: Any) -> None:
         if isinstance(size, Expr) and size.hint >= 2:
-            super().compare(operator.ge, size, 1)
+            # One that is worked out may come to 0, as that of `x[1:]` does.
+            super().compare(operator.ge, size, 1 if type(size) is Variable else 0)
             self._sizes[size] = None
         else:
             self.pin(size)
@@ -73,7 +74,12 @@ class OpenScope(Scope):
         is_above_one = function is operator.gt and difference + 1 in self._sizes
         if self.asker is not Asker.TORCH or not (function is operator.ne or is_above_one):
             return False
-        with self._supposing([(operator.ge, size - 2) for size in self._sizes]):
+        return self._holds_from(2, function, difference) and not (
+            self._holds_from(1, function, difference)  # Then it tells a size from 0.
+        )
+
+    def _holds_from(self, least: int, function: Any, difference: Expr) -> bool:
+        with self._supposing([(operator.ge, size - least) for size in self._sizes]):
             return self._proves(function, difference)
 
     @contextlib.contextmanager

@@ -66,7 +66,7 @@ class Backward:
                     raise Unfollowed(f"its backward goes through {node.op.name}")
                 shadow.known = node
                 args = self.types.args.get(node, node.args)
-                _, args, _ = composites.without_passed_floats(node.op.name, (), args)
+                _, args, _ = composites.without_passed_numbers(node.op.name, (), args)
                 args = map_leaves(stand_in, args)
                 result = shadow.run(node.op.run, args)
                 stand_ins.update(zip(node.outputs, result if node.unpacks else [result]))

@@ -12,11 +12,12 @@ from eagertrace.ops.private.torch_symbols import number_of, symbol
 from eagertrace.ops.variables.expressions import Expr, hint
 
 aten = torch.ops.aten
-# Torch takes these as a plain double, and so would pin them. It only passes them on to its op.
-_PASSED_FLOATS = {
+# Torch takes these as a plain number, and so would pin them. It only passes them on to its op.
+_PASSED_NUMBERS = {
     "batch_norm": ("momentum", 6),
     "native_batch_norm": ("momentum", 6),
     "_fused_adagrad_": ("lr", 4),
+    "linspace": ("steps", 2),
 }
 
 
@@ -25,9 +26,9 @@ def with_symbols(function: Any) -> Any:
     return _REPLACEMENTS.get(getattr(function, "__name__", ""), function)
 
 
-def without_passed_floats(title: str, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
-    """The arguments with such a float as it now is, and by name what the op is then to get."""
-    name, position = _PASSED_FLOATS.get(title, ("", len(args)))
+def without_passed_numbers(title: str, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """The arguments with such a number as it now is, and by name what the op is then to get."""
+    name, position = _PASSED_NUMBERS.get(title, ("", len(args)))
     if position < len(args):
         plain = (*args[:position], hint(args[position]), *args[position + 1 :])
         return plain, kwargs, {name: args[position]}
@@ -89,6 +90,8 @@ def _under(mode: Any, function: Any, *args: Any) -> Any:
 
 def _lstm(x: Any, states: Any, weights: Any, has_biases: bool, *options: Any) -> Any:
     """As it goes on oneDNN, with one op for each layer and direction."""
+    if x.dtype is torch.float64 or not torch.backends.mkldnn.enabled:
+        return _under(_Chunking(), torch.lstm, x, states, weights, has_biases, *options)
     layers, dropout, is_training, is_bidirectional, is_batch_first = options
     x = (x.transpose(0, 1) if is_batch_first else x).contiguous()
     states, count = [state.contiguous() for state in states], 4 if has_biases else 2
@@ -109,6 +112,53 @@ def _lstm(x: Any, states: Any, weights: Any, has_biases: bool, *options: Any) ->
             x = torch.dropout(x, dropout, True)
     hidden, cell = map(torch.stack, zip(*finals))
     return x.transpose(0, 1) if is_batch_first else x, hidden, cell
+
+
+def _max_pool1d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    """As pictures of one row."""
+    given = kernel_size, stride or kernel_size, padding, dilation
+    options = [
+        [across, *(along if isinstance(along, Sequence) else [along])]
+        for across, along in zip((1, 1, 0, 1), given)
+    ]
+    pooled = aten.max_pool2d_with_indices(input.unsqueeze(-2), *options, ceil_mode)
+    return [each.squeeze(-2) for each in pooled]
+
+
+def _zeros(shape: list[Any], like: Any) -> Any:
+    return aten.zeros(shape, dtype=like.dtype, layout=like.layout, device=like.device)
+
+
+def _one_hot(input: Any, num_classes: Any = -1) -> Any:
+    if num_classes < 0:
+        raise ValueError("the count of classes depends on values")
+    for extreme in aten.aminmax(input):
+        extreme.item()
+    result = _zeros([*input.shape, num_classes], input)
+    return result.scatter_(-1, input.unsqueeze(-1), 1)
+
+
+def _stft(x: Any, width: int, hop: Any, _: Any, window: Any, *options: Any) -> Any:
+    """Of real signals that Python has padded already."""
+    is_normalized, is_one_sided, is_complex = options[:3]
+    hop, rows = hop or width // 4, x if x.dim() > 1 else x.unsqueeze(0)
+    if window is not None and window.shape[0] < width:
+        short, window = window, _zeros([width], window)
+        window.narrow(0, (width - len(short)) // 2, len(short)).copy_(short)
+    (batch, length), (outer, step) = rows.shape, rows.stride()
+    frames = rows.as_strided((batch, 1 + (length - width) // hop, width), (outer, hop * step, step))
+    frames = frames if window is None else frames * window
+    result = aten._fft_r2c(frames, [2], int(is_normalized), is_one_sided is not False)
+    result.transpose_(1, 2)
+    result = result if x.dim() > 1 else result.squeeze_(0)
+    return result if is_complex else torch.view_as_real(result)
 
 
 def _is_plain_index(item: Any) -> bool:
@@ -143,7 +193,8 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     for rank, names in _RESIZING.items()
     for name in names.split()
 }
-_REPLACEMENTS["lstm"] = _lstm
+_REPLACEMENTS |= {"lstm": _lstm, "one_hot": _one_hot, "stft": _stft}
+_REPLACEMENTS |= {"max_pool1d": _max_pool1d, "max_pool1d_with_indices": _max_pool1d}
 for _name in ("gru", "gru_cell", "lstm_cell"):
     _REPLACEMENTS[_name] = functools.partial(_under, _Chunking(), getattr(torch, _name))
 for _name in ("__getitem__", "__setitem__"):

@@ -209,7 +209,7 @@ class Follower:
             for value in call.gradients
         }
         shadow = Shadow(self.types, call.events)
-        args, kwargs, shadow.floats = composites.without_passed_floats(
+        args, kwargs, shadow.passed_numbers = composites.without_passed_numbers(
             getattr(call.function, "__name__", ""), call.args, call.kwargs
         )
         args = _shown(args, stand_ins)

@@ -40,7 +40,7 @@ class Shadow(torch_ops.DispatchMode):
         self.types = types
         self.pending = list(reversed(events))
         self.known: Node | None = None  # A node that is being run again, and is typed already.
-        self.floats: Args = {}  # Expressions for the parameters that were given their values.
+        self.passed_numbers: Args = {}  # Expressions for parameters that were given their values.
         self._skips = skips  # The real call has had ops of its own between those of this one.
         self.passed_over: Callable[[Event], None] = lambda event: None
 
@@ -72,7 +72,7 @@ class Shadow(torch_ops.DispatchMode):
         shown = map_leaves(number_of, op.bind(*args, **kwargs))
         if self.known is not None:
             return self._again(op, shown)
-        shown |= {name: number for name, number in self.floats.items() if name in shown}
+        shown |= {name: number for name, number in self.passed_numbers.items() if name in shown}
         event, symbolic = self._next_event(op, shown)
         self.types.follow(event, symbolic)
         return self._results(event, shown)

@@ -97,6 +97,8 @@ def _follows_numbers(notes: Notes, call: Call, rule: Rule) -> bool:
         is_pure |= call.function in (len, bool, getattr)
     if is_pure and any(tracked.holds(x) or number_rules.is_live(notes, x) for x in values):
         return number_rules.compute(notes, call, call.function, call.args, call.kwargs)
+    if rule is effects.warn and not notes.guards:  # A graph that stands alone issues no warnings.
+        return False
     if tracked.objects:
         first_kept = _FIRST_KEPT.get(rule)
         tracked.pin(values if first_kept is None else call.args[:first_kept])
@@ -495,7 +497,7 @@ _PYTHON_RULES: dict[Any, Rule] = {
 _LOADING = (builtin_rules.get, builtin_rules.get_attribute, builtin_rules.set_default, subscript)
 # From which argument on a rule only passes numbers on, or else sees to those that vary itself.
 _FIRST_KEPT: dict[Any, int] = {
-    effects.asks_classes: 0,
+    **dict.fromkeys((effects.asks_classes, builtin_rules.abstract_check), 0),
     **dict.fromkeys(
         (blind, shallow, _iter, _map, subscript, store_subscript, builtin_rules.type_of), 0
     ),

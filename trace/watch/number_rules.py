@@ -7,23 +7,26 @@ import collections
 import functools
 import math
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from eagertrace.ops.variables.expressions import hint
+from eagertrace.ops.variables.expressions import Applied, Expr, hint, maximum, minimum
 from eagertrace.ops.variables.scope import Asker
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused, title
-from eagertrace.tracing.watch.tracking import MAX_ITEMS, UNKNOWN, as_list, as_tuple
+from eagertrace.tracing.watch.tracking import MAX_ITEMS, UNKNOWN, as_list, as_size, as_tuple
 
 # On ints and floats these cannot raise, and the operands' types settle the result's.
 _TOTAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, abs, str, repr)
 _OF_INTEGERS: dict[Any, Any] = {math.prod: math.prod, torch.Size.numel: math.prod, sum: sum}
+_OF_INTEGERS[min] = functools.partial(functools.reduce, minimum)
+_OF_INTEGERS[max] = functools.partial(functools.reduce, maximum)
 # NumPy's functions and methods that write to an argument.
 _WRITERS = {"sort", "partition", "fill", "put", "resize", "setfield", "setflags", "byteswap", "at"}
 _WRITERS |= {"copyto", "place", "putmask", "put_along_axis", "fill_diagonal", "__setitem__"}
@@ -45,6 +48,10 @@ def formatted(value: Any, conversion: int, specification: str) -> str:
     """A field of an f-string. The conversion is numbered as in CPython's instructions."""
     converted = (str, repr, ascii)[conversion - 1](value) if conversion else value
     return format(converted, specification)
+
+
+_MAKING_TEXT = (formatted, str, repr, str.format, operator.mod)
+_ASKS_FOR_CHARACTER = re.compile(r"c$|c}|%[^a-zA-Z]*c")
 
 
 def numbers_in(container: Any, appended: tuple[Any, ...]) -> Any:
@@ -204,6 +211,8 @@ def _is_safe(notes: Notes, function: Any, operands: list[Any], result: Any) -> b
     types = {type(hint(each)) for each in operands}
     if function in (joined, as_tuple, as_list) or (function is len and types == {str}):
         return True
+    if type(result) is str and function in _MAKING_TEXT and all(map(_is_text_of_sizes, operands)):
+        return True
     if function is formatted:
         value, _, specification = operands
         is_number = type(hint(value)) in (int, float, str)
@@ -215,6 +224,15 @@ def _is_safe(notes: Notes, function: Any, operands: list[Any], result: Any) -> b
     ):
         return notes.variables.scope.compare(operator.ne, operands[1], 0)
     return function in _TOTAL or function is float or (function in (min, max) and len(types) == 1)
+
+
+def _is_text_of_sizes(operand: Any) -> bool:
+    """Whether an operand of formatting is a constant, an integer or a shape. `%c` could raise."""
+    if type(operand) is Applied and operand.function in (as_tuple, as_list, as_size):
+        return all(map(_is_text_of_sizes, operand.args))
+    if isinstance(operand, Expr):
+        return type(operand.hint) is int
+    return type(operand) is not str or not _ASKS_FOR_CHARACTER.search(operand)
 
 
 def compare(notes: Notes, function: Any, left: Any, right: Any) -> bool:
