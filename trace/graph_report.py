@@ -38,7 +38,7 @@ def _calls_served(entry: Entry) -> list[str]:
 
 
 def _shown_variables(entry: Entry) -> list[Variable]:
-    return [each for each in entry.scope.variables if entry.scope.resolve(each) is each]
+    return [each for each in entry.scope.variables if entry.scope.is_free(each)]
 
 
 def _is_telling(condition: Condition) -> bool:

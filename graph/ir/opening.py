@@ -23,7 +23,7 @@ from eagertrace.ops.registry import Op, map_leaves
 from eagertrace.ops.sizes import OPERATORS
 from eagertrace.ops.variables.expressions import Applied, Expr, Polynomial, Variable, hint, same
 from eagertrace.ops.variables.predicates import fits, has_type, identical
-from eagertrace.ops.variables.scope import Line
+from eagertrace.ops.variables.scope import Line, Scope
 from eagertrace.ops.variables.text import text
 
 _SYMBOLS: dict[Any, str] = {function: symbol for symbol, (function, _) in OPERATORS.items()}
@@ -35,6 +35,7 @@ def opened(source: AnyGraph, *, checks_strides: bool) -> AnyGraph:
     """With `checks_strides`, it refuses inputs that are laid out unlike the recorded ones."""
     graph = source.copy()
     assert graph.scope is not None
+    _restore_input_sizes(graph, graph.scope)
     writer = _SizeWriter(graph)
     nodes = graph.nodes
     for value in graph.inputs:
@@ -56,6 +57,21 @@ def opened(source: AnyGraph, *, checks_strides: bool) -> AnyGraph:
     if sizes_vary(source):
         graph.is_recorded, graph.is_open = False, True
     return graph
+
+
+def _restore_input_sizes(graph: Graph, scope: Scope) -> None:
+    """Where a condition has turned `h` into `4 * (h // 4)`, the input still has to supply `h`."""
+    restored = {scope.resolve(each): each for each in scope.variables if scope.is_free(each)}
+    for value in graph.inputs:
+        if value.type.varies:
+            shape: Any = tuple(restored.get(size, size) for size in value.shape)
+            value.type = dataclasses.replace(value.type, shape=shape)
+    # `h // 4` need then no longer be an input. Those follow the tensors, so no `Slot` moves.
+    sizes = {size for value in graph.inputs for size in value.shape or () if type(size) is Variable}
+    graph.inputs = [v for v in graph.inputs if v.defines is None or v.defines.variables - sizes]
+    if (signature := graph.interface.signature) is not None:
+        names = [value.name for value in graph.inputs]
+        graph.interface.signature = dataclasses.replace(signature, inputs=names)
 
 
 def sizes_vary(graph: Graph) -> bool:

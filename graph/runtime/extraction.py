@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -36,6 +36,8 @@ def extract(graph: Graph, fetched: Sequence[str], fed: Mapping[str, str]) -> Gra
     for value in [value for value in part.inputs if value.is_written]:
         _work_on_a_copy(part, value)
     part.outputs = [_as_it_was_made(part, value) for value in wanted]
+    if any(after is not None or value.node is not None for value, after in feeds.values()):
+        _drop_checks_behind_feeds(part, feeds.keys())
     needed = _needed(part)
     for node in reversed(part.nodes):
         if node not in needed:
@@ -91,6 +93,18 @@ def _read_sizes_from(graph: Graph, fed: Value) -> None:
                     node.become(ops.size, ops.size.bind(fed, fed.type.names.index(name)))
 
 
+def _drop_checks_behind_feeds(graph: Graph, fed: Collection[str]) -> None:
+    """An input that the feeds have made needless is not asked for just to check its sizes."""
+    checks = {node for node in graph if node.op.guards and node.op.on_sizes}
+    needed = _needed(graph, without=checks)
+    unknown = {v for v in graph.inputs if v.name not in fed and needed.isdisjoint(v.uses)}
+    for node in graph.nodes:
+        if not unknown.isdisjoint(node.inputs):
+            unknown.update(node.outputs)
+            if node in checks:
+                graph.remove(node)
+
+
 def _work_on_a_copy(graph: Graph, fed: Value) -> None:
     """A feed is the caller's, so in-place ops get a copy."""
     users, views = list(fed.uses), fed.views()
@@ -115,14 +129,14 @@ def _copy_after(graph: Graph, value: Value, node: Node | None) -> Value:
     return copy
 
 
-def _needed(graph: Graph) -> set[Node]:
+def _needed(graph: Graph, without: Collection[Node] = ()) -> set[Node]:
     needed: set[Node] = set()
     values, memory = set(graph.outputs), graph.escaping()
     for node in reversed(graph.nodes):
         if (
             not values.isdisjoint(node.outputs)
             or any(value.root in memory for value in node.written)
-            or ((node.op.guards or node.defines_variable) and needed)
+            or ((node.op.guards or node.defines_variable) and needed and node not in without)
         ):
             needed.add(node)
             values.update(node.inputs)

@@ -146,6 +146,11 @@ class Scope(Algebra):
             self._resolved[number] = self._without_equals(number)
         return self._resolved[number]
 
+    def is_free(self, variable: Variable) -> bool:
+        """Whether it is neither pinned nor given by others. It may have become `4 * (h // 4)`."""
+        number = self.resolve(variable)
+        return isinstance(number, Expr) and variable in number.variables
+
     def close(self, stage: int = 0) -> None:
         """Take no further conditions from this stage on, since its checks have been written."""
         for part, limits in list(self._known.items()):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from eagertrace.graph.ir.graph import AnyGraph, Graph
 from eagertrace.graph.ir.opening import opened
-from eagertrace.ops.variables.expressions import Expr, evaluated
+from eagertrace.ops.variables.expressions import Expr, Variable, evaluated
 from eagertrace.ops.variables.open_scope import OpenScope
 from eagertrace.ops.variables.scope import Condition
 from eagertrace.tracing import flags
@@ -41,33 +41,47 @@ def capture_with_named_sizes(
 
 
 def _general_graph(example: ExampleCall) -> Graph:
-    """The graph of the first trial that holds no size to a value, or else of the last."""
-    refusals, graphs = [], []
+    """The graph of the first trial that needs no equation of sizes, or else the better of two."""
+    refusals: list[Unrecordable] = []
+    equations: dict[Graph, int] = {}
     for sizes in _sizes_to_try(example.sizes):
         try:
             trial = example.record(sizes)
             _refuse_fixed(trial.scope)
-            graphs.append(_settled(trial, example))
+            graph = _settled(trial, example)
         except Unrecordable as refusal:
             refusals.append(refusal)
             continue
-        if not any(map(is_equation, trial.scope.conditions)):
+        equations[graph] = sum(map(is_equation, trial.scope.conditions))
+        if not equations[graph] or len(equations) == 2:
             break
-    if not graphs:
+    if not equations:
         raise refusals[0]
-    return graphs[-1]
+    return min(reversed(equations), key=equations.__getitem__)
 
 
-def _sizes_to_try(example: Mapping[str, int]) -> Iterator[dict[str, int]]:
+def _sizes_to_try(example: Mapping[str, int]) -> list[dict[str, int]]:
     """A size of 1, or one that happens to equal another, makes torch take short cuts."""
-    for factor in (1, 2):
-        sizes: dict[str, int] = {}
-        for name, size in example.items():
-            size = factor * (7 if size == 1 else size)
-            while size in sizes.values():
-                size += 2
-            sizes[name] = size
-        yield sizes
+    roomy = {name: 7 if size == 1 else size for name, size in example.items()}
+    least = {name: max(size, 2) for name, size in example.items()}
+    halved = {name: max(size // 2, 2) for name, size in example.items()}
+    trials = [
+        _distinct(roomy, lambda size: size + 2),
+        _distinct({name: 2 * size for name, size in roomy.items()}, lambda size: size + 2),
+        _distinct(least, lambda size: 2 * size),  # For code that needs multiples of something,
+        _distinct(halved, lambda size: size + 1),  # or takes nothing beyond the example,
+        least,  # or needs sizes to be equal.
+    ]
+    return [sizes for index, sizes in enumerate(trials) if sizes not in trials[:index]]
+
+
+def _distinct(sizes: Mapping[str, int], following: Callable[[int], int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, size in sizes.items():
+        while size in found.values():
+            size = following(size)
+        found[name] = size
+    return found
 
 
 def _settled(trial: SizeTrial, example: ExampleCall) -> Graph:
@@ -102,13 +116,17 @@ def _forbid(scope: OpenScope, turns: Turns) -> None:
 
 
 def _refuse_fixed(scope: OpenScope) -> None:
-    """An equation fixes a size if no other value near it fits.
-
-    One among three or more, such as `total == past + length`, leaves them room and is a check.
-    """
     for test, line, _ in scope.conditions.values():
+        # One among three or more sizes, such as `total == past + length`, leaves them room.
         if is_equation(test) and len(test.variables) < 3:
-            for variable in test.variables:
-                others = range(max(variable.hint - 64, 1), variable.hint + 65)
-                if not any(evaluated(test, {variable: n}) for n in others if n != variable.hint):
+            for variable in sorted(test.variables, key=lambda each: each.number):
+                if not _leaves_room(test, variable):
                     raise Unrecordable(f"it fixes the size {variable}", KEEP_GENERAL, line)
+
+
+def _leaves_room(equation: Expr, size: Variable) -> bool:
+    """Whether it holds for another value of this size nearby, or with all its sizes doubled."""
+    nearby = range(max(size.hint - 64, 1), size.hint + 65)
+    changes = [{size: other} for other in nearby if other != size.hint]
+    changes.append({each: 2 * each.hint for each in equation.variables})
+    return any(evaluated(equation, change) for change in changes)

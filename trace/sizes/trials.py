@@ -75,6 +75,9 @@ class ExampleCall:
         recorder.follower.on_finish = calls.append
         with contextlib.ExitStack() as undo:
             undo.callback(keeping.go_back)
+            # Stand-ins are in no cache, so a call of torch has to cast its weights each time too.
+            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
             try:
                 with keeping, PrivateStreams():
                     result = recorder.run()
