@@ -27,8 +27,8 @@ from eagertrace.tracing.parts.diversions import Diversion
 pytestmark = pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
 
 
-def mlp():
-    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Tanh())
+def mlp(depth=3):
+    return nn.Sequential(*[layer for _ in range(depth) for layer in (nn.Linear(4, 4), nn.Tanh())])
 
 
 def smooth(x, gain=2.0):
@@ -266,11 +266,20 @@ def test_a_part_that_is_too_small_is_left_alone():
     def scale(x):
         return x * (2 * len(x) + 1)
 
-    traced = trace(timed(scale))
-    for _ in range(6):
+    layers = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))  # It has a loop, too.
+    traced = trace(timed(lambda x: (time.monotonic(), layers(scale(x)))))
+    for _ in range(12):
         traced(torch.ones(3))
     assert not traced.stats.part_replays and not traced._cache.parts.diverted
-    assert "Its parts" not in traced.explain()
+    assert "Sequential" not in traced.explain()
+
+
+def test_a_part_has_to_be_larger_under_autograd():
+    net = mlp(depth=2)
+    inferring, training = trace(torch.no_grad()(timed(net))), trace(timed(net))
+    for x in torch.randn(12, 4):
+        inferring(x), training(x)
+    assert inferring.stats.part_replays and not training.stats.part_replays
 
 
 def test_a_part_with_an_obstacle_of_its_own_is_explained_and_does_not_warn():

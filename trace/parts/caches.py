@@ -24,9 +24,9 @@ from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.objects import is_model
 
-MIN_WORK = 5  # Ops. With fewer, a replay saves less than it costs to reach it.
-MIN_AUTOGRAD_WORK = 10
-SMALL_TENSOR = 1024  # Elements.
+# In small ops. With less work, a replay saves less than it costs to reach it.
+MIN_WORK, MIN_WORK_UNDER_AUTOGRAD = 5, 18
+SMALL_TENSOR = 8192  # Elements. An op on so many counts twice.
 FRUITLESS_CALLS = 16  # So many more eager calls than replays, and a part is left to Python.
 
 
@@ -163,11 +163,11 @@ class Part(_WithParts):
 
 
 def _is_too_small(graph: Graph) -> bool:
-    """Work is counted in small ops. The Python around a module's `forward` takes as long as two."""
+    """The Python around a module's `forward` takes as long as two small ops."""
     nodes = [node for node in graph if node.op.kind is not VIEW and not node.op.on_sizes]
     results = [value for node in nodes for value in (*node.outputs[:1], *node.written)]
-    elements = sum(math.prod(map(hint, value.shape or ())) for value in results)
     modules = sum(len(calls.results) for calls in graph.modules.values())
-    work = len(results) + sum(len(x.written) for x in nodes) + 2 * modules + elements / SMALL_TENSOR
-    needs_autograd = any(value.requires_grad for value in graph.outputs)
-    return len(results) < MIN_OPS or work < (MIN_AUTOGRAD_WORK if needs_autograd else MIN_WORK)
+    work = len(results) + sum(len(node.written) for node in nodes) + 2 * modules
+    work += sum(math.prod(map(hint, value.shape or ())) for value in results) // SMALL_TENSOR
+    has_gradients = any(value.requires_grad for value in graph.outputs)
+    return len(results) < MIN_OPS or work < (MIN_WORK_UNDER_AUTOGRAD if has_gradients else MIN_WORK)

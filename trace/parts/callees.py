@@ -120,15 +120,17 @@ class Parts:
         """Diverting a function takes time on each call, so those that are not called are let go."""
         self.calls += 1
         if self.calls % IDLE_CALLS == 0:
+            used = {callee for callee in self.diverted if callee.is_used}
             for callee in self.diverted:
-                is_used = any(each.is_used for each in (callee, *(callee.bodies or ())))
-                self._set_diverted(callee, is_used)
-            for callee in self.diverted:
+                self._set_diverted(callee, not used.isdisjoint((callee, *(callee.bodies or ()))))
                 callee.is_used = False
 
     def _undivert_if_idle(self, callee: Callee) -> None:
-        if not callee.bodies and all(part.is_left for part in [*callee.parts.values()]):
+        has_bodies = any(body in self.diverted for body in callee.bodies or ())
+        if not has_bodies and all(part.is_left for part in [*callee.parts.values()]):
             self._set_diverted(callee, False)
+            for outer in [each for each in self.diverted if callee in (each.bodies or ())]:
+                self._undivert_if_idle(outer)
 
     def _set_diverted(self, callee: Callee, is_diverted: bool) -> None:
         others = [each for each in self.diverted if each is not callee]
