@@ -1,6 +1,7 @@
 """Threads, forked workers, and copies of a traced module."""
 
 import copy
+import os
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -87,6 +88,7 @@ def test_threads_share_a_general_graph_at_different_sizes(model, grad):
 
 
 @pytest.mark.parametrize("is_warm", [True, False])
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system has no fork.")
 def test_forked_workers(model, is_warm):
     images = torch.randn(12, 1, 8, 40, 40)
     with torch.no_grad():
@@ -102,6 +104,7 @@ def test_forked_workers(model, is_warm):
     assert results[-1][1] >= 5
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system has no fork.")
 def test_weights_shared_with_another_process_are_followed(model):
     x = torch.randn(1, 8, 9, 9)
     traced = warmed(model, x)

@@ -174,7 +174,8 @@ def everything(is_on, folder, seed):
                 os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
 
-    actions = {serve: 40, check: 40, load: 6, poke: 8, train: 5, drop: 0.5, fork: 1}
+    actions = {serve: 40, check: 40, load: 6, poke: 8, train: 5, drop: 0.5}
+    actions |= {fork: 1} if hasattr(os, "fork") else {}
 
     def work(number):
         pick = random.Random(seed * 100 + number)

@@ -66,6 +66,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
         assert all(map(torch.equal, alone, run(x)))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system has no fork.")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     x = torch.randn(30, 40)

@@ -1,6 +1,7 @@
 """A picture says what the graph does: who feeds whom, what repeats, and what things are called."""
 
 import collections
+import io
 import logging
 import random
 import re
@@ -159,7 +160,9 @@ def test_a_number_from_a_tensor_is_wired_to_its_user():
 
 def test_the_effects_of_a_replay_are_listed(monkeypatch):
     logger = logging.getLogger("model")
-    monkeypatch.setattr(logger, "propagate", False)  # The handlers of pytest are its own code.
+    monkeypatch.setattr(logger, "propagate", False)  # Pytest's handlers and streams are its own.
+    monkeypatch.setattr("sys.stdout", io.StringIO())
+    monkeypatch.setattr("sys.stderr", io.StringIO())
 
     class Counting(nn.Module):
         calls = 0
