@@ -320,7 +320,7 @@ def _rounded_operand(writer: StatementWriter, op: Op, name: str, x: Any, half: t
         return x
     if isinstance(x, Array):
         return x if x.dtype is torch.bool else x.to(half)
-    if name not in op.operands or x is None:
+    if name not in op.operands or not isinstance(x, int | float | Expr):
         return x
     if isinstance(x, Expr):
         return writer.full((), x, half)

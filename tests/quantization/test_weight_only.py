@@ -3,6 +3,7 @@ import io
 import math
 import pickle
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,6 +120,17 @@ def test_it_saves_and_loads_at_the_narrow_size(bits, tmp_path):
         et.capture(small, x, dynamic={"ids": {1: "length"}}).save(path := tmp_path / "small.graph")
         assert path.stat().st_size < limit
         assert_close(et.load(path)(x := ids(2, 7)), small(x), rtol=1e-4, atol=1e-3)
+
+
+@BITS
+@torch.no_grad()
+def test_it_exports_to_onnx_at_the_narrow_size(bits, tmp_path):
+    model, x = Model(8192, 64), ids(2, 5)
+    small = et.quantize.weights(model, bits)
+    et.capture(small, x).to_onnx(path := tmp_path / "small.onnx")
+    assert path.stat().st_size < (bits + 1) / 32 * model.embed.weight.nbytes
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"ids": x.numpy()})
+    assert_close(torch.from_numpy(found), small(x), rtol=1e-4, atol=1e-3)
 
 
 @torch.no_grad()
