@@ -1,5 +1,6 @@
 """Each tutorial runs and meets its own assertions, and is saved fit to be read."""
 
+import os
 import re
 
 import nbformat
@@ -22,6 +23,8 @@ def warnings_in(notebook):
 def test_it_runs_and_falls_back_only_where_it_says_so(path):
     saved = nbformat.read(path, as_version=4)
     assert any("assert" in cell.source for cell in code_cells(saved))
+    if path.stem == "8_chat_in_4_bits" and os.environ.get("EAGERTRACE_FULL") != "1":
+        pytest.skip("it takes a minute")
     assert warnings_in(run(path)).count("TraceWarning") == warnings_in(saved).count("TraceWarning")
 
 
