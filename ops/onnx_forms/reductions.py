@@ -52,8 +52,17 @@ aten_exports("dist")(lambda onnx, a, b, ord: exported_norm(onnx, a - b, ord, Non
 
 
 @aten_exports("_cdist_forward")
-def _distances(onnx: Onnx, a: Wire, b: Wire, ord: float = 2, *_: Any) -> Wire:
-    return exported_norm(onnx, a.unsqueeze(-2) - b.unsqueeze(-3), ord, -1, False)
+def _(onnx: Onnx, a: Wire, b: Wire, ord: float, *_: Any) -> Wire:
+    gaps = a.unsqueeze(-2) - b.unsqueeze(-3)
+    if ord == math.inf:
+        gaps = onnx.where(gaps != gaps, 0, gaps)  # This maximum of torch's skips NaN.
+    return _distance(onnx, gaps, ord)
+
+
+def _distance(onnx: Onnx, gaps: Wire, ord: float) -> Wire:
+    if ord == 0:  # Unlike a norm, it keeps NaN.
+        return onnx.minimum(onnx.ceil(onnx.abs(gaps)), 1).sum(-1)
+    return exported_norm(onnx, gaps, ord, -1, False)
 
 
 @aten_exports("_euclidean_dist")
@@ -68,7 +77,7 @@ def _(onnx: Onnx, a: Wire, b: Wire) -> Wire:
 def _(onnx: Onnx, x: Wire, ord: float) -> Wire:
     rows = onnx.count(onnx.size(x, 0))
     is_pair = along(rows, 0, 2) < rows
-    return onnx("Compress", _distances(onnx, x, x, ord).flatten(), is_pair.flatten())
+    return onnx("Compress", _distance(onnx, x.unsqueeze(1) - x, ord).flatten(), is_pair.flatten())
 
 
 def _norm_of_slices(onnx: Onnx, x: Wire, ord: float, dim: int) -> Wire:
