@@ -145,6 +145,9 @@ def reference_evaluator(model):
 
     def run(tensors):
         feed = {input.name: _as_array(x) for input, x in zip(model.graph.input, tensors)}
+        for input, x in zip(model.graph.input, tensors):  # Unlike a runtime, it takes any shape.
+            dims = input.type.tensor_type.shape.dim
+            assert all(dim.dim_param or dim.dim_value == n for dim, n in zip(dims, x.shape))
         with warnings.catch_warnings(action="ignore"):
             arrays = map(np.asarray, evaluator.run(None, feed))
         to_number = onnx.helper.np_dtype_to_tensor_dtype
