@@ -41,10 +41,15 @@ class SharedSetting:
     def held(self, value: Any) -> Iterator[None]:
         holder = object()
         try:
-            self.hold(holder, value)
-            yield
-        finally:
+            try:
+                self.hold(holder, value)
+                yield
+            finally:
+                self.release(holder)
+        except BaseException:  # Ctrl-C may have cut the release short.
+            recover(self.lock)
             self.release(holder)
+            raise
 
     def _forget_other_threads(self) -> None:
         self._holders = set()

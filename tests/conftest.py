@@ -21,6 +21,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _flags_can_be_set(monkeypatch):
+    """Importing torch's samples forbids setting a backend's flags, as users do."""
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", True)
+
+
 @pytest.fixture
 def on_device(request):
     """Make the chosen device the default one."""

@@ -84,5 +84,5 @@ def test_a_slow_compile_shows_progress_to_a_person_only(monkeypatch, stream, pat
     for _ in range(3):
         traced(torch.ones(4))
     text = output.getvalue()
-    assert ("eagertrace compiles <lambda>: kernel 1/1" in text) is is_shown
+    assert ("eagertrace compiles <lambda>: node 1/2" in text) is is_shown
     assert text.endswith(" \r") if is_shown else not text

@@ -50,7 +50,8 @@ def warmed(function, x=X):
 
 
 def agree(traced, model, x=X):
-    assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
+    expected = model(x)  # Its sums cancel, so rounding goes by the largest.
+    assert_close(traced(x), expected, rtol=1e-4, atol=1e-5 * max(expected.abs().max().item(), 10))
 
 
 def fused_adam(weight):

@@ -31,9 +31,13 @@ def assert_flat(work, times):
     before = footprint()
     for n in range(times):
         work(n + 1)
-    resident, objects, mappings = (after - first for after, first in zip(footprint(), before))
-    # The system may gather a heap into huge pages at any time, which adds a few megabytes.
-    assert resident < 8_000_000 and objects < 2000 and mappings < 5, (resident, objects, mappings)
+        if n == times // 2:
+            halfway = footprint()[0]
+    after = footprint()
+    # The system may gather a heap into huge pages at any time. A leak shows in both halves.
+    resident = min(halfway - before[0], after[0] - halfway)
+    objects, mappings = after[1] - before[1], after[2] - before[2]
+    assert resident < 4_000_000 and objects < 2000 and mappings < 5, (resident, objects, mappings)
 
 
 @needs_proc

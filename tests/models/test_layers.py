@@ -31,6 +31,8 @@ def fresh(tensor):
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 @pytest.mark.parametrize("name", chosen(LAYERS, REPRESENTATIVE))
 def test_the_layer_replays(name, training, autocast):
+    if name == "LSTM" and autocast and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("torch itself has no such kernel for this processor")
     info = LAYERS[name]
     samples = info.module_inputs_func(
         info, device="cpu", dtype=torch.float32, requires_grad=training, training=training

@@ -110,6 +110,7 @@ def _others():
         [floats(2, 8, 8) for _ in range(3)],
     )
     yield "one_row", torch.mm, [floats(1, 200), floats(200, 170)]
+    yield "one_column", torch.mm, [floats(170, 200), floats(200, 1)]
     yield "one_output", F.linear, [floats(170, 200), floats(1, 200), floats(1)]
     yield "long_sum", torch.sum, [floats(30_000)]
     yield "split_sum", torch.sum, [floats(70_001)]

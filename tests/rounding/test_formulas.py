@@ -63,6 +63,11 @@ def outcome(function, args, dtype):
     return [x.double().flatten() for x in tensors_in([result, args]) if x.numel()]
 
 
+# With one-hot weights, this subtracts two dot products of the same numbers. On some processors
+# torch happens to sum both in one order and gets 0, which is then no measure of its error.
+ZERO_BY_LUCK = {"attention_backward"}
+
+
 def excess(ours, eager, exact):
     """Our error, the one that is allowed, and whether an overflow is allowed too."""
     fits = ours.isclose(eager, equal_nan=True) | ours.isclose(exact, equal_nan=True)
@@ -79,7 +84,7 @@ def excess(ours, eager, exact):
     return error, limit, may_overflow
 
 
-def assert_accurate(native, function, draw, what):
+def assert_accurate(native, function, draw, what, zero_is_luck):
     worst = None
     for _ in range(MOST_DRAWS):
         args = draw()
@@ -91,6 +96,9 @@ def assert_accurate(native, function, draw, what):
         errors = torch.tensor([*map(excess, ours, eager, exact)], dtype=torch.float64).view(-1, 3)
         worst = errors if worst is None else worst.maximum(errors)
         error, limit, may_overflow = worst.T
+        if zero_is_luck:
+            operands = max(x.abs().max().item() for x in tensors_in(args) if is_float(x))
+            limit = limit.where(limit > FLOAT32.tiny, ULPS * FLOAT32.eps * operands)
         if ((error <= limit) | (error.isinf() & may_overflow.bool())).all():
             return
     pytest.fail(f"on {what}, the errors and their limits are {worst.tolist()}")
@@ -139,7 +147,8 @@ def test_error_is_of_the_size_of_eagers(name):
     for (number, chosen), family in itertools.product(enumerate(choices), FAMILIES):
         for _ in range(4 if IS_FULL else 1):
             what = f"{family} values in choice {number}"
-            assert_accurate(native, function, lambda: drawn(args, chosen, *family), what)  # noqa: B023
+            draw = functools.partial(drawn, args, chosen, *family)
+            assert_accurate(native, function, draw, what, name in ZERO_BY_LUCK)
 
 
 def test_the_cases_reach_every_formula():
