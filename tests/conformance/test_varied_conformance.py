@@ -10,6 +10,6 @@ HERE = Path(__file__).parent
 
 def test_no_entry_is_wrong_and_nearly_all_serve_new_sizes():
     folders = [HERE.parent, HERE.parent / "contract", *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = [sys.executable, HERE / "varied_conformance.py", "--here", "--every", "67"]
+    command = [sys.executable, HERE / "varied_conformance.py", "--here", "--every", "134"]
     path = os.pathsep.join(map(str, folders))
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)

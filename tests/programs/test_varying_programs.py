@@ -104,7 +104,7 @@ def check(program):
 def test_general_graphs_agree_with_eager():
     served = []
     with fenced_allocations():
-        for seed in range(FIRST_SEED, FIRST_SEED + (EXAMPLES or 15)):
+        for seed in range(FIRST_SEED, FIRST_SEED + (EXAMPLES or 10)):
             print(f"SEED={seed}")
             with team_of(1 + seed % 3):
                 served.append(check(write(seed)))

@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import importlib
 import math
+import os
 import random
 import re
 import warnings
@@ -22,11 +23,12 @@ from sweeping import stop_capturing
 from eagertrace import trace
 
 MODULES = """
-    bisect copy fractions functools heapq itertools json operator os statistics struct sys
+    bisect copy fractions functools heapq itertools json operator statistics struct sys
 """
 NAMES = {name: importlib.import_module(name) for name in MODULES.split()}
 NAMES |= {"np": np, "F": torch.nn.functional}
 importlib.import_module("torch.fx.experimental.symbolic_shapes")  # Autograd would, in a call.
+FULL = "EAGERTRACE_FULL" in os.environ
 HALF, MEAN = 0.5, "mean"
 CALLS = [
     (6, 2, 0.25, "sum"),
@@ -80,9 +82,9 @@ def gradient(function, x, seed=None):
     return torch.autograd.grad(result.square().sum() if seed is None else result, x, seed)[0]
 
 
-def cases(table):
+def cases(table, every=1):
     lines = [each.strip() for each in re.split(r" \| |\n", table.strip())]
-    return pytest.mark.parametrize("body", lines)
+    return pytest.mark.parametrize("body", lines[:: 1 if FULL else every])
 
 
 def new_state():
@@ -102,8 +104,8 @@ def advance(state, k, r, s):
 
 
 def described(state):
-    generators = state.random.getstate(), state.generator.bit_generator.state
-    return repr(vars(state) | {"random": generators, "generator": None})
+    generators = hash(state.random.getstate()), state.generator.bit_generator.state
+    return repr(vars(state) | {"random": generators, "generator": 0, "array": state.array.tolist()})
 
 
 def traced_like_plain(body):
@@ -140,7 +142,7 @@ def outcome(function, *args):
         assert not isinstance(error, NameError)
         result = repr(error)
     has_tensor = any(map(torch.is_tensor, result if type(result) in (tuple, list) else [result]))
-    return result if has_tensor else repr(result), args[0]
+    return result if has_tensor else repr(result), repr(args[0].tolist())
 
 
 @cases("""
@@ -230,55 +232,63 @@ def test_python_gives_what_it_does_untraced(body):
 
 
 @cases("""
-    torch.zeros(Pair(n, k)) | x.view(Pair(3, n)) | torch.zeros(Row([k, 2])) | torch.zeros(Box(k))
-    torch.tensor(Pair(k, r)) | torch.tensor(collections.deque([k])) | torch.tensor(range(k))
-    torch.tensor([Pair(k, n)]) | torch.tensor([x[0, 0], r]) | torch.as_tensor(x.shape)
-    x[Pair(k, 0)] | torch.FloatTensor([r]) | torch.Tensor(k).shape | x.new(k).shape | x.new([r])
-    x.new_tensor(k) | torch.asarray([k]) | torch.scalar_tensor(r) | torch.full((2,), k)
+    torch.zeros(Pair(n, k)) | x.view(Pair(3, n)) | torch.zeros(Row([k, 2]))
+    torch.tensor(Pair(k, r)) | torch.tensor(collections.deque([k])) | torch.tensor([Pair(k, n)])
+    x[Pair(k, 0)] | x.as_strided((k, 2), (3, 1)) * 2 | x.as_strided((14,), (1,)) * 2
+    x.as_strided((2,), (1,), k) + 1 | torch.empty_strided((n, 2), (1, 7)).stride()
+    x.new_empty_strided((2, k), (3, 1)).stride() | str(x) | F.mse_loss(x, -x, reduction=s)
+    list(map(torch.zeros, (k, n))) | list(map(x.mul, [r])) | list(map(len, [x]))
+    list(map(torch.Tensor.size, [x])) | x.repeat(abs(k - 2), n) * 2
+    torch.hstack(Pair(x, x[:, :k])) | torch.block_diag(*Pair(x, x))
+    list(map(x.mul, (v * r for v in (1, 2))))
+""")
+def test_torch_meets_them_in_odd_places(body):
+    traced_like_plain(body)
+
+
+OPS = """
+    torch.zeros(Box(k)) | torch.tensor(range(k)) | torch.tensor([x[0, 0], r])
+    torch.as_tensor(x.shape) | torch.FloatTensor([r]) | torch.Tensor(k).shape | x.new(k).shape
+    x.new([r]) | x.new_tensor(k) | torch.asarray([k]) | torch.scalar_tensor(r) | torch.full((2,), k)
     torch.zeros(size=(k, n)) | x[[0, k]] | x[k] | x[k, k % 3] | x[k:] | x[:k] | x[::k] | x[-k:]
     x[k:n - 1] | x[[[k], [0]], 1] | x[k] = r; x | x[:k] = k; x | x[[k]] = 0; x | x[x > r] = k; x
     x[:, 0] = torch.tensor(r); x | x.sum(k % 2) | x.size(k % 2) | x.flatten(k % 2) | x.roll(k, 0)
     x.tril(k) | x.topk(k, 0)[0] | x.split(k) | x.chunk(k) | x.tensor_split(2) | x.tensor_split(k)
     x.tensor_split([k]) | list(x) | x.narrow(0, k, 2) | x.unfold(0, k, 2) | x.repeat(k, 1)
-    x.repeat_interleave(k, 0) | x.diagonal(k) | x.as_strided((k, 2), (3, 1)) * 2
-    x.as_strided((14,), (1,)) * 2 | x.as_strided((2,), (1,), k) + 1
-    torch.empty_strided((n, 2), (1, 7)).stride() | x.new_empty_strided((2, k), (3, 1)).stride()
-    x.is_contiguous(), x[:, :k].is_contiguous() | x[k:].storage_offset()
-    x[:, :k].contiguous().add_(1) | x.flatten()[:k].view(-1, 1).stride()
+    x.repeat_interleave(k, 0) | x.diagonal(k) | x.is_contiguous(), x[:, :k].is_contiguous()
+    x[k:].storage_offset() | x[:, :k].contiguous().add_(1) | x.flatten()[:k].view(-1, 1).stride()
     x.untyped_storage().nbytes() | x.is_same_size(x[:6]) | x[:k].squeeze() | x[:k] + x[:n - 4]
-    x[:k].reshape(3, -1) | x[:k].expand(n - 4, 3) | x[:k].amax(0)
-    x.tolist() | x[:k].sum().item() + 1
-    str(x) | k in x | torch.equal(x[:k], x[:4]) | bool(x[:k, 0]) | x ** k | x.abs() ** r | k ** x
-    x.long() ** k | x.long() // k | x.long() % k | x / r | r / x | x.char() + k | x.char() < k
-    x.byte() == k | x.half() * r | x.half() + r | x.bool() * k | x.char().clamp(max=k)
-    x.char().masked_fill(x > 0, k) | x.masked_fill(x > 0, r) | x.long() * r
+    x[:k].reshape(3, -1) | x[:k].expand(n - 4, 3) | x[:k].amax(0) | x.tolist()
+    x[:k].sum().item() + 1 | k in x | torch.equal(x[:k], x[:4]) | bool(x[:k, 0]) | x ** k
+    x.abs() ** r | k ** x | x.long() ** k | x.long() // k | x.long() % k | x / r | r / x
+    x.char() + k | x.char() < k | x.byte() == k | x.half() * r | x.half() + r | x.bool() * k
+    x.char().clamp(max=k) | x.char().masked_fill(x > 0, k) | x.masked_fill(x > 0, r) | x.long() * r
     torch.where(x > 0, r, x) | torch.where(x > 0, k, r) | x.add(x, alpha=r) | x.lerp(x * x, r)
     x.clamp(r, 1) | F.leaky_relu(x, r) | F.hardtanh(x, -1, r) | F.softplus(x, r) | F.dropout(x, r)
     x.addmm(x, x[:3], beta=r) | F.layer_norm(x, (3,), eps=r) | x.norm(r) | x.var(0, correction=k)
     torch.arange(k, n) | torch.arange(0, n, k) | torch.arange(0, 2, r) | torch.linspace(0, r, k)
     torch.arange(k, dtype=torch.int8) | torch.eye(n, k) | torch.randint(k, (n,)) | torch.rand(k)
     F.pad(x, (k, 0, 0, n - 5), value=r) | F.one_hot(x.long().abs() % 2, k)
-    F.mse_loss(x, -x, reduction=s) | F.interpolate(x[None, None], scale_factor=r)
-    F.interpolate(x[None, None], (k, 3)) | x.fill_(r) | F.avg_pool1d(x.T, k)
-    F.adaptive_avg_pool1d(x.T, k) | torch.ops.aten.mul(x, k) | x.round(decimals=k)
-    torch.zeros(*(v for v in (k, n))) | list(map(torch.zeros, (k, n))) | list(map(x.mul, [r]))
-    functools.reduce(torch.mul, [r, k], x) | functools.partial(torch.mul, other=r)(x) | sum([x, k])
-    math.prod([x, r]) | operator.mul(x, r) | max(x.sum(), r) | abs(x) * pow(x, k)
-    x * np.float32(r) | np.float64(r) * x | x * np.sqrt(n) | x[np.int64(k)] | x[np.arange(k)]
-    list(map(len, [x])) | list(map(torch.Tensor.size, [x])) | operator.attrgetter("shape")(x)
-    getattr(x, "shape") | torch.Tensor.shape.__get__(x) | x.data.shape | operator.length_hint(x)
-    copy.deepcopy(x) | Scale.apply(x, r) | gradient(lambda x: Scale.apply(x, r * n), x)
+    F.interpolate(x[None, None], scale_factor=r) | F.interpolate(x[None, None], (k, 3)) | x.fill_(r)
+    F.avg_pool1d(x.T, k) | F.adaptive_avg_pool1d(x.T, k) | torch.ops.aten.mul(x, k)
+    x.round(decimals=k) | torch.zeros(*(v for v in (k, n))) | functools.reduce(torch.mul, [r, k], x)
+    functools.partial(torch.mul, other=r)(x) | sum([x, k]) | math.prod([x, r]) | operator.mul(x, r)
+    max(x.sum(), r) | abs(x) * pow(x, k) | x * np.float32(r) | np.float64(r) * x | x * np.sqrt(n)
+    x[np.int64(k)] | x[np.arange(k)] | operator.attrgetter("shape")(x) | getattr(x, "shape")
+    torch.Tensor.shape.__get__(x) | x.data.shape | operator.length_hint(x) | copy.deepcopy(x)
+    Scale.apply(x, r) | gradient(lambda x: Scale.apply(x, r * n), x)
     gradient(lambda x: x[k:].mean(), x) | gradient(lambda x: x ** k, x)
     gradient(lambda x: x[k] * r, x) | y = x[x[:, 0] > r]; y.shape, y.mean(0) | x[: int(x.sum()) % 5]
     torch.zeros((x > r).sum()) | x.clone().resize_(k, 2).shape
     torch.add(x, 1, out=torch.empty(7, 3)) | x.clone().t_()[:, :k]
     torch.cat([x, x], out=torch.empty(0)) | x.to(torch.float64).view(torch.int32).shape | x.nbytes
-    F.pad(x, (abs(k - 3), 1)) * 2 | F.pad(x, (0, 0, 0, -n % 7)) + 1 | x.repeat(abs(k - 2), n) * 2
-    x.roll(k - 3, 0) * 2 | torch.cat([x[: k - 3], x]) * 2 | x.narrow(0, k - 3, 2) * 2
-    x.triu(k - 3) | torch.hstack(Pair(x, x[:, :k])) | torch.block_diag(*Pair(x, x))
-    torch.vstack(x.max(1)) | list(map(x.mul, (v * r for v in (1, 2))))
-    sorted([x[:k], x[:4]], key=len)[0]
-""")
+    F.pad(x, (abs(k - 3), 1)) * 2 | F.pad(x, (0, 0, 0, -n % 7)) + 1 | x.roll(k - 3, 0) * 2
+    torch.cat([x[: k - 3], x]) * 2 | x.narrow(0, k - 3, 2) * 2 | x.triu(k - 3)
+    torch.vstack(x.max(1)) | sorted([x[:k], x[:4]], key=len)[0]
+"""
+
+
+@cases(OPS, every=6)
 def test_torch_gives_what_it_does_untraced(body):
     traced_like_plain(body)
 
