@@ -1,9 +1,8 @@
-"""What eagertrace costs where it cannot gain: importing, eager ops, first calls, changing calls.
+"""What eagertrace costs where it cannot gain: importing, eager ops, first calls, eager calls.
 
 python overheads.py [MEASUREMENT ...]
 """
 
-import random
 import statistics
 import subprocess
 import sys
@@ -58,62 +57,20 @@ def first_calls():
 
 
 def never_replays():
-    def jitter(x):
-        return x * 2 + random.random()
+    def timed(x):
+        return x * 2, time.perf_counter()
 
-    def by_value(x):
-        return x * x.add_(1).sum().item()
+    def by_address(x):
+        return x * 2, x.data_ptr()
 
-    def counted(x, calls=[0]):  # noqa: B006
-        calls[0] += 1
-        return x * calls[0]
-
-    for function in (jitter, by_value, counted):
+    for function in (timed, by_address):
         x, traced = torch.zeros(4), trace(function)
         seconds(traced, x, calls=3000)
         ours, eager = in_turns([traced, function], x, calls=2000)
         print(f"  {function.__name__:9} eager {eager * 1e6:.1f} us, traced {ours * 1e6:.1f} us")
 
 
-def _totals(model, job):
-    """Run a job plainly and traced, in turns, starting with no graphs."""
-    traced = trace(model)
-    eager, ours = map(
-        sum, zip(*((seconds(job, model, n), seconds(job, traced, n)) for n in range(10)))
-    )
-    print(f"  eager {eager:.2f} s, traced {ours:.2f} s, {traced.stats}")
-
-
-@torch.no_grad()
-def changing_lengths():
-    """500 calls of MiniLM over 50 lengths."""
-    model = WORKLOADS["minilm"]().fn
-    lengths = random.Random(0).sample(list(range(8, 58)) * 10, 500)
-
-    def fifty_calls(encode, part):
-        for length in lengths[part::10]:
-            encode(torch.randint(1000, 20000, (1, length)), torch.ones(1, length).long())
-
-    fifty_calls(model, 0)
-    _totals(model, fifty_calls)
-
-
-@torch.no_grad()
-def decoding():
-    """DistilGPT-2 writes 40 tokens with a growing cache, ten times."""
-    (model,) = WORKLOADS["gpt2"]().fn.parts
-
-    def write(model, seed):
-        ids, cache = torch.arange(8 + seed)[None] + 1000, None
-        for _ in range(40):
-            result = model(ids, past_key_values=cache, use_cache=True)
-            ids, cache = result.logits[:, -1:].argmax(-1), result.past_key_values
-
-    write(model, 0)
-    _totals(model, write)
-
-
-MEASUREMENTS = [importing, eager_ops, first_calls, never_replays, changing_lengths, decoding]
+MEASUREMENTS = [importing, eager_ops, first_calls, never_replays]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

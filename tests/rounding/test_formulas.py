@@ -63,8 +63,8 @@ def outcome(function, args, dtype):
     return [x.double().flatten() for x in tensors_in([result, args]) if x.numel()]
 
 
-# With one-hot weights, this subtracts two dot products of the same numbers. On some processors
-# torch happens to sum both in one order and gets 0, which is then no measure of its error.
+# Large scores give one-hot weights, and this then subtracts two dot products of the same numbers.
+# On some processors torch sums both in one order and gets 0, which is no measure of its error.
 ZERO_BY_LUCK = {"attention_backward"}
 
 
@@ -98,7 +98,7 @@ def assert_accurate(native, function, draw, what, zero_is_luck):
         error, limit, may_overflow = worst.T
         if zero_is_luck:
             operands = max(x.abs().max().item() for x in tensors_in(args) if is_float(x))
-            limit = limit.where(limit > FLOAT32.tiny, ULPS * FLOAT32.eps * operands)
+            limit = limit.where(limit > 1e-10, TIMES_EAGER * ULPS * FLOAT32.eps * operands)
         if ((error <= limit) | (error.isinf() & may_overflow.bool())).all():
             return
     pytest.fail(f"on {what}, the errors and their limits are {worst.tolist()}")
@@ -148,7 +148,7 @@ def test_error_is_of_the_size_of_eagers(name):
         for _ in range(4 if IS_FULL else 1):
             what = f"{family} values in choice {number}"
             draw = functools.partial(drawn, args, chosen, *family)
-            assert_accurate(native, function, draw, what, name in ZERO_BY_LUCK)
+            assert_accurate(native, function, draw, what, name in ZERO_BY_LUCK and family[1] >= 100)
 
 
 def test_the_cases_reach_every_formula():

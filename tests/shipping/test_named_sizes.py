@@ -273,6 +273,7 @@ def written_after_a_sum(x):
 
 
 DELICATE = {
+    "identity": lambda x: x * (x.contiguous() is x),
     "copy on one side of a branch": copied_when_long,
     "autocast on one side of a branch": narrow_when_long,
     "alias of one row": written_after_a_sum,

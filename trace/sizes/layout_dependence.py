@@ -1,6 +1,6 @@
 """Whether the layout of tensors shows in a call's values, and not only in its speed."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.tracing.variables.follower import FinishedCall
@@ -12,8 +12,8 @@ _READ_STRIDES = frozenset(
 )
 
 
-def layout_shows(calls: Sequence[FinishedCall]) -> bool:
-    """It does if Python reads strides, or if a later write can tell a view from a copy."""
+def layout_shows(calls: Sequence[FinishedCall], compared: Container[Value | None]) -> bool:
+    """It does if Python reads strides, or if a later write or `is` can tell a copy from none."""
     written_later: set[Value] = set()
     for call in reversed(calls):
         name = getattr(call.function, "__name__", "")
@@ -21,7 +21,8 @@ def layout_shows(calls: Sequence[FinishedCall]) -> bool:
         if any(value.type.varies for value in values):
             may_copy = name in _MAY_COPY or (name == "to" and "memory_format" in call.kwargs)
             is_written = any(value.root in written_later for value in values)
-            if name in _READ_STRIDES or (may_copy and is_written):
+            is_compared = all(value in compared for value in values)
+            if name in _READ_STRIDES or (may_copy and (is_written or is_compared)):
                 return True
         written_later.update(v.root for node in call.nodes for v in node.written)
     return False

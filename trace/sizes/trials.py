@@ -90,7 +90,8 @@ class ExampleCall:
             assert recorder.watch.obstacle is not None
             raise Unrecordable(*dataclasses.astuple(recorder.watch.obstacle))
         scope = cast(OpenScope, recording.scope)
-        return SizeTrial(graph, sizes, scope, calls, recorder.tape.outside, layout_shows(calls))
+        shows = layout_shows(calls, {*map(recorder.tape.find, recorder.variables.compared)})
+        return SizeTrial(graph, sizes, scope, calls, recorder.tape.outside, shows)
 
     def _arguments(self, sizes: Mapping[str, int]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         resized = {key: _resized(x, dims, sizes) for key, (_, x, dims) in self._named.items()}

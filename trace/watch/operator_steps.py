@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.private.cpython_private import OBJECTS
+from eagertrace.ops.variables.open_scope import OpenScope
 from eagertrace.tracing.watch import calls, number_rules
 from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes
@@ -140,6 +141,8 @@ def compare(notes: Notes, frame: Frame, top: int, name: str) -> Call | None:
 def identity(notes: Notes, frame: Frame, top: int, _: Any) -> None:
     """`is` must see the objects that tracked numbers have taken the place of."""
     tracked, left, right = notes.tracked, OBJECTS[top - 2], OBJECTS[top - 1]
+    if isinstance(notes.variables.scope, OpenScope) and type(left) is type(right) is Tensor:
+        notes.variables.compared += left, right
     if left is right or type(left) is not type(right):
         return
     for word, value in ((top - 2, left), (top - 1, right)):

@@ -41,6 +41,7 @@ class Variables:
         self.containers: dict[Known, Variable] = {}  # Lists that a replay reads as they then are.
         self.layouts: dict[int, TensorLayout] = {}  # Of outside tensors, by id.
         self.named: dict[int, dict[int, str]] = {}  # The user's names for their dimensions.
+        self.compared: list[torch.Tensor] = []  # By `is`, for a graph with named sizes.
         self.draws: list[Draw] = []
         self.unclaimed: list[Place] = []  # Variables that the present instruction has read.
         self.takes_all = False  # Every number that is read now is a variable.
