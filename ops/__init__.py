@@ -40,6 +40,8 @@ globals().update(REGISTRY)
 def __getattr__(name: str) -> Op:
     """Users' ops, which are defined later."""
     if name not in REGISTRY:
-        advice = f" On tensors, use torch.{name}: it is traced too." * (name in torch.__all__)
+        advice = (
+            f" On tensors, use torch.{name}: it is traced too." if name in torch.__all__ else ""
+        )
         raise AttributeError(f"eagertrace.ops has no op {name!r}.{advice}")
     return REGISTRY[name]

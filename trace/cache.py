@@ -221,10 +221,11 @@ class GraphCache:
         # The calls that were skipped between two of one kind are taken to have been of that kind.
         attempts.calls += 1 + self._calls_to_skip() * (attempts is self._last_attempts)
         self._last_attempts = attempts
-        for each in () if self.story.strict else (bucket.obstacles, attempts):
-            if each.wait:
-                each.wait -= 1
-                return False
+        if not self.story.strict:
+            for each in (bucket.obstacles, attempts):
+                if each.wait:
+                    each.wait -= 1
+                    return False
         own = [entry for entry in bucket.entries if entry.numbers == numbers]
         if attempts.wasted >= SETTLING_CALLS and own and not own[-1].hits:
             obstacle = own[-1].why_none_serves(self._differences(own, args, kwargs))
@@ -354,8 +355,9 @@ class GraphCache:
         entry.binding.when_obsolete(functools.partial(self._forget, entry))
 
     def _drop(self, entries: list[Entry]) -> None:
-        for bucket in list(self._buckets.values()) if entries else ():
-            bucket.entries = [each for each in bucket.entries if each not in entries]
+        if entries:
+            for bucket in list(self._buckets.values()):
+                bucket.entries = [each for each in bucket.entries if each not in entries]
         self._hot = tuple(each for each in self._hot if each not in entries)
 
     @ignored

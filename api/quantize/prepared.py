@@ -238,7 +238,8 @@ def expect_prepared(function: str, module: object) -> None:
 
 def expect_seen(prepared: Prepared, names: Iterable[str]) -> None:
     if unseen := [name for name in names if not prepared.ranges[name][2] > 0]:
+        others = " and others" if len(unseen) > 1 else ""
         raise RuntimeError(
-            f"No range has been seen for {unseen[0]}{' and others' * (len(unseen) > 1)}. "
+            f"No range has been seen for {unseen[0]}{others}. "
             "First train the prepared model, or call et.quantize.calibrate(prepared, batches)."
         )

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from eagertrace.quantize.layers import QuantizedWeight, quantized_class
 from eagertrace.quantize.model_graph import copy_of
 from eagertrace.quantize.skipping import check_patterns, is_among, patterns_of
+from eagertrace.quantize.weight_only_layers import QuantizedWeight, quantized_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

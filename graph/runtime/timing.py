@@ -125,7 +125,7 @@ def measure(graph: Graph, inputs: Sequence[Any]) -> tuple[list[Timing], dict[Exp
             else:
                 timings.append(Timing(shown, node in clocks, seconds + carried))
                 carried = np.zeros(runs)
-    return timings + [Timing([], True, calls + carried)] * bool(clocks), values
+    return timings + ([Timing([], True, calls + carried)] if clocks else []), values
 
 
 def _variables_in(graph: Graph, inputs: Sequence[Any]) -> dict[Expr, Any]:

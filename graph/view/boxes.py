@@ -89,9 +89,10 @@ class Boxes:
 
 
 def open_levels(box: Box, depth: int) -> None:
-    for child in box.children if depth else ():
-        child.is_open = bool(child.children)
-        open_levels(child, depth - 1)
+    if depth:
+        for child in box.children:
+            child.is_open = bool(child.children)
+            open_levels(child, depth - 1)
 
 
 def open_what_fits(boxes: Boxes, fits: Callable[[], bool]) -> None:

@@ -39,11 +39,13 @@ def caption(graph: Graph, flows: Flows, box: Box) -> Caption:
     if box.name:
         done = {node.note for node in nodes if node.note}
         badge = done.pop() if len(done) == 1 else ""
-        return Caption(box.name, kind, size_text(flows, nodes) + " each" * (box.count > 1), badge)
+        return Caption(
+            box.name, kind, size_text(flows, nodes) + (" each" if box.count > 1 else ""), badge
+        )
     main = sorted(nodes, key=lambda node: _STYLES.index(_op_style(node)))
     ops = list(dict.fromkeys(node.op.name for node in main))
     shown = 1 + (len("".join(ops[:2])) < 20)
-    listed = ", ".join(ops[:shown]) + ", …" * (len(ops) > shown)
+    listed = ", ".join(ops[:shown]) + (", …" if len(ops) > shown else "")
     where = [location(main[0].source)] if main[0].source else []
     if box.kind is BoxKind.REPEAT:
         return Caption("loop", listed, _joined([f"{amount(len(nodes), 'op')} each", *where]))
@@ -53,7 +55,7 @@ def caption(graph: Graph, flows: Flows, box: Box) -> Caption:
 def size_text(flows: Flows, nodes: Sequence[Node]) -> str:
     weights = {value.root for node in nodes for value in flows.weights[node]}
     count = sum(elements(value) or 0 for value in weights if not _is_index(value))
-    return _joined([count_text(flows, nodes), f"{rounded(count)} weights" * (count > 1)])
+    return _joined([count_text(flows, nodes), (f"{rounded(count)} weights" if count > 1 else "")])
 
 
 def count_text(flows: Flows, nodes: Sequence[Node]) -> str:
@@ -126,7 +128,7 @@ def bundle_text(flows: Sequence[Flow]) -> str:
     more = len(flows) - count
     if more > 1:
         return f"{len(flows)} tensors"
-    return f"{count} × " * (count > 1) + first + " and 1 more" * more
+    return (f"{count} × " if count > 1 else "") + first + " and 1 more" * more
 
 
 def elements(value: Any) -> int | None:

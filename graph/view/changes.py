@@ -144,7 +144,7 @@ def _marks(title: str, fates: dict[Node, list[Change]], verbs: list[str]) -> Mar
         is_one = len({(node.op, node.source) for node in nodes}) == 1 and len(counts) == 1
         tag = ", ".join(each if is_one else f"{n} {each}" for each, n in counts.items() if each)
         changes = {id(c): c for node in nodes for c in fates.get(node, ())}.values()
-        tip = "; ".join(f"{c.by} {c.verb}" + f": {c.why}" * bool(c.why) for c in changes)
+        tip = "; ".join(f"{c.by} {c.verb}" + (f": {c.why}" if c.why else "") for c in changes)
         tone = next((each for each, _ in counts.most_common() if each), "")
         return Mark(tag, tone if is_one and tone else "plain", tone, tip=tip)
 

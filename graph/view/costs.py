@@ -18,8 +18,9 @@ class Costs:
         self._values, self._escaping = values, graph.escaping()
         self._readers: dict[Value, set[Node]] = {}
         for node in graph:
-            for value in node.inputs if node.op.kind is not VIEW else ():
-                self._readers.setdefault(value.root, set()).add(node)
+            if node.op.kind is not VIEW:
+                for value in node.inputs:
+                    self._readers.setdefault(value.root, set()).add(node)
 
     def flops(self, node: Node) -> int:
         """What the op declares, or one for each element of pointwise work or of a reduction."""

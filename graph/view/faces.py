@@ -88,7 +88,7 @@ def _headline(box: Box, words: Caption, mark: Mark, arrow: str, y: int) -> tuple
     if box.children:
         parts.append(f'<path class="handle" transform="translate({x} {y - 8})" d="{arrow}"/>')
         x += 12
-    count = f"×{box.count}" * (box.count > 1)
+    count = f"×{box.count}" if box.count > 1 else ""
     pieces = (
         (words.title, "title"),
         (count, "tag count"),

@@ -32,7 +32,7 @@ def outline_of(boxes: Boxes) -> str:
     for indent, box in _shown(root, "  "):
         title, name, note, badge = caption(graph, boxes.flows, box)
         note = " · ".join(filter(None, [note, badge]))
-        words = " ".join(filter(None, [title, f"×{box.count}" * (box.count > 1), name]))
+        words = " ".join(filter(None, [title, (f"×{box.count}" if box.count > 1 else ""), name]))
         made = next((results(node)[0] for node in reversed(box.nodes) if results(node)), None)
         rows.append((indent + printable(words), type_text(made) if made is not None else "", note))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
@@ -50,4 +50,4 @@ def _shown(box: Box, indent: str) -> Iterator[tuple[str, Box]]:
 
 def _listed(texts: list[str]) -> str:
     more = len(texts) - _MOST_VALUES
-    return ", ".join(texts[:_MOST_VALUES]) + f" and {more} more" * (more > 0)
+    return ", ".join(texts[:_MOST_VALUES]) + (f" and {more} more" if more > 0 else "")

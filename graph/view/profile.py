@@ -182,7 +182,7 @@ def _kernel_name(timing: Timing, own: list[Node]) -> str:
     ops = [node.op.name for node in own or timing.nodes]
     if not ops:
         return "entering and leaving native code"
-    name = " + ".join(ops[:5]) + f" + {len(ops) - 5} more" * (len(ops) > 5)
+    name = " + ".join(ops[:5]) + (f" + {len(ops) - 5} more" if len(ops) > 5 else "")
     return f"{name} (torch)" if not timing.is_native else name if own else f"{name} (a part)"
 
 
@@ -211,4 +211,4 @@ def _duration(seconds: float) -> str:
 
 
 def _more(rows: Sequence[object]) -> str:
-    return f"\nand {len(rows) - ROWS - 1} more" * (len(rows) > ROWS + 1)
+    return f"\nand {len(rows) - ROWS - 1} more" if len(rows) > ROWS + 1 else ""

@@ -47,10 +47,11 @@ def wires(
             connect(flow, child_of[node])
     # What only later turns take goes to the same place in the first.
     idle = set(range(len(inlets))) - set(sources.values())
-    for node in box.nodes[len(shown) :] if idle else ():
-        for flow in flows.reads[node]:
-            if inlet_of.get(flow) in idle:
-                connect(flow, child_of[twins[node]])
+    if idle:
+        for node in box.nodes[len(shown) :]:
+            for flow in flows.reads[node]:
+                if inlet_of.get(flow) in idle:
+                    connect(flow, child_of[twins[node]])
     for end, bundle in enumerate(outlets, len(inlets) + len(box.children)):
         for maker, position in bundle:
             connect(Flow(twins.get(maker, maker), position), end)

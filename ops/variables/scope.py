@@ -210,9 +210,10 @@ class Scope(Algebra):
 
     def _pass_on(self, limits: Bounds, number: Any, *, is_early: bool) -> None:
         """Code relies on what is known of a number as soon as it has it, so it is checked then."""
-        for function, end in zip((operator.ge, operator.le), limits) if is_early else ():
-            if math.isfinite(end):
-                self.compare(function, number, int(end))
+        if is_early:
+            for function, end in zip((operator.ge, operator.le), limits):
+                if math.isfinite(end):
+                    self.compare(function, number, int(end))
         self.learn(number, limits)
 
     def _equate(self, atom: Expr, value: Any) -> None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from compiled import left_to_torch
 
 import eagertrace as et
 
@@ -49,4 +50,4 @@ def test_padded_batches_give_eagers_tokens(name):
         return model.generate(ids, attention_mask=(ids != 0).long(), **length, **options)
 
     assert torch.equal(tokens(traced), tokens(model))
-    assert traced.stats.replays >= 10 and "left to torch" not in traced.explain()
+    assert traced.stats.replays >= 10 and not left_to_torch(traced)

@@ -7,6 +7,7 @@ import looped
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import left_to_torch
 from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import nn
 
@@ -110,5 +111,5 @@ def test_a_training_step_is_native_and_as_accurate_as_eager(autocast):
     model, x = (model.float(), x.float()) if autocast else (model, x)
     traced = et.trace(gradients, strict=True)
     *_, ours = (traced(model, x) for _ in range(3))
-    assert traced.stats.replays and "left to torch" not in traced.explain()
+    assert traced.stats.replays and not left_to_torch(traced)
     assert (ours - exact).norm() < 2 * (gradients(model, x) - exact).norm()

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from compiled import left_to_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -97,7 +98,7 @@ def test_one_native_program_serves_all_lengths(bits, dtype):
         wanted = small(x := ids(1, length))
         tolerance = (1e-5 if dtype is torch.float32 else 0.02) * wanted.abs().max().item()
         assert_close(traced(x), wanted, rtol=0, atol=tolerance)
-    assert traced.stats.captures == 2 and "left to torch" not in traced.explain()
+    assert traced.stats.captures == 2 and not left_to_torch(traced)
     optimized = traced.graph.optimize()
     assert optimized.count("weight_only_linear") == 3 and not optimized.count("dequantize_weight")
     with pytest.raises(IndexError):

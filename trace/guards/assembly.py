@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eagertrace.tracing.guards import guard_plan
 from eagertrace.tracing.guards.binding import Binding, Ending, Examples
-from eagertrace.tracing.guards.effects import describe_effects
+from eagertrace.tracing.guards.effect_labels import describe_effects
 from eagertrace.tracing.guards.results import ResultWriter
 from eagertrace.tracing.guards.source import ReplaySource
 from eagertrace.tracing.watch import places, readings

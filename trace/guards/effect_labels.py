@@ -26,7 +26,7 @@ def _stores(stores: Iterable[Place]) -> Iterator[str]:
         else:
             families.setdefault(re.split(r"[.\[]", name)[0], []).append(name)
     for first, *others in families.values():
-        yield f"sets {first}" + f" and {len(others)} more" * bool(others)
+        yield f"sets {first}" + (f" and {len(others)} more" if others else "")
 
 
 def _put_off(effect: Effect) -> str:

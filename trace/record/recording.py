@@ -121,8 +121,9 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     recorder.modules.name_nodes()
     keeps_functions = bool(recording.differentiable) or (standalone and not history.has_backward)
     settling = Settling(recorder.follower.types, recorder.readings)
-    for compound in recorder.compounds.functions() if keeps_functions else ():
-        settling.hide(compound.nodes)
+    if keeps_functions:
+        for compound in recorder.compounds.functions():
+            settling.hide(compound.nodes)
     settling.apply_types()
     recorder.compounds.collapse(settling.pin, functions=keeps_functions)
     naming.use_declared_ops(graph)
@@ -206,8 +207,9 @@ def _computed_tensors(recorder: Recorder) -> list[ComputedInput]:
 def _settle_flags(recorder: Recorder, recording: Recording) -> None:
     """Flags matter to a replay only if autograd follows it, or if the caller sees them."""
     tape, history, graph = recorder.tape, recorder.history, recording.graph
-    for node in () if recording.differentiable else history.flag_nodes:
-        graph.remove(node)
+    if not recording.differentiable:
+        for node in history.flag_nodes:
+            graph.remove(node)
     for value, (first, is_late) in history.flags.items():
         now = tape.outside[value].requires_grad
         if recording.differentiable and is_late:

@@ -83,7 +83,7 @@ def binary(notes: Notes, frame: Frame, top: int, number: int) -> Call | None:
         if not isinstance(left, Tensor):
             return _on_tensor(notes, frame, f"r{name}", right, left)
         has_own = is_in_place and lookup(type(left), f"__i{name}__") is not ABSENT
-        return _on_tensor(notes, frame, "i" * has_own + name, left, right)
+        return _on_tensor(notes, frame, ("i" if has_own else "") + name, left, right)
     first, second = (_kind(notes, each) for each in (left, right))
     is_joining = first in _HOLDERS and (second in _HOLDERS or second is PLAIN)
     is_write = is_in_place and type(left) is np.ndarray
@@ -197,5 +197,6 @@ def build_string(notes: Notes, frame: Frame, top: int, count: int) -> Call | Non
 
 def hash_keys(notes: Notes, frame: Frame, top: int, depths: range) -> None:
     """Operands at these depths become the keys of a dict or the members of a set."""
-    for depth in depths if notes.tracked.objects else ():
-        notes.tracked.pin(OBJECTS[top - depth])
+    if notes.tracked.objects:
+        for depth in depths:
+            notes.tracked.pin(OBJECTS[top - depth])

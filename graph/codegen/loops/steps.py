@@ -170,7 +170,9 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     for i in carried(code, nest.depth):
         arguments.append(_start(Buffer(Storage.PRIVATE, code[i].dtype, turns * lanes)))
     arguments = [sizes[cut] for cut in cuts] + arguments
-    writes = [*loop.writes, *[FAILURE] * any(each.primitive == "require" for each in code)]
+    writes = [*loop.writes]
+    if any(each.primitive == "require" for each in code):
+        writes.append(FAILURE)
     work = 0 if same(loop.total, loop.depth) else work
     return Step(Kernel(emit_loop, (nest, code)), arguments, work, loop.nodes, writes)
 
