@@ -175,7 +175,7 @@ def typical(number: Any) -> Any:
 def _typical(number: Expr) -> Any:
     sizes = {v: max(v.hint, _TYPICAL) for v in number.variables if type(v.hint) is int}
     try:
-        return evaluated(number, sizes)
+        return max(evaluated(number, sizes), number.hint)  # A difference may have shrunk to 0.
     except (ArithmeticError, LookupError):
         return number.hint
 

@@ -26,12 +26,12 @@ SIZED = """
     X[:S] | X[S:] | X[..., S:S] | X[..., :S] | X[S] | X[S::2] | X.narrow(D, S, 2) | X.select(D, S)
     X.reshape(S, -1) | X.flatten()[S:] | X.split(S, D)[I] | X.tensor_split(2, D)[I] | X + S | X * S
     X.chunk(3, D)[I] | X.roll(S, D) | X.tril(S) | F.pad(X, (S, 1)) | X.unfold(D, S, 1)
-    X[:S].add_(1) | X.repeat(S, 1) | X[..., None].expand(*X.shape, S) | X.new_full((S, 2), S)
+    X[:S].add_(1) | X.repeat(S, 1) | X[..., None].expand(*X.shape, abs(S)) | X.new_full((S, 2), S)
     X[:S].copy_(Y[:S]) | X * torch.arange(S)[:, None] | torch.cat([X[S:], X[:S]])
     X[:, :S].contiguous().add_(1) | X if S > 3 else -X | X[1:] if S % 2 else X
     X[..., :S] @ Y[:S] + 0 | X[S].mul_(2) | X.flatten()[: S * 2].view(-1, 2) | X.diagonal(S, D, E)
     X[..., S:] - X[..., :-S] | X * (S / 4) | X.as_strided([S, 2], [1, 1])
-    X.index_select(D, torch.arange(S)) | X @ torch.eye(X.shape[-1], S)
+    X.index_select(D, torch.arange(S)) | X @ torch.eye(X.shape[-1], S) + 0
 """
 LENGTHS = [2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 65]
 

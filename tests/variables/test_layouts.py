@@ -57,3 +57,12 @@ def test_as_strided_stays_inside_a_smaller_tensor():
     agrees_on(
         lambda x: x.as_strided((4, 3), (3, 1)) * 2, [[torch.randn(20)], [torch.randn(14)]], others
     )
+
+
+def test_a_size_that_is_a_difference_is_tuned_for_as_at_least_what_it_was():
+    def product(x):
+        rows = x[x.shape[1] :, None]
+        return rows.mT @ rows
+
+    calls = [[torch.randn(shape)] for shape in ((9, 2), (11, 4), (16, 3), (40, 5))]
+    agrees_on(product, calls[:2], calls[2:])
