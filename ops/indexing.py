@@ -58,6 +58,8 @@ def _(input: Any, dim: int, index: Any, sparse_grad: bool) -> Args | None:
 @gather.exports
 @aten_exports("gather")
 def _(onnx: Onnx, x: Wire, dim: int, index: Wire, *_: Any) -> Wire:
+    if 0 in index.shape:  # Torch lets such an index have any rank.
+        return onnx.filled(onnx.sizes(index), 0)
     index = index if index.ndim else index.unsqueeze(0)
     x = _cut_to(onnx, x, index, [each for each in range(x.ndim) if each != dim % x.ndim])
     found = onnx("GatherElements", x, index, axis=dim)

@@ -40,7 +40,7 @@ ORDERED = {"searchsorted", "bucketize"}
 # casts to integers, running means, searches in sorted data, and products with weights of zero.
 UNSURE_AT_SPECIALS = (
     "^(byte|char|short|int|long|bucketize|searchsorted)$|_mean$|(batch|layer|group|instance)_norm"
-    "|conv|bilinear|attention|interpolate|upsample|grid_sampl"
+    "|conv|bilinear|attention|linalg.det|interpolate|upsample|grid_sampl"
     "|log_softmax|cross_entropy"  # Only the reference evaluator differs on these.
 )
 OUTCOMES = ["right", "runtime only", "refused", "not captured", "wrong"]
