@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -143,9 +142,8 @@ def slice(
     input: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     """Take `start:end:step` along `dim`."""
-    return input[
-        (builtins.slice(None),) * range(input.ndim)[dim] + (builtins.slice(start, end, step),)
-    ]
+    # Indexing would make an alias of a whole slice, whose gradient is laid out otherwise.
+    return torch.ops.aten.slice.Tensor(input, dim, start, end, step)
 
 
 slice.exports(sliced)

@@ -311,3 +311,16 @@ def test_a_native_forward_that_leaves_most_to_torch_says_so():
     with pytest.warns(et.TraceWarning, match="most of its work is in _cdist_forward"):
         for _ in range(2):
             function(torch.randn(300, 4)).sum().backward()
+
+
+def test_the_gradient_of_a_whole_slice_is_laid_out_as_eagers():
+    def strides(function):
+        x = torch.randn(3, 4).T.requires_grad_()
+        (whole,) = function(x)
+        return torch.autograd.grad(whole, x, torch.ones_like(whole))[0].stride()
+
+    def split(x):
+        return x.tensor_split(1)
+
+    traced = et.trace(split)
+    assert [strides(traced) for _ in range(3)] == [strides(split)] * 3
