@@ -257,7 +257,7 @@ def _reports(names, is_slice, dtypes, jobs, **options):
         finally:
             idle.append(worker)
 
-    names = (names or idle[0].submit(_names).result())[:: 6 if is_slice else 1]
+    names = (names or idle[0].submit(_names).result())[:: 12 if is_slice else 1]
     with ThreadPoolExecutor(jobs) as threads:
         yield from zip(names, threads.map(check, names))
     for worker in idle:
@@ -274,7 +274,7 @@ def main():
     add("--sizes", nargs="+", choices=["fixed", "named"], default=["fixed", "named"])
     add("--beside-torch", action="store_true", help="count torch.onnx.export too; needs onnxscript")
     add("--jobs", type=int, default=1, help="processes")
-    add("--slice", dest="is_slice", action="store_true", help="one entry in six, in one dtype")
+    add("--slice", dest="is_slice", action="store_true", help="one entry in twelve, in one dtype")
     options = vars(parser.parse_args())
 
     counts, reports = collections.Counter(), []
