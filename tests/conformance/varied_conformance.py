@@ -141,6 +141,8 @@ class Check:
         fault = self._difference(actual, expected)
         if fault and not expected.error and self.dtype is not torch.float64:
             fault = not self._is_as_near_to_float64(actual, expected, values) and fault
+        if fault and not expected.error and self._leaves_memory_unwritten(expected, values):
+            fault = self._difference(actual, expected, values=False)
         assert not fault, f"on {', '.join(map(_described, values))}: {fault}"
         return self.traced.stats.replays > replays and not expected.error
 
@@ -155,6 +157,16 @@ class Check:
         except AssertionError as fault:
             return str(fault)
         return None
+
+    def _leaves_memory_unwritten(self, expected, values):
+        """Whether eager returns some of it. In this mode torch fills fresh tensors with NaN."""
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            filled = observe(self.plain, values)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        pairs = zip(tensors_in(filled.result), tensors_in(expected.result))
+        return any((new.isnan() & ~old.isnan()).any() for new, old in pairs if is_dense(new))
 
     def _is_as_near_to_float64(self, actual, expected, values):
         """Long sums and ill-conditioned ops round differently, in eager too."""
