@@ -107,6 +107,9 @@ def _antialiased(
 ) -> Any:
     """The kernel is stretched over all the pixels that a sample stands for."""
     corners, *scales = options
+    height, width = (size if type(size) is int else None for size in wanted)
+    if width == 1 and height != 1:
+        return NotImplemented  # For one column, torch gives other values than for one row.
     if not x.dtype.is_floating_point:
         return NotImplemented
     for dim, (new, scale) in enumerate(zip(wanted, scales), -len(wanted)):
@@ -130,7 +133,9 @@ aten_exports("_upsample_bicubic2d_aa")(
 
 
 @aten_exports("grid_sampler_2d grid_sampler_3d")
-def _(onnx: Onnx, x: Wire, grid: Wire, mode: int, padding: int, corners: bool) -> Wire:
+def _(onnx: Onnx, x: Wire, grid: Wire, mode: int, padding: int, corners: bool) -> Any:
+    if (mode, padding) == (1, 2):
+        return NotImplemented  # Once reflected, a tie goes to another pixel than in torch.
     return onnx(
         "GridSample",
         x,

@@ -182,6 +182,23 @@ def test_results_keep_their_order_and_number(tmp_path):
     assert_close(exported(et.capture(function, TENTHS), tmp_path)(TENTHS), list(function(TENTHS)))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.interpolate(x, (5, 1), mode="bilinear", antialias=True),
+        lambda x: F.grid_sample(x, x.movedim(1, 3), "nearest", "reflection", align_corners=False),
+    ],
+)
+def test_sampling_that_a_runtime_would_do_otherwise_is_refused(function, tmp_path):
+    with pytest.raises(et.FormatError, match=r"test_onnx_answers\.py:\d+"):
+        et.capture(function, torch.rand(1, 2, 4, 4)).to_onnx(tmp_path / "model.onnx")
+
+
+def test_a_size_that_decides_the_count_of_copies_is_fixed():
+    with pytest.raises(et.TraceError, match="fixes the size n"):
+        et.capture(lambda x: torch.unbind_copy(x)[-1], torch.ones(3, 2), dynamic={"x": {0: "n"}})
+
+
 def test_a_dtype_that_no_runtime_has_is_refused(tmp_path):
     x = torch.ones(1, 1, 3, dtype=torch.float64)
     graph = et.capture(lambda x: F.conv1d(x, x), x)

@@ -23,6 +23,9 @@ from eagertrace.tracing.record.tape import Tape
 from eagertrace.tracing.variables.events import Event, Unfollowed
 from eagertrace.tracing.watch.variables import Variables
 
+# The ops that give as many copies as the sizes make pieces.
+_CUTTING = ("unbind_copy", "split_copy")
+
 
 class VaryingTypes:
     def __init__(self, tape: Tape, variables: Variables) -> None:
@@ -87,7 +90,8 @@ class VaryingTypes:
             types = self._typed(node, found if isinstance(found, list) else [found])
         except NoRule:
             tensors = [value for value in node.outputs if value.type.has_layout]
-            if any(value.base is not None or not value.type.is_dense for value in tensors):
+            is_dense = all(value.base is None and value.type.is_dense for value in tensors)
+            if not is_dense or node.op.name.endswith(_CUTTING):
                 return self.pin(*event.values, *numbers)
             has_sizes = any(type(each.hint) is int for each in numbers) or self.may_differ(event)
             return self.read_after(
