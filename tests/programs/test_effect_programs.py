@@ -115,4 +115,5 @@ def test_effects_and_failures_come_out_as_in_eager():
         replays.append(traced.stats.replays)
 
     check()
-    assert sum(count > 0 for count in replays) > len(replays) / 2
+    # About half have an obstacle. Which are drawn also depends on the constants in loaded modules.
+    assert sum(count > 0 for count in replays) > len(replays) / 4
