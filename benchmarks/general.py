@@ -43,6 +43,7 @@ def prepare(work):
 
 
 def share_left_to_torch(explanation):
+    explanation = explanation.replace(",", "")
     native = sum(map(int, re.findall(r"native: (\d+) node", explanation)))
     left = sum(map(int, re.findall(r"native: (\d+) × ", explanation)))
     return left / (left + native) if native else 1
