@@ -22,10 +22,9 @@ from eagertrace.ops.containers import tensors_in
 from eagertrace.ops.registry import CREATION
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.decorator import trace
-from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
-from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.record.recording import finish_or_raise
 from eagertrace.tracing.traced import tracing_of
 from eagertrace.tracing.watch.lessons import Lessons
 
@@ -93,9 +92,7 @@ def compare(
     recorder = Recorder(Graph(name), (function, args, kwargs), Lessons(), guards=False)
     with Keeping(recorder.tape) as keeping:
         result = recorder.run()
-    if (recording := finish(recorder, result, standalone=False)) is None:
-        assert recorder.watch.obstacle is not None
-        raise TraceError(message(name, recorder.watch.obstacle, "cannot be compared"))
+    recording = finish_or_raise(recorder, result, "cannot be compared", standalone=False)
 
     graph, tape = recording.graph, recorder.tape
     numbers = graph.interface.feed(args, kwargs) if any(v.is_number for v in graph.inputs) else {}

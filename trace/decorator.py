@@ -14,11 +14,10 @@ from torch import nn
 from eagertrace.graph.passes.pipeline import PASSES, Passes
 from eagertrace.graph.passes.rules import Pass
 from eagertrace.tracing import flags
-from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.parts.caches import Whole
 from eagertrace.tracing.record.recorder import Recorder
-from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.record.recording import finish_or_raise
 from eagertrace.tracing.reloading import follow_autoreload
 from eagertrace.tracing.sizes.capturing import capture_with_named_sizes
 from eagertrace.tracing.traced import Traced, tracing_of
@@ -80,10 +79,7 @@ def capture(
     with flags.EXPORTING.held(True):
         graph = Graph(_name_of(target))
         recorder = Recorder(graph, (target, args, kwargs), Lessons(), guards=False)
-        recording = finish(recorder, recorder.run(), standalone=True)
-    if recording is None:
-        assert recorder.watch.obstacle is not None
-        raise TraceError(message(_name_of(target), recorder.watch.obstacle, "cannot be captured"))
+        recording = finish_or_raise(recorder, recorder.run(), "cannot be captured", standalone=True)
     recording.scope.close()
     return graph
 

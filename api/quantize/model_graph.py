@@ -32,11 +32,10 @@ from eagertrace.quantize.python_state import (
 )
 from eagertrace.tracing import flags
 from eagertrace.tracing.decorator import capture
-from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
-from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.record.recording import finish_or_raise
 from eagertrace.tracing.watch.footprint import Footprint, footprint_of
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import Obstacle
@@ -108,12 +107,9 @@ def run(model: nn.Module, call: ModelCall, *, gradients: bool) -> ModelRun:
             footprint = put_back_derived_weights(model, footprint_of(recorder.watch))
             hooked = tensors_in(result) if has_backward_hooks(footprint) else []
             by_value = {recorder.tape.find(x): x for x in hooked if x.requires_grad}
-            recording = finish(recorder, result, standalone=True)
+            finish_or_raise(recorder, result, "cannot be captured", standalone=True)
         finally:
             keeping.go_back()
-    if recording is None:
-        assert recorder.watch.obstacle is not None
-        raise TraceError(message(graph.name, recorder.watch.obstacle, "cannot be captured"))
     outputs = [by_value.get(value) for value in graph.outputs if by_value]
     return ModelRun(_made_ready(graph, call, state), footprint, effect_of(footprint), outputs)
 

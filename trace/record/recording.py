@@ -20,6 +20,7 @@ from eagertrace.ops.private.torch_tensors import version_of
 from eagertrace.ops.settings import COLLECTOR
 from eagertrace.ops.variables.scope import Scope
 from eagertrace.ops.variables.text import by_origins
+from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.guards.assembly import bind
 from eagertrace.tracing.guards.binding import Binding, Unguarded
 from eagertrace.tracing.guards.numbers import ComputedInput
@@ -89,6 +90,17 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
     if binding is None:
         return None
     return recorder.attempt(_assemble, recorder, binding, standalone)
+
+
+def finish_or_raise(
+    recorder: Recorder, result: Any, outcome: str, *, standalone: bool
+) -> Recording:
+    """For a caller that has no use for an eager call. `outcome` is such as "cannot be captured"."""
+    recording = finish(recorder, result, standalone=standalone)
+    if recording is None:
+        assert recorder.watch.obstacle is not None
+        raise TraceError(message(recorder.tape.graph.name, recorder.watch.obstacle, outcome))
+    return recording
 
 
 def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recording:

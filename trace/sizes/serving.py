@@ -29,9 +29,8 @@ from eagertrace.ops.registry import Op
 from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.symbolic import active_recorder, is_observed
 from eagertrace.tracing.cache import GraphCache
-from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.record.recorder import Recorder, ignored
-from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.record.recording import finish_or_raise
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.named_sizes import Dynamic
 
@@ -69,9 +68,7 @@ def recorded_at(graph: AnyGraph, inputs: Sequence[Any]) -> tuple[AnyGraph, list[
     function = _function(_marking_nodes(graph))
     recorder = Recorder(typed, (function, inputs, {}), Lessons(), guards=False)
     with contextlib.closing(recorder), rehearsal(graph, inputs), torch_modes.without_autocast():
-        if finish(recorder, recorder.run(), standalone=False) is None:
-            assert recorder.watch.obstacle is not None
-            raise TraceError(message(graph.name, recorder.watch.obstacle, "cannot be compiled"))
+        finish_or_raise(recorder, recorder.run(), "cannot be compiled", standalone=False)
         tensors = [recorder.tape.outside.get(value, value.default) for value in typed.inputs]
         for known, given in zip(graph.inputs, inputs):
             if isinstance(given, Tensor):
