@@ -22,7 +22,8 @@ from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Stats, Story, message
 from eagertrace.tracing.guards.binding import MISS
-from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.record.ignored import ignored
+from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
 from eagertrace.tracing.replaced import ReplacedWeights
 from eagertrace.tracing.watch.arguments import signature

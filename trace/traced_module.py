@@ -22,7 +22,7 @@ from eagertrace.ops.symbolic import slot
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.parts.caches import Whole
-from eagertrace.tracing.record.recorder import ignored
+from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.traced import TRACING, Traced, tracing_of
 from eagertrace.tracing.watch.named_sizes import Dynamic
 

@@ -21,7 +21,7 @@ from eagertrace.quantize.model_graph import ModelRun
 from eagertrace.quantize.placement import Layer, Placement
 from eagertrace.quantize.simulation import Norm, Simulation, Site
 from eagertrace.tracing.graph import Graph
-from eagertrace.tracing.record.recorder import ignored
+from eagertrace.tracing.record.ignored import ignored
 
 # A traced function around a program need not replay this. If a check fails, it undoes its draws.
 ignored(Journal.keep_stream)

@@ -25,7 +25,7 @@ from eagertrace.quantize.skipping import check_patterns, patterns_of
 from eagertrace.tracing.cache import SETTLING_CALLS
 from eagertrace.tracing.explain import Story
 from eagertrace.tracing.graph import Graph
-from eagertrace.tracing.record.recorder import ignored
+from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.watch.listener import Obstacle
 
 MAX_PROGRAMS = 128  # Modes and sizes of input whose graphs are kept.

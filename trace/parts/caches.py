@@ -19,7 +19,8 @@ from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.parts.callees import LONG_LIFE, LOSSES, Callee, Parts
 from eagertrace.tracing.parts.routing import PythonCall, innermost
 from eagertrace.tracing.parts.survey import MIN_OPS
-from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.record.ignored import ignored
+from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import Obstacle
 from eagertrace.tracing.watch.objects import is_model

@@ -14,8 +14,8 @@ from eagertrace.tracing.explain import Stats, Story
 from eagertrace.tracing.parts.diversions import diversion_of, undiverted
 from eagertrace.tracing.parts.loops import outline
 from eagertrace.tracing.parts.routing import innermost, key_of, route
+from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.record.optimizers import step_codes
-from eagertrace.tracing.record.recorder import ignored
 from eagertrace.tracing.sources import Line, own_code
 from eagertrace.tracing.watch.frames import fault
 from eagertrace.tracing.watch.objects import is_model

@@ -16,7 +16,7 @@ from eagertrace.ops.private.torch_modes import is_below_autograd
 from eagertrace.ops.symbolic import is_observed
 from eagertrace.tracing.parts.diversions import Diversion, diversion_of, undiverted
 from eagertrace.tracing.parts.survey import Survey
-from eagertrace.tracing.record.recorder import ignored
+from eagertrace.tracing.record.ignored import ignored
 
 PATIENCE = 64  # Calls of a part before its capture, while the whole may still come to replay.
 _MODULE_ENTRY = torch_catalog.MODULE_ENTRY.__code__

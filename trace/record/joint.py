@@ -21,7 +21,8 @@ from eagertrace.ops.private import torch_autograd, torch_modes
 from eagertrace.ops.private.torch_catalog import is_autograd_node
 from eagertrace.ops.registry import VIEW
 from eagertrace.tracing.record import naming
-from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.record.ignored import ignored
+from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.variables.events import Unfollowed
 from eagertrace.tracing.variables.joint_sizes import JointSizes

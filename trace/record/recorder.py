@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Collection, Mapping
-from types import CodeType, FrameType
+from collections.abc import Callable, Collection
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,26 +16,25 @@ from torch import Tensor
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Value
-from eagertrace.graph.runtime.fetching import Session
-from eagertrace.graph.runtime.undo import Journal
 from eagertrace.ops import autocast, symbolic
-from eagertrace.ops.collectives import collectives
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_autograd, torch_catalog, torch_modes, torch_ops
-from eagertrace.ops.registry import Args, Op, leaves, map_leaves
+from eagertrace.ops.registry import Args, Op, leaves
 from eagertrace.ops.settings import SharedSetting, recover
 from eagertrace.ops.variables.expressions import Expr, Variable
-from eagertrace.tracing.record import optimizers, second_formulas
+from eagertrace.tracing.record import second_formulas
 from eagertrace.tracing.record.autocast import AutocastReach, has_effect
 from eagertrace.tracing.record.bypass import Bypass
 from eagertrace.tracing.record.casts import CastFinder
 from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.history import History
+from eagertrace.tracing.record.ignored import IGNORED, ignored
+from eagertrace.tracing.record.intercepts import Intercepts
 from eagertrace.tracing.record.modules import Modules
 from eagertrace.tracing.record.python_data import Arrays
 from eagertrace.tracing.record.restored_settings import check_settings
 from eagertrace.tracing.record.signatures import CallTrees
-from eagertrace.tracing.record.tape import Tape, Unrecordable
+from eagertrace.tracing.record.tape import Tape, Unrecordable, refuse
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
 from eagertrace.tracing.sources import user_line
 from eagertrace.tracing.variables.events import Event
@@ -46,14 +45,8 @@ from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.watch import Watch
 
 aten = torch.ops.aten
-# Frames that the watcher of Python state skips, with all that they call.
-IGNORED: set[CodeType] = {symbolic.active_recorder.__code__, *second_formulas.HOOKS}
 # A function under torch.compile has to run as it is written, for its ops to be recorded.
 _STANCE = SharedSetting(torch_modes.compiler_stance, torch_modes.set_compiler_stance)
-_INFERENCE_BLOCK = (torch.inference_mode.__enter__.__code__, torch.inference_mode.__exit__.__code__)
-_GRAPH_CALLS = (Session.call.__code__, Session.run.__code__)  # The first one makes a plan.
-# What a graph that is run inside the call does to be able to undo itself. So will the new graph.
-_JOURNAL_CALLS = [f.__code__ for f in (Journal.keep, Journal.keep_stream, Journal.note_draw)]
 
 _CONVERTERS = ("tensor", "as_tensor", "new_tensor", "from_numpy")
 # The attributes of a tensor that depend on its sizes.
@@ -61,11 +54,6 @@ _SHAPED_ATTRIBUTES = {
     name: operator.attrgetter(name)
     for name in ("shape", "nbytes", "T", "mT", "H", "mH", "real", "imag")
 }
-
-
-def ignored(function: Any) -> Any:
-    IGNORED.add(function.__code__)
-    return function
 
 
 class Recorder(torch_ops.DispatchMode):
@@ -94,20 +82,9 @@ class Recorder(torch_ops.DispatchMode):
         self._reads_data = False
         self._running = 0  # Ops, one inside the other.
         self._backward = torch_autograd.backward_number()
-        self._after_closure: dict[int, Callable[[], None]] = {}  # By the id of an optimizer.
         self._default_dtype = torch.get_default_dtype()
         self.ignored: Collection[CodeType] = IGNORED
-        self.intercepts: Mapping[CodeType, Callable[[FrameType], After | None]] = {
-            torch_catalog.MODULE_CALL: self._module_starts,
-            torch_ops.LIBRARY_OP_CALL: self._library_op_starts,
-            **dict.fromkeys(_INFERENCE_BLOCK, self._block_switches),
-            **dict.fromkeys(_GRAPH_CALLS, lambda _: self.watch.may_fill_cache()),
-            **dict.fromkeys(optimizers.step_codes(), self._step_starts),
-            **dict.fromkeys(optimizers.group_codes(), self._group_starts),
-            **dict.fromkeys(collectives(), self._collective_starts),
-            **dict.fromkeys(_effect_ops(), self._effect_starts),
-            **dict.fromkeys(_JOURNAL_CALLS, lambda _: self._unwatched("a journal", lambda _: None)),
-        }
+        self.intercepts = Intercepts(self).by_code()
         self.watch: Watch = Watch(*call, self, lessons, guards=guards)
         self.trees: CallTrees = self.watch.attempt(CallTrees, *self.arguments)
         self.variables = self.watch.notes.variables
@@ -193,7 +170,7 @@ class Recorder(torch_ops.DispatchMode):
 
     def _dispatch(self, overload: Any, args: Any, kwargs: Any) -> Any:
         if not torch_ops.is_operator(overload):
-            self.attempt(_refuse, f"it calls {overload}", "Higher-order ops are not replayed.")
+            self.attempt(refuse, f"it calls {overload}", "Higher-order ops are not replayed.")
             return overload(*args, **kwargs)
         if overload.namespace == "profiler":
             return overload(*args, **kwargs)
@@ -202,20 +179,20 @@ class Recorder(torch_ops.DispatchMode):
             with self.reach.inside(reached):
                 return torch_ops.run_composite(self, overload, args, kwargs)
         op = fallback_op(overload)
-        noted = self.attempt(self._before, op, args, kwargs)
+        noted = self.attempt(self.before_op, op, args, kwargs)
         has_casts = reached and self.attempt(has_effect, op, args, kwargs, reached)
         try:
             with torch_ops.heeding_lazy_flags():
                 result = _run(op, args, kwargs, reached)
         except Exception as error:
             reason = f"it carries on after {op.name} has raised {type(error).__name__}"
-            self.attempt(_refuse, reason, "A graph holds only ops that succeed.", None, True)
+            self.attempt(refuse, reason, "A graph holds only ops that succeed.", None, True)
             raise
         if noted is not None:
-            self.attempt(self._after, op, *noted, result, reached if has_casts else ())
+            self.attempt(self.after_op, op, *noted, result, reached if has_casts else ())
         return result
 
-    def _before(self, op: Op, args: Any, kwargs: Any) -> tuple[Args, Args]:
+    def before_op(self, op: Op, args: Any, kwargs: Any) -> tuple[Args, Args]:
         if torch.get_default_dtype() is not self._default_dtype:
             raise Unrecordable(
                 "it changes the default dtype", "Change it outside the traced function."
@@ -235,7 +212,7 @@ class Recorder(torch_ops.DispatchMode):
                 self.arrays.before_use(value)
         return given, self.tape.values(given)
 
-    def _after(self, op: Op, given: Args, args: Args, result: Any, state: autocast.State) -> None:
+    def after_op(self, op: Op, given: Args, args: Args, result: Any, state: autocast.State) -> None:
         if op.overload is aten.lift_fresh.default:
             if not args:
                 self.arrays.record(result, is_copied=self.bypass.copies_data)
@@ -358,105 +335,11 @@ class Recorder(torch_ops.DispatchMode):
             return self.attempt(self.follower.size_of, name, tensor)
         return self.attempt(self._call_starts, Call(_SHAPED_ATTRIBUTES[name], (tensor,), {}))
 
-    def _block_switches(self, frame: FrameType) -> After | None:
-        """Leaving inference mode puts back the dispatch keys that entering it has found.
-
-        Those must not say that there is a mode, as this one may have stepped aside by then.
-        """
-        return (lambda _: torch_ops.push_mode(self)) if torch_ops.remove_mode(self) else None
-
-    def _module_starts(self, frame: FrameType) -> After:
-        self.modules.enter(frame.f_locals["self"])
-        return self.modules.leave
-
     def _function_starts(self, cls: type, args: tuple[Any, ...], kwargs: Args) -> After:
         self.compounds.enter(self.watch.changed_reads)
         return lambda result: self.attempt(
             self.compounds.leave_function, self.watch.changed_reads, cls, args, kwargs, result
         )
-
-    def _library_op_starts(self, frame: FrameType) -> After | None:
-        """Record such an op above its Python autograd kernel, which each replay runs again."""
-        overload, args, kwargs = (frame.f_locals[n] for n in ("op", "args", "keyword_only_args"))
-        op = fallback_op(overload)
-        noted = self.attempt(self._before, op, args, kwargs)
-        if noted is None:
-            return None
-        return self._unwatched(op.name, self._library_op_ends, op, *noted)
-
-    def _library_op_ends(self, op: Op, given: Args, args: Args, result: Any) -> None:
-        self._after(op, given, args, result, autocast.current())
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in leaves(given)):
-            self.history.unseen_context = op.name
-
-    def _collective_starts(self, frame: FrameType) -> After | None:
-        if frame.f_locals["async_op"]:
-            self.attempt(_refuse, "it starts a collective without waiting", "Drop async_op=True.")
-        return self._as_one_node(collectives()[frame.f_code], frame)
-
-    def _effect_starts(self, frame: FrameType) -> After | None:
-        return self._as_one_node(_effect_ops()[frame.f_code], frame)
-
-    def _as_one_node(self, op: Op, frame: FrameType) -> After | None:
-        """The frame is the kernel of an op that has no result."""
-        given = {name: frame.f_locals[name] for name in op.defaults}
-        noted = self.attempt(self._before, op, (), given)
-        if noted is None:
-            return None
-        self.watch.watched(_read_lists, given)
-        args = map_leaves(self.variables.tracked.find, noted[1])
-        return self._unwatched(op.name, lambda _: self.tape.add(op, args, []))
-
-    def _unwatched(self, what: str, work: Callable[..., Any], *args: Any) -> After:
-        """See nothing of the frame that is starting, and then do `work` with its result."""
-        self.paused += 1
-        self.watch.pause()
-
-        def ends(result: Any) -> None:
-            self.paused -= 1
-            self.watch.resume()
-            if result is RAISED:
-                self.attempt(_refuse, f"it carries on after {what} has raised", "Let it raise.")
-            self.attempt(work, *args, result)
-
-        return ends
-
-    def _step_starts(self, frame: FrameType) -> After | None:
-        optimizer, code = frame.f_locals["self"], frame.f_code
-        if frame.f_locals["closure"] is None:
-            return self._update_starts(optimizer, code)
-        # The closure comes first, and is recorded like any other code.
-        ends: list[After | None] = []
-        self._after_closure[id(optimizer)] = lambda: ends.append(
-            self._update_starts(optimizer, code)
-        )
-
-        def step_ends(result: Any) -> None:
-            self._after_closure.pop(id(optimizer), None)
-            for end in filter(None, ends):
-                end(result)
-
-        return step_ends
-
-    def _group_starts(self, frame: FrameType) -> None:
-        if start := self._after_closure.pop(id(frame.f_locals["self"]), None):
-            start()
-
-    def _update_starts(self, optimizer: Any, code: CodeType) -> After | None:
-        updates = self.attempt(optimizers.describe, self.watch, optimizer, code)
-        if updates is None:
-            return None
-        has_left = torch_ops.remove_mode(self)  # Its ops are many, and none is recorded.
-        ends = self._unwatched(
-            "its optimizer", lambda _: optimizers.record(self.tape, self.history, updates)
-        )
-
-        def update_ends(result: Any) -> None:
-            if has_left:
-                torch_ops.push_mode(self)
-            ends(result)
-
-        return update_ends
 
     # What ops tell
 
@@ -486,18 +369,3 @@ def _run(op: Op, args: Any, kwargs: Any, state: autocast.State) -> Any:
         with torch_ops.counting_versions():
             return op.overload(*args, **kwargs)
     return op.overload(*args, **kwargs)
-
-
-@functools.cache
-def _effect_ops() -> dict[CodeType, Op]:
-    """Recording what their kernels do would take them apart, or make values of theirs constants."""
-    updates = [op for _, op in optimizers.step_codes().values()]
-    return {op.kernel.__code__: op for op in (ops.check, *updates)}
-
-
-def _read_lists(args: Args) -> list[Any]:
-    return [[*value] for value in args.values() if isinstance(value, list)]
-
-
-def _refuse(*obstacle: Any) -> Value:
-    raise Unrecordable(*obstacle)

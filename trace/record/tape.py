@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ _UNRECORDABLE = (torch.ScriptObject, torch.UntypedStorage, list, tuple)
 
 class Unrecordable(Exception):
     """Something that a graph cannot stand for. The arguments are those of an `Obstacle`."""
+
+
+def refuse(*obstacle: Any) -> NoReturn:
+    raise Unrecordable(*obstacle)
 
 
 class Reshaping(NamedTuple):

@@ -29,7 +29,8 @@ from eagertrace.ops.registry import Op
 from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.symbolic import active_recorder, is_observed
 from eagertrace.tracing.cache import GraphCache
-from eagertrace.tracing.record.recorder import Recorder, ignored
+from eagertrace.tracing.record.ignored import ignored
+from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish_or_raise
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.named_sizes import Dynamic
