@@ -80,13 +80,23 @@ def judge(notes: Notes, call: Call) -> bool:
     if notes.guards and readings.is_reading(call.function, call.args, call.kwargs):
         rule = effects.reading_rule(notes, call) or rule
     if not _follows_numbers(notes, call, rule):
-        rule(notes, call)
+        apply(rule, notes, call)
     call.loads = rule in _LOADING
     if rule is builtin_rules.size and call.function is len:
         _track_length(notes, call)
     elif call.function is hasattr or rule is builtin_rules.contains:
         notes.variables.unclaimed.clear()
     return True
+
+
+def apply(rule: Rule, notes: Notes, call: Call) -> None:
+    """Run a rule, and judge the further calls that it has found."""
+    rule(notes, call)
+    while call.callbacks:
+        _check_callback(notes, call.callbacks.pop(0))
+    if call.is_forwarded:
+        call.is_forwarded = False
+        judge(notes, call)
 
 
 def _follows_numbers(notes: Notes, call: Call, rule: Rule) -> bool:
@@ -268,7 +278,7 @@ def deep(notes: Notes, call: Call) -> None:
     inspect(notes, call)
     for value in (*call.args, *call.kwargs.values()):
         if type(value) not in PLAIN_CLASSES and callable(value):
-            _check_callback(notes, value)
+            call.callbacks.append(value)
     notes.tracked.has_hidden_work |= _hides_work(call)
 
 
@@ -319,27 +329,22 @@ def _is_lookup(rule: Rule | None, call: Call) -> bool:
     return rule in (subscript, builtin_rules.pop) and owner in (dict, list, tuple)
 
 
-def check_factory(notes: Notes, mapping: Any) -> None:
-    """A defaultdict may be about to call its factory."""
-    access.read_field(notes, mapping, lookup(collections.defaultdict, "default_factory"))
-    if mapping.default_factory is not None:
-        _check_callback(notes, mapping.default_factory)
-
-
 def subscript(notes: Notes, call: Call) -> None:
     if len(call.args) < 2:
         return
     owner, key = call.args[:2]
     if issubclass(type(owner), torch.Tensor):
         call.function = lookup(type(owner), "__getitem__")
-        judge(notes, call)
+        call.is_forwarded = True
         return
     if _is_computed_item(notes, owner, key) and number_rules.compute(
         notes, call, operator.getitem, (owner, key), {}
     ):
         return
     if issubclass(type(owner), collections.defaultdict):
-        check_factory(notes, owner)
+        access.read_field(notes, owner, lookup(collections.defaultdict, "default_factory"))
+        if owner.default_factory is not None:
+            call.callbacks.append(owner.default_factory)
     access.read_item(notes, owner, key)
 
 
@@ -360,8 +365,7 @@ def _is_computed_item(notes: Notes, owner: Any, key: Any) -> bool:
 
 def store_subscript(notes: Notes, call: Call) -> None:
     call.function = lookup(type(call.args[0]), "__setitem__")
-    if call.function is not ABSENT:
-        judge(notes, call)
+    call.is_forwarded = call.function is not ABSENT
 
 
 def _iter(notes: Notes, call: Call) -> None:
@@ -372,7 +376,7 @@ def _run_in_context(notes: Notes, call: Call) -> None:
     if len(call.args) > 1:
         notes.look(call.args[0])
         call.function, call.args = call.args[1], call.args[2:]
-        judge(notes, call)
+        call.is_forwarded = True
 
 
 def _construct(notes: Notes, call: Call) -> None:

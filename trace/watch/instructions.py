@@ -84,7 +84,7 @@ def _subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | N
         return None
     key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
     call = Call(None, (owner, key), {})
-    calls.subscript(notes, call)
+    calls.apply(calls.subscript, notes, call)
     return call
 
 
@@ -95,7 +95,7 @@ def store_subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Cal
         return None
     key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
     call = Call(None, (owner, key, OBJECTS[top - 3 - is_slice]), {})
-    calls.store_subscript(notes, call)
+    calls.apply(calls.store_subscript, notes, call)
     return call
 
 

@@ -33,6 +33,10 @@ class Call:
         self.keeps = False  # What it consumes it only passes on, so no number need be pinned.
         self.loads = False  # Its result is the object that it reads.
         self.returned: Any = None  # By the Python code that it called last.
+        self.callbacks: list[
+            Any
+        ] = []  # Functions that it may call with arguments that are not seen.
+        self.is_forwarded = False  # Its rule has made it the call that it leads to.
 
     def then(self, work: After) -> None:
         """Do this too with the result."""
