@@ -16,11 +16,19 @@ import torch
 
 from eagertrace.ops.private import cpython_private
 from eagertrace.ops.private.cpython_private import NULL, OBJECTS, VERSION, WORDS
-from eagertrace.tracing.watch import access, calls, number_rules, operator_steps, places
+from eagertrace.tracing.watch import (
+    access,
+    calls,
+    forwarding_rules,
+    number_rules,
+    operator_steps,
+    places,
+)
 from eagertrace.tracing.watch.listener import Call
 from eagertrace.tracing.watch.notes import Notes, defines_class
 from eagertrace.tracing.watch.objects import ABSENT, C_METHODS, Refused, lookup
 from eagertrace.tracing.watch.operator_steps import CONSUMES
+from eagertrace.tracing.watch.python_rules import is_followed
 
 Frame = types.FrameType
 Step = Callable[[Notes, Frame, int, Any], Call | None]
@@ -84,7 +92,7 @@ def _subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Call | N
         return None
     key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
     call = Call(None, (owner, key), {})
-    calls.apply(calls.subscript, notes, call)
+    calls.apply(forwarding_rules.subscript, notes, call)
     return call
 
 
@@ -95,7 +103,7 @@ def store_subscript(notes: Notes, frame: Frame, top: int, is_slice: bool) -> Cal
         return None
     key = slice(OBJECTS[top - 2], OBJECTS[top - 1]) if is_slice else OBJECTS[top - 1]
     call = Call(None, (owner, key, OBJECTS[top - 3 - is_slice]), {})
-    calls.apply(calls.store_subscript, notes, call)
+    calls.apply(forwarding_rules.store_subscript, notes, call)
     return call
 
 
@@ -155,7 +163,7 @@ def _call(notes: Notes, frame: Frame, top: int, shape: tuple[int, Any]) -> Call 
     if WORDS[first] == NULL:
         first += 1
     function = OBJECTS[first]
-    if function is isinstance or calls.is_followed(function):
+    if function is isinstance or is_followed(function):
         return None
     start = first + 2 if WORDS[first + 1] == NULL and first + 1 < top else first + 1
     values = [OBJECTS[word] for word in range(start, top)]
