@@ -6,7 +6,7 @@ from eagertrace.tracing.traced import tracing_of
 def compiled_graphs(traced):
     """Those that the latest call has run: none, or its forward and then any backward ones."""
     entry = tracing_of(getattr(traced, "__func__", traced))._latest
-    return [] if entry is None else list(entry.plan.compiled)
+    return [] if entry is None else list(entry.replay.compiled)
 
 
 def native_programs(traced):

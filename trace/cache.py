@@ -189,7 +189,7 @@ class GraphCache:
             self._replaced.collect()
         if not entry.has_earned and entry.hits >= self._budget.price_of_compiling:
             entry.has_earned = True
-            entry.plan.set_compiled(True)
+            entry.replay.set_compiled(True)
         self._use(entry)
 
     def _use(self, entry: Entry) -> None:
@@ -308,7 +308,7 @@ class GraphCache:
         attempts.calls, attempts.wasted = 0, attempts.wasted + (lessons.count == known)
         entry = Entry(recording, self.story, self.passes, numbers, used)
         self._keep(bucket, entry, differences)
-        if entry.plan.captured.lineage.unedited is None:
+        if entry.replay.captured.lineage.unedited is None:
             return result
         edited = self._replay_edited(entry, args, kwargs)
         return result if edited is MISS else edited
@@ -324,7 +324,7 @@ class GraphCache:
 
     def _replay_edited(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call that was recorded ran without the user's passes. If it is safe, repeat it."""
-        graph, result = entry.plan.captured, MISS
+        graph, result = entry.replay.captured, MISS
         if not entry.binding.has_effects and not any(node.has_outside_effects for node in graph):
             result = entry.binding.replay(entry.run, args, kwargs)
         if result is MISS:
@@ -337,9 +337,9 @@ class GraphCache:
             entry.is_general and (bool(self.dynamic) or entry.lessons > self.latest.lessons)
         )
         is_doubtful = entry.reads_floats or (entry.is_unrolled and bool(entry.checks))
-        entry.plan.set_compiled(is_promising and not is_doubtful)
+        entry.replay.set_compiled(is_promising and not is_doubtful)
         if self.latest is not None and not self.latest.hits:
-            self.latest.plan.set_compiled(False)  # That call was not typical after all.
+            self.latest.replay.set_compiled(False)  # That call was not typical after all.
         own = [each for each in bucket.entries if each.numbers == entry.numbers]
         outdated = [
             each for each in bucket.entries if not each.hits and each.lessons < entry.lessons

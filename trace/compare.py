@@ -119,7 +119,7 @@ def _earlier(cache: GraphCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if entry is None:
         return None
     entry.binding.replay(lambda *inputs: served.append(inputs), args, kwargs)  # None is a miss.
-    graph = entry.plan.captured
+    graph = entry.replay.captured
     return _Stage(EARLIER, graph.lineage.unedited or graph, served[0]) if served else None
 
 

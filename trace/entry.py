@@ -30,21 +30,21 @@ REPEATS = 8  # Of the average op of a line, in a graph that is mostly a loop.
 class Shown:
     """An entry's graph as users get it. One whose sizes vary is open, with names for them."""
 
-    def __init__(self, plan: Replay) -> None:
-        self._plan = plan
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
         self._open: dict[Graph, Graph] = {}
 
     @property
     def captured(self) -> Graph:
-        return self._opened(self._plan.captured.lineage.unedited or self._plan.captured)
+        return self._opened(self._replay.captured.lineage.unedited or self._replay.captured)
 
     @property
     def optimized(self) -> Graph:
-        graph = self._opened(self._plan.graph)
-        graph.lineage.origin = self._opened(self._plan.captured)
+        graph = self._opened(self._replay.graph)
+        graph.lineage.origin = self._opened(self._replay.captured)
         if graph.is_open:
-            graph.lineage.replayed = self._plan.graph
-            graph.lineage.held_back = self._plan.graph.lineage.held_back
+            graph.lineage.replayed = self._replay.graph
+            graph.lineage.held_back = self._replay.graph.lineage.held_back
         return graph
 
     def _opened(self, graph: Graph) -> Graph:
@@ -70,16 +70,16 @@ class Entry:
         gradients = Gradients(
             recording.differentiable, differentiate, self._slowed, recording.followed_by
         )
-        self.plan = Replay(
+        self.replay = Replay(
             edit(recording.graph, passes),
             Options(built_in(passes), self._failed, recording.unversioned),
             faulted=self._faulted,
             gradients=gradients if recording.differentiable else None,
             adapt=recording.casts.lifted if recording.casts else None,
         )
-        self.shown = Shown(self.plan)
+        self.shown = Shown(self.replay)
         self.scope.close()
-        self.run = recording.around(self.plan.run)
+        self.run = recording.around(self.replay.run)
 
     @property
     def is_general(self) -> bool:
@@ -88,7 +88,7 @@ class Entry:
 
     @property
     def checks(self) -> list[Node]:
-        return [node for node in self.plan.captured if node.op.guards]
+        return [node for node in self.replay.captured if node.op.guards]
 
     @property
     def reads_floats(self) -> bool:
@@ -108,7 +108,7 @@ class Entry:
     @system.cached_property
     def is_unrolled(self) -> bool:
         """Whether it is mostly one long loop."""
-        nodes = self.plan.captured.nodes
+        nodes = self.replay.captured.nodes
         kinds = {(node.source, node.module, node.op) for node in nodes}
         return len(nodes) >= max(LONG_LOOP, len(kinds) * REPEATS)
 
@@ -143,7 +143,7 @@ class Entry:
         """Graphs like this one have been recorded again and again, and never replayed."""
         latest = "; ".join(differences[:3])
         condition = self.binding.failed_condition
-        first_line = next((node.source for node in self.plan.captured if node.source), None)
+        first_line = next((node.source for node in self.replay.captured if node.source), None)
         if self.failure is None and condition is not None and condition.pinned is not None:
             reason = (
                 f"it needs {by_origins(condition.pinned)} to be a constant, and that keeps changing"
@@ -157,7 +157,7 @@ class Entry:
             reason = f"its replay raises {self.failure[0].__name__}"
             return Obstacle(reason, f"{latest}. This is a bug in eagertrace.", first_line)
         suspect = self._suspects()[0]
-        if suspect.op is check_shape or _checks_only_sizes(suspect, self.plan.captured):
+        if suspect.op is check_shape or _checks_only_sizes(suspect, self.replay.captured):
             reason = "it needs a size that depends on values to be a constant"
             advice = "Keep the shape fixed, with torch.where or by multiplying with the mask."
         else:

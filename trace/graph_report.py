@@ -15,11 +15,11 @@ from eagertrace.tracing.explain import some
 def about_graphs(entries: Sequence[Entry], latest: Entry | None) -> list[str]:
     lines, logs = [], []
     for entry in sorted(reversed(entries), key=lambda each: each is not latest):
-        before, after = len(entry.plan.captured.nodes), len(entry.plan.graph.nodes)
+        before, after = len(entry.replay.captured.nodes), len(entry.replay.graph.nodes)
         which = "The latest graph" if entry is latest else "Another graph"
         lines.append(f"{which} has {before} nodes as recorded and {after} optimised.")
         details = _calls_served(entry) if len(entries) > 1 or _shown_variables(entry) else []
-        log = entry.plan.explain()
+        log = entry.replay.explain()
         details += ["the passes did as above"] if log and log in logs else log
         logs.append(log)
         lines += [f"  {printable(line)}" for line in details]
@@ -27,7 +27,7 @@ def about_graphs(entries: Sequence[Entry], latest: Entry | None) -> list[str]:
 
 
 def _calls_served(entry: Entry) -> list[str]:
-    inputs = [value for value in entry.plan.captured.inputs if not value.is_number]
+    inputs = [value for value in entry.replay.captured.inputs if not value.is_number]
     takes = ", ".join(some([f"{value.name}: {type_text(value)}" for value in inputs]))
     lines = [f"takes ({takes}), and was replayed {amount(entry.hits, 'time')}"]
     variables = [f"{each.name} = {each.origin}" for each in _shown_variables(entry)]

@@ -102,7 +102,7 @@ def _check_case(entry, case, device, chance, functions, report):
     if case.way == "backward after":  # The first backward of a replay is compiled afterwards.
         compare(case.replayed, "with its backward compiled")
     # Only a function's first graph is compiled at once.
-    assert tracing_of(function)._latest.plan.is_compiled or function.stats.captures > 1
+    assert tracing_of(function)._latest.replay.is_compiled or function.stats.captures > 1
     if (has_native_backward if case.way == "backward after" else native_programs)(function):
         outcomes.add("native")
         if left_to_torch(function).keys() <= {"plain_gradient"}:

@@ -29,7 +29,7 @@ def test_activations_stay_codes_between_layers():
     for _ in range(3):
         assert torch.equal(graph(x), expected)
     (entry,) = graph.session.whole.cache.entries
-    assert (entry.hits, {node.op.name for node in entry.plan.compiled[0]}) == (3, {"native"})
+    assert (entry.hits, {node.op.name for node in entry.replay.compiled[0]}) == (3, {"native"})
 
     for weight in prepared.parameters():
         weight.data.zero_()

@@ -36,7 +36,7 @@ def exported(graph, folder, **options):
 
 def plans(graph):
     """The programs that have been compiled for a loaded graph, or one with named sizes."""
-    return [entry for entry in graph.session.whole.cache.entries if entry.plan.compiled]
+    return [entry for entry in graph.session.whole.cache.entries if entry.replay.compiled]
 
 
 def read_file(path):

@@ -159,7 +159,7 @@ class Part(_WithParts):
 
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
         super()._keep(bucket, entry, differences)
-        if not self.stats.replays and _is_too_small(entry.plan.captured):
+        if not self.stats.replays and _is_too_small(entry.replay.captured):
             self.leave()
 
 
