@@ -296,8 +296,8 @@ class GraphCache:
         recorder = Recorder(graph, (self.function, args, kwargs), lessons, guards=True)
         with contextlib.closing(recorder):
             result = self._record(recorder)
-            used = lessons.count
-            recording = finish(recorder, result, standalone=False)
+            used, original = lessons.count, recorder.variables.tracked.original(result)
+            recording, result = finish(recorder, result, standalone=False), original
             obstacle = recorder.watch.obstacle
             self._budget.charge_capture(len(recorder.tape.nodes), has_learnt=lessons.count > known)
         if recording is None:

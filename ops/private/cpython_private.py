@@ -1,6 +1,6 @@
 """Everything that eagertrace knows of CPython's insides: frames, bytecode and object layouts.
 
-`cpython_checks` tries it. Memory is only ever read.
+`cpython_checks` tries it. Memory is written only to exchange a number for an equal one.
 A *word* is the index of eight bytes of it in `WORDS` and `OBJECTS`.
 """
 
@@ -8,6 +8,7 @@ import ctypes
 import dis
 import functools
 import importlib
+import inspect
 import logging
 import os
 import sys
@@ -80,6 +81,17 @@ def locals_of(frame: FrameType) -> list[Any]:
     return [None if WORDS[word] == NULL else OBJECTS[word] for word in words]
 
 
+def reference_words(holder: FrameType | tuple[Any, ...]) -> list[int]:
+    """Where a tuple has its items, or a running frame the variables that are set."""
+    if isinstance(holder, tuple):
+        first, count = word_at(id(holder) + tuple.__basicsize__), tuple.__len__(holder)
+    elif VERSION >= (3, 14) and holder.f_code.co_flags & inspect.CO_GENERATOR:
+        return []  # Its operands may borrow from them for as long as it is suspended.
+    else:
+        first, count = frame_word(holder) + LOCALS_OFFSET, local_count(holder.f_code)
+    return [word for word in range(first, first + count) if WORDS[word] != NULL]
+
+
 # Bytecode
 
 _JUMPS = frozenset(dis.hasjrel)
@@ -150,12 +162,13 @@ def has_raised(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] not in _LEAVING
 
 
-def replace_operand(word: int, value: object) -> None:
-    """Put an object in the place of one on the stack of a frame that is stopped at an event."""
+def replace_operand(word: int, value: object, *, is_in_frame: bool = True) -> None:
+    """Put an object in the place of an equal one, in a tuple or in a frame that is stopped."""
     old = WORDS[word]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     # From 3.14 on an immortal object is always borrowed, and branches know False by that very word.
-    WORDS[word] = id(value) | (VERSION >= (3, 14) and sys.getrefcount(value) >= 2**31)
+    is_borrowed = is_in_frame and VERSION >= (3, 14) and sys.getrefcount(value) >= 2**31
+    WORDS[word] = id(value) | is_borrowed
     if not old & 3:  # Else the frame had only borrowed it.
         ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
 

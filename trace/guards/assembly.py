@@ -12,7 +12,7 @@ from eagertrace.tracing.guards.binding import Binding, Ending, Examples
 from eagertrace.tracing.guards.effect_labels import describe_effects
 from eagertrace.tracing.guards.results import ResultWriter
 from eagertrace.tracing.guards.source import ReplaySource
-from eagertrace.tracing.watch import places, readings
+from eagertrace.tracing.watch import originals, places, readings
 from eagertrace.tracing.watch.modes import current_modes
 from eagertrace.tracing.watch.objects import Refused, is_model
 from eagertrace.tracing.watch.places import Known
@@ -24,6 +24,7 @@ def bind(watch: Watch, result: Any, used: Collection[Tensor]) -> Binding | None:
     try:
         return watch.attempt(_bind, watch, result, used)
     finally:
+        originals.put_back(watch.notes, result=result)
         watch.notes.forget_objects()
 
 

@@ -6,6 +6,7 @@ A frame is watched if the frame that called it is.
 import functools
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -21,7 +22,7 @@ from eagertrace.ops.private.cpython_private import (
     WORDS,
 )
 from eagertrace.ops.settings import COLLECTOR, recover
-from eagertrace.tracing.watch import access, instructions, interpreter, readings
+from eagertrace.tracing.watch import access, instructions, interpreter, originals, readings
 from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.notes import Notes, watched_line
 from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
@@ -200,6 +201,7 @@ class FrameWatcher:
             recover(COLLECTOR.lock)
             recover(interpreter.Monitor.lock)
             self.stop()
+            originals.put_back(self.notes)
             raise
 
     def _start(self) -> None:
@@ -260,7 +262,15 @@ class FrameWatcher:
             )
             self.obstacle = replace(obstacle, where=where)
         if self.notes.listener.step_aside():
+            frames = [activation.frame for activation in self._stack()]
             self.stop()
+            originals.put_back(self.notes, frames)
+
+    def _stack(self) -> Iterator[Activation]:
+        activation = self.top if threading.get_ident() == self.thread else None
+        while activation is not None:
+            yield activation
+            activation = activation.parent
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, Refused) and not self.notes.guards and self.top is not None:

@@ -165,6 +165,8 @@ def _call(notes: Notes, frame: Frame, top: int, shape: tuple[int, Any]) -> Call 
     function = OBJECTS[first]
     if function is isinstance or is_followed(function):
         return None
+    if function is operator.is_ or function is operator.is_not:
+        operator_steps.identity(notes, frame, top, None)
     start = first + 2 if WORDS[first + 1] == NULL and first + 1 < top else first + 1
     values = [OBJECTS[word] for word in range(start, top)]
     if not names:

@@ -97,6 +97,10 @@ class Tracked:
         _, value = self._twins.get(id(value), (None, value))
         return value + 0 if type(value) is int and value in _SHARED_INTEGERS else value
 
+    @property
+    def has_twins(self) -> bool:
+        return bool(self._twins)
+
     def forget(self) -> None:
         self.objects.clear()
         self._twins.clear()
