@@ -34,4 +34,6 @@ def flatten(value: Any, containers: tuple[type, ...] = CONTAINERS) -> Iterator[A
 
 
 def tensors_in(value: Any, containers: tuple[type, ...] = CONTAINERS) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     return [item for item in flatten(value, containers) if isinstance(item, Tensor)]

@@ -40,7 +40,8 @@ def raising_line(error: BaseException) -> Line | None:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return "__name__" in frame.f_globals and not is_library(frame)  # Generated code has no name.
+    module = frame.f_globals.get("__name__")  # Generated code has none.
+    return module is not None and not _is_library(str(module), frame.f_code.co_filename)
 
 
 def is_library(frame: FrameType) -> bool:

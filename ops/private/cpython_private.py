@@ -92,6 +92,15 @@ def reference_words(holder: FrameType | tuple[Any, ...]) -> list[int]:
     return [word for word in range(first, first + count) if WORDS[word] != NULL]
 
 
+def arguments_of(frame: FrameType, count: int) -> list[Any]:
+    """The first arguments of a frame that is just starting."""
+    code, first = frame.f_code, frame_word(frame) + LOCALS_OFFSET
+    values = [OBJECTS[word] for word in range(first, first + count)]
+    if not (cells := code.co_cellvars):
+        return values
+    return [x.cell_contents if name in cells else x for name, x in zip(code.co_varnames, values)]
+
+
 # Bytecode
 
 _JUMPS = frozenset(dis.hasjrel)

@@ -49,7 +49,9 @@ class AutocastReach:
         else:
             with torch_autocast.as_when_called():
                 state = autocast.current()
-            outer = _overloads(self._function) if state and self._function else []
+            if not state:
+                return state
+            outer = _overloads(self._function) if self._function else []
         return tuple(
             (device, dtype)
             for device, dtype in state

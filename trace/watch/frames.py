@@ -26,6 +26,7 @@ from eagertrace.tracing.watch import access, instructions, interpreter, original
 from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.notes import Notes, watched_line
 from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
+from eagertrace.tracing.watch.summaries import SUMMARIES
 from eagertrace.tracing.watch.tracking import UNKNOWN
 
 MAX_IDLE_STEPS = 1_000_000  # Steps in a row without a tensor operation.
@@ -60,19 +61,20 @@ _DISPLACED = Obstacle(
 class Activation:
     """A running frame that is watched."""
 
-    after: After | None = None  # Waits for the end of the present instruction.
-    has_result = True
-    unwatched = False  # What the present instruction calls is not watched.
-    call: Call | None = None  # What the present instruction does, if it has a rule.
-    on_return: After | None = None
-    calls_python = False  # The present instruction gets just what the frame that it starts returns.
-    holds_reading = False  # A value that was read from a tensor is on its way out through here.
-
     def __init__(self, watcher: "FrameWatcher", frame: FrameType) -> None:
         self.watcher, self.frame, self.parent = watcher, frame, watcher.top
         decoded = instructions.DECODED.get(id(frame.f_code)) or instructions.Decoded(frame.f_code)
         self.steps, self.tops = decoded.steps, decoded.tops
         self.word = cpython_private.frame_word(frame)
+        self.is_followed = True  # Instruction by instruction. Otherwise a summary stands for them.
+        self.on_return: After | None = None
+        self.holds_reading = False  # A value that was read from a tensor is on its way out.
+        # Of the present instruction:
+        self.call: Call | None = None  # What it does, if it has a rule.
+        self.after: After | None = None  # Waits for its end.
+        self.has_result = True
+        self.unwatched = False  # What it calls is not watched.
+        self.calls_python = False  # It gets just what the frame that it starts returns.
 
     def step(self, offset: int) -> None:
         """The instruction at this offset is about to run."""
@@ -329,6 +331,10 @@ class FrameWatcher:
                 access.enter_function(notes, function)
             if code in self.intercepts:
                 activation.on_return = self.intercepts[code](frame)
+            if code in SUMMARIES and self.obstacle is None:
+                activation.calls_python = SUMMARIES[code](notes, frame)
+                activation.is_followed = not activation.calls_python
+                notes.variables.pin_unclaimed()
         except Exception as error:
             self.fail(error)
         if self.events is None:

@@ -17,6 +17,7 @@ class FrameEvents(Protocol):
     """What is told of one watched frame. `frames.py` acts on it."""
 
     frame: FrameType
+    is_followed: bool  # Whether it wants to hear of its instructions.
     steps: list[Any]  # By offset: None where an instruction needs no event,
     after: After | None  # unless this is waiting for the end of the one before.
 
@@ -92,7 +93,7 @@ class TraceFunction:
             return theirs
         self.theirs[frame] = theirs
         frame.f_trace_lines = theirs is not None
-        frame.f_trace_opcodes = not self.watcher.paused
+        frame.f_trace_opcodes = activation.is_followed and not self.watcher.paused
         return self._local_function(activation)
 
     def _local_function(self, activation: FrameEvents) -> Any:
@@ -187,7 +188,7 @@ def _running() -> Any:
 def _on_instruction(code: CodeType, offset: int) -> Any:
     if offset not in instructions.DECODED[id(code)].tops:
         return monitoring.DISABLE
-    if activation := _running():
+    if (activation := _running()) and activation.is_followed:
         activation.step(offset)
 
 

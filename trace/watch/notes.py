@@ -46,6 +46,7 @@ from eagertrace.tracing.watch.objects import (
 )
 from eagertrace.tracing.watch.places import Known, Place, Reader
 from eagertrace.tracing.watch.readings import Reading, Route
+from eagertrace.tracing.watch.tracking import MAY_VARY
 from eagertrace.tracing.watch.variables import Variables
 
 MAX_CONTAINER_SIZE = 100_000
@@ -89,6 +90,7 @@ class Notes:
         self.filters = list(warnings.filters)
         self.filling = 0  # How many functions are running that may fill a cache.
         self.activity = 0  # Counts tensor operations and effects.
+        self._namespace_places: dict[type, tuple[Reader | None, Any]] = {}
 
     @property
     def is_unsettled(self) -> bool:
@@ -108,10 +110,10 @@ class Notes:
         known = self.outside.get(id(value))
         if known is not None:
             return known
-        kind = self.kind(type(value))
-        known = self.outside.get(id(value))  # A class may hold its own instances.
-        if known is not None:
-            return known
+        kind = self.kinds.get(type(value))
+        if kind is None:
+            self.kind(type(value))
+            return self.reach(value, parent, reader, key)  # A class may hold its own instances.
         if kind is CLASS:
             self.check_class(value)
             parent, reader, key = None, None, value.__name__
@@ -163,10 +165,11 @@ class Notes:
                 self.changed_reads += 1
             return place.value
         value = place.value
-        if self.variables.is_variable(place):
+        cls = type(value)
+        if cls in MAY_VARY and self.variables.is_variable(place):
             return value
         place.guarded = True
-        if type(value) in PLAIN_CLASSES or reader is places.type_of:
+        if cls in PLAIN_CLASSES or reader is places.type_of:
             return value
         if reader is contents:
             self._reach_contents(owner, value)
@@ -294,7 +297,8 @@ class Notes:
 
     def by_key(self, known: Known, key: Any) -> bool:
         """Guard one entry of a dict. If the key does not allow that, guard them all."""
-        self.tracked.pin(key)
+        if self.tracked.objects:
+            self.tracked.pin(key)
         is_keyed = type(key) is str or self.token(key) is not None
         if known.whole or known in self.deferred.owners or not is_keyed:
             self.whole(known)
@@ -378,7 +382,9 @@ class Notes:
     def namespace(self, instance: Any) -> Any:
         """An object's `__dict__`, or ABSENT."""
         cls, known = type(instance), self.outside.get(id(instance))
-        reader, key = namespace_place(cls)
+        if cls not in self._namespace_places:
+            self._namespace_places[cls] = namespace_place(cls)
+        reader, key = self._namespace_places[cls]
         if reader is None:
             return ABSENT
         return reader(instance, key) if known is None else self.note(reader, known, key)

@@ -38,6 +38,10 @@ def as_size(*items: int) -> torch.Size:
 
 
 _MAKERS: dict[type, Any] = {tuple: as_tuple, list: as_list, torch.Size: as_size, slice: slice}
+# The classes of the values that may become variables.
+MAY_VARY = frozenset(
+    {int, float, str, tuple, torch.Size, *(x for x in PLAIN_CLASSES if issubclass(x, np.number))}
+)
 
 
 def can_vary(value: Any) -> bool:
@@ -45,7 +49,7 @@ def can_vary(value: Any) -> bool:
     cls = type(value)
     if cls is tuple or cls is torch.Size:
         return 0 < len(value) <= 8 and all(type(item) in (int, float) for item in value)
-    return cls in (int, float, str) or (cls in PLAIN_CLASSES and issubclass(cls, np.number))
+    return cls in MAY_VARY
 
 
 class Tracked:
