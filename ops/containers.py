@@ -1,36 +1,97 @@
-"""Looking into nested tuples, lists and dicts.
+"""The one way through nested tuples, lists, dicts and objects.
 
 An op's arguments nest only one deep, and have the quicker `leaves` in `registry.py`.
 """
 
-from collections.abc import Iterator
+import contextlib
+import math
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
 
-MAX_DEPTH = 40  # Real data is far shallower. The limit keeps these searches off the stack's end.
+MAX_DEPTH = 40  # Real data is far shallower. The limit keeps a walk off the stack's end.
+MAX_PARTS = 20_000  # More would make each check of a call's arguments slow.
 SEQUENCES = (tuple, list)
 CONTAINERS = (*SEQUENCES, dict)
 
-
-def items_of(value: Any) -> dict[Any, Any]:
-    """What a container holds, by key or by position. Anything else holds nothing."""
-    if isinstance(value, dict):
-        return dict(value.items())
-    return dict(enumerate(value)) if isinstance(value, SEQUENCES) else {}
+Pair = tuple[Any, Any]  # A key, and what is under it.
+Descent = tuple[Any, Any, bool]  # An owner, the key of a part, and whether that is an attribute.
 
 
-def flatten(value: Any, containers: tuple[type, ...] = CONTAINERS) -> Iterator[Any]:
+def _base_of(value: Any) -> Any:
+    """The built-in class through which a container is read, so that no subclass's code runs."""
+    cls = type(value)
+    if cls in CONTAINERS:
+        return cls
+    return next((base for base in (OrderedDict, *CONTAINERS) if issubclass(cls, base)), None)
+
+
+def items_of(value: Any) -> Iterable[Pair]:
+    """What a container holds, by position or by key. Anything else holds nothing."""
+    base = _base_of(value)
+    if base is None:
+        return ()
+    return enumerate(base.__iter__(value)) if base in SEQUENCES else list(base.items(value))
+
+
+class TooLarge(Exception):
+    """A walk cannot enter a value. The text says what its items are."""
+
+
+class Walk:
+    """Goes through a value, depth first. A subclass says what is entered, and what comes of it."""
+
+    def __init__(self, budget: float = MAX_PARTS) -> None:
+        self.budget = budget  # The parts that may still be visited.
+        self.path: list[Descent] = []  # To the part that is being visited.
+
+    def visit(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def enter(self, value: Any, attributes: Collection[Pair] = ()) -> tuple[list[Pair], list[Pair]]:
+        """Visit a value's items, and then these attributes. Each result comes with its key."""
+        if len(self.path) >= MAX_DEPTH or any(owner is value for owner, _, _ in self.path):
+            raise TooLarge("nested too deeply")
+        base = _base_of(value)
+        count = len(attributes) + (base.__len__(value) if base else 0)
+        if count > self.budget:
+            raise TooLarge("too many")
+        self.budget -= count
+        items = self._visit_all(value, items_of(value), False)
+        return items, self._visit_all(value, attributes, True)
+
+    def _visit_all(self, owner: Any, parts: Iterable[Pair], are_attributes: bool) -> list[Pair]:
+        results = []
+        for key, part in parts:
+            self.path.append((owner, key, are_attributes))
+            try:
+                results.append((key, self.visit(part)))
+            finally:
+                self.path.pop()
+        return results
+
+
+class _Flattening(Walk):
+    def __init__(self, containers: tuple[type, ...]) -> None:
+        super().__init__(budget=math.inf)
+        self._containers = containers
+        self.found: list[Any] = []
+
+    def visit(self, value: Any) -> None:
+        if not issubclass(type(value), self._containers):
+            self.found.append(value)
+            return
+        with contextlib.suppress(TooLarge):  # It holds itself, or is no real data.
+            self.enter(value)
+
+
+def flatten(value: Any, containers: tuple[type, ...] = CONTAINERS) -> list[Any]:
     """All in a value that is no container, in order. One that holds itself is entered once."""
-
-    def visit(container: Any, around: tuple[int, ...]) -> Iterator[Any]:
-        for item in dict.values(container) if isinstance(container, dict) else container:
-            if not isinstance(item, containers):
-                yield item
-            elif id(item) not in around and len(around) < MAX_DEPTH:
-                yield from visit(item, (*around, id(item)))
-
-    return visit([value], ())
+    walk = _Flattening(containers)
+    walk.visit(value)
+    return walk.found
 
 
 def tensors_in(value: Any, containers: tuple[type, ...] = CONTAINERS) -> list[Tensor]:

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.ir.stand_ins import Fields, NamedItems, Record
-from eagertrace.ops.containers import MAX_DEPTH, items_of
+from eagertrace.ops.containers import TooLarge, Walk, items_of
 
-MAX_PARTS = 20_000
 PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 _WHOLE = (type, enum.Enum, types.ModuleType, torch.nn.Module, torch.optim.Optimizer)
@@ -77,38 +76,49 @@ def describe(
 
     `number` is asked about each plain value, and `other` about what cannot be taken apart.
     """
-    around: set[int] = set()
-    budget = MAX_PARTS
+    return _Description(other, number).visit(whole)
 
-    def visit(value: Any) -> Any:
-        nonlocal budget
-        budget -= 1
+
+class _Description(Walk):
+    def __init__(self, other: Callable[[Any], Any], number: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._other, self._number = other, number
+
+    def visit(self, value: Any) -> Any:
         if type(value) in PLAIN:
-            return number(value)
+            return self._number(value)
         if type(value) in weakref.ProxyTypes:
-            return other(value)
+            return self._other(value)
         if isinstance(value, Tensor):
             return value
-        is_beyond = budget < 0 or len(around) >= MAX_DEPTH or id(value) in around
-        if is_beyond or isinstance(value, _WHOLE) or callable(value):
-            return other(value)
-        kind = next((kind for kind, cls in _CONTAINERS.items() if isinstance(value, cls)), "object")
-        items, fields, cls = items_of(value), _fields(value), type(value)
-        if (kind == "object" and not fields) or len(items) + len(fields) > budget:
-            return other(value)
-        around.add(id(value))
-        nest = Nest(kind, {key: visit(item) for key, item in items.items()})
-        for name, item in fields.items():
-            is_item = name in items and items[name] is item
-            nest.fields[name] = nest.items[name] if is_item else visit(item)
-        around.remove(id(value))
+        if isinstance(value, _WHOLE) or callable(value):
+            return self._other(value)
+        cls, fields = type(value), _fields(value)
+        kind = next((kind for kind, base in _CONTAINERS.items() if issubclass(cls, base)), "object")
+        if kind == "object" and not fields:
+            return self._other(value)
+        try:
+            return self._nest(value, kind, fields)
+        except TooLarge:
+            return self._other(value)
+
+    def _nest(self, value: Any, kind: str, fields: dict[str, Any]) -> Nest:
+        # A field may also be the item of its name, and is then one part.
+        shared = {name for name, part in fields.items() if _is_item(value, name, part)}
+        others = [(name, part) for name, part in fields.items() if name not in shared]
+        items, described = map(dict, self.enter(value, others))
+        described |= {name: items[name] for name in shared}
+        nest = Nest(kind, items, {name: described[name] for name in fields})
+        cls = type(value)
         if cls is not _CONTAINERS.get(kind):
             nest.name, nest.cls = cls.__name__, cls
         if kind == "tuple" and len(names := getattr(cls, "__match_args__", ())) == len(items):
-            nest.items = dict(zip(names, nest.items.values()))
+            nest.items = dict(zip(names, items.values()))
         return nest
 
-    return visit(whole)
+
+def _is_item(owner: Any, key: str, part: Any) -> bool:
+    return issubclass(type(owner), dict) and dict.get(owner, key, object()) is part
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -218,7 +228,7 @@ class Signature:
                 return self._match(tree, value, path, feed)
             is_data = tree.kind == "object" and dataclasses.is_dataclass(value)
             known, given = (
-                (tree.fields, _fields(value)) if is_data else (tree.items, items_of(value))
+                (tree.fields, _fields(value)) if is_data else (tree.items, dict(items_of(value)))
             )
             if tree.kind == "tuple":
                 given = dict(zip(known, given.values()))

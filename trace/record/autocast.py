@@ -94,18 +94,14 @@ def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-def _leaves(args: Any, kwargs: Any) -> Iterator[Any]:
-    return flatten((args, kwargs))
-
-
 def _may_call_ops(overload: Any, args: Any, kwargs: Any) -> bool:
-    tensors = (leaf for leaf in _leaves(args, kwargs) if isinstance(leaf, Tensor))
+    tensors = (leaf for leaf in flatten((args, kwargs)) if isinstance(leaf, Tensor))
     is_plain = overload.is_view or torch.Tag.pointwise in overload.tags
     return not is_plain and any(tensor.is_floating_point() for tensor in tensors)
 
 
 def _outline(overload: Any, args: Any, kwargs: Any) -> list[Any]:
-    return [overload, *(x.dtype if isinstance(x, Tensor) else x for x in _leaves(args, kwargs))]
+    return [overload, *(x.dtype if isinstance(x, Tensor) else x for x in flatten((args, kwargs)))]
 
 
 class _Stop(Exception):
@@ -135,7 +131,7 @@ class _CastSearch(_Trial):
         self.state = state
 
     def enter(self, overload: Any, args: Any, kwargs: Any) -> Any:
-        devices = [x.device.type for x in _leaves(args, kwargs) if isinstance(x, Tensor)]
+        devices = [x.device.type for x in flatten((args, kwargs)) if isinstance(x, Tensor)]
         device = next((each for each in devices if each != "cpu"), "cpu")
         with self.pushed():
             return torch_autocast.run_kernel(overload, device, args, kwargs)

@@ -3,30 +3,26 @@
 import dataclasses
 import inspect
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eagertrace.ops.containers import MAX_DEPTH
+from eagertrace.ops.containers import CONTAINERS, Descent, Pair, TooLarge, Walk
 from eagertrace.tracing.watch import places
 from eagertrace.tracing.watch.notes import Notes, namespace_place
 from eagertrace.tracing.watch.objects import (
     PLAIN_CLASSES,
     Refused,
-    contents,
     is_model,
     is_structured,
     slots_of,
 )
-from eagertrace.tracing.watch.places import Known, Reader
+from eagertrace.tracing.watch.places import Known
 
-MAX_ITEMS = 20_000
 MAX_OBJECT_ITEMS = 2_000
-
-Path = tuple[tuple[Any, Reader, Any], ...]  # Each step is an owner, a reader and a key.
 
 
 def parameter_names(function: Any, count: int) -> list[str]:
@@ -41,73 +37,47 @@ def parameter_names(function: Any, count: int) -> list[str]:
     return names + [f"{rest}[{index}]" for index in range(count - len(names))]
 
 
-class _Search:
-    """A walk through containers, dataclasses and small plain objects."""
+class _Search(Walk):
+    """Finds each tensor once, in containers, dataclasses and small plain objects."""
 
     def __init__(self) -> None:
-        self.budget = MAX_ITEMS
+        super().__init__()
         self.visited: set[int] = set()
-        self.found: list[tuple[Path, Tensor]] = []
+        self.found: list[tuple[list[Descent], Tensor]] = []
 
-    def walk(self, value: Any, path: Path) -> None:
+    def visit(self, value: Any) -> None:
         cls = type(value)
         if cls in PLAIN_CLASSES or id(value) in self.visited:
             return
         self.visited.add(id(value))
         if issubclass(cls, Tensor):
-            self.found.append((path, value))
-        elif cls in (tuple, list, dict) or is_structured(cls):
-            if issubclass(cls, (tuple, list, dict)) or dataclasses.is_dataclass(cls):
-                self._walk_parts(value, path)
-            elif cls is not types.MethodType:
-                self._walk_object(value, path)
+            self.found.append((self.path.copy(), value))
+        elif cls in CONTAINERS:
+            self.enter(value)
+        elif is_structured(cls) and cls is not types.MethodType:
+            if issubclass(cls, CONTAINERS) or dataclasses.is_dataclass(cls):
+                self.enter(value, _attributes(value))
+            else:
+                self._enter_object(value)
 
-    def _walk_parts(self, value: Any, path: Path) -> None:
-        if len(path) > MAX_DEPTH:
-            raise _too_large("nested too deeply")
-        for step, part in self._parts(value):
-            if type(part) not in PLAIN_CLASSES:
-                self.walk(part, path + step)
-
-    def _walk_object(self, value: Any, path: Path) -> None:
+    def _enter_object(self, value: Any) -> None:
         """What is in a large object, or in one that owns a model, is found only if it is read."""
         count, budget = len(self.found), self.budget
         self.budget = allowance = min(budget, MAX_OBJECT_ITEMS)
         try:
-            if not any(is_model(type(part)) for _, part in self._parts(value)):
-                self._walk_parts(value, path)
-        except Refused:
+            attributes = _attributes(value)
+            if not any(is_model(type(part)) for _, part in attributes):
+                self.enter(value, attributes)
+        except (TooLarge, Refused):
             del self.found[count:]
         self.budget += budget - allowance
 
-    def _parts(self, value: Any) -> Iterator[tuple[Path, Any]]:
-        cls = type(value)
-        if issubclass(cls, (tuple, list, dict)):
-            is_dict = issubclass(cls, dict)
-            self._spend(dict.__len__(value) if is_dict else len(contents(value)))
-            items = contents(value)
-            for key, part in zip(items[::2], items[1::2]) if is_dict else enumerate(items):
-                yield ((value, places.item if is_dict else places.element, key),), part
-        if cls not in (tuple, list, dict):
-            for slot in slots_of(cls):
-                yield ((value, places.field, slot),), places.field(value, slot)
-            reader, key = namespace_place(cls)
-            namespace = reader(value, key) if reader else {}
-            self._spend(len(namespace))
-            for name, part in namespace.items():
-                yield ((value, reader, key), (namespace, places.item, name)), part  # type: ignore[misc]
 
-    def _spend(self, count: int) -> None:
-        if count > self.budget:
-            raise _too_large("too many")
-        self.budget -= count
-
-
-def _too_large(how: str) -> Refused:
-    return Refused(
-        f"the items of its arguments are {how}",
-        "Checking them on each call would be slow. Pass the data as tensors.",
-    )
+def _attributes(value: Any) -> list[Pair]:
+    """The slots by their descriptors, and the others by name. None of the class's code runs."""
+    slots = [(slot, places.field(value, slot)) for slot in slots_of(type(value))]
+    reader, key = namespace_place(type(value))
+    return [*slots, *reader(value, key).items()] if reader else slots
 
 
 class Arguments(NamedTuple):
@@ -133,14 +103,18 @@ def note_arguments(
     passed: dict[Any, Any] = {}
     for owner, key in given:
         search.found = []
-        search.walk(places.argument(owner.value, key), ())
+        try:
+            search.visit(places.argument(owner.value, key))
+        except TooLarge as how:
+            advice = "Checking them on each call would be slow. Pass the data as tensors."
+            raise Refused(f"the items of its arguments are {how}", advice) from None
         passed[key[0]] = notes.note(places.argument, owner, key)
         if notes.variables.unclaimed:
             variable = notes.variables.places[notes.variables.unclaimed.pop()]
             passed[key[0]] = notes.tracked.track(passed[key[0]], variable)
         for path, tensor in search.found:
-            for step in path:
-                _note_step(notes, *step)
+            for descent in path:
+                _note_descent(notes, descent)
             name = places.name_of(notes.outside[id(tensor)])
             while name in tensors:
                 name += "_"
@@ -149,14 +123,20 @@ def note_arguments(
     return Arguments((positional, by_keyword), tensors, by_position, passed)
 
 
-def _note_step(notes: Notes, owner: Any, reader: Reader, key: Any) -> None:
+def _note_descent(notes: Notes, descent: Descent) -> None:
+    owner, key, is_attribute = descent
     known = notes.outside[id(owner)]
-    if reader is places.element:
-        notes.whole(known)
-    elif reader is places.item:
+    if not is_attribute and issubclass(type(owner), dict):
         notes.by_key(known, key)
+    elif not is_attribute:
+        notes.whole(known)
+    elif type(key) is types.MemberDescriptorType:
+        notes.note(places.field, known, key)
     else:
-        notes.note(reader, known, key)
+        reader, descriptor = namespace_place(type(owner))
+        assert reader is not None
+        notes.note(reader, known, descriptor)
+        notes.by_key(notes.outside[id(reader(owner, descriptor))], key)
 
 
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, Hashable]:
@@ -188,7 +168,7 @@ _HASHED = frozenset({type(None), bool, int, str, bytes})
 def _tensors_in(value: Any) -> list[Tensor]:
     search = _Search()
     try:
-        search.walk(value, ())
-    except Refused:
+        search.visit(value)
+    except (TooLarge, Refused):
         return []
     return [tensor for _, tensor in search.found]
