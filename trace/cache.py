@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.pipeline import Passes
-from eagertrace.graph.variants import remember
+from eagertrace.graph.variants import ByKind, Variants
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
@@ -67,26 +67,22 @@ class Attempts:
         self.wait = min(3 ** min(self.wasted, 10), MAX_WAIT)
 
 
-class Bucket:
+class Bucket(Variants[Entry]):
     """The graphs for one kind of call: the same classes, dtypes and ranks of arguments."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        super().__init__(MAX_GRAPHS)
         self.obstacles = Attempts()  # An obstacle seldom depends on sizes and numbers.
-        self._attempts: dict[Hashable, Attempts] = {}
+        self._attempts = ByKind[Attempts](MAX_KINDS)
 
     def attempts(self, numbers: Hashable) -> Attempts:
-        return _recently_used(self._attempts, numbers, Attempts)
+        return self._attempts.get(numbers, Attempts)
 
     def candidates(self, numbers: Hashable) -> list[Entry]:
         """Those recorded with these sizes and numbers come first, and the latest of them."""
         own = [entry for entry in self.entries if entry.numbers == numbers]
         general = [each for each in self.entries if each.is_general and each.numbers != numbers]
         return [*general, *own][::-1]
-
-
-def _recently_used(known: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
-    return remember(known, key, known.get(key) or make(), MAX_KINDS)
 
 
 class GraphCache:
@@ -107,7 +103,7 @@ class GraphCache:
         self.latest: Entry | None = None
         self._hot: tuple[Entry, ...] = ()  # Tried first. There is nothing more to count for them.
         self._in_a_row = 0  # Calls that the latest graph has served, until it is tried first.
-        self._buckets: dict[Hashable, Bucket] = {}
+        self._buckets = ByKind[Bucket](MAX_KINDS)
         self._lessons = Lessons(dynamic)
         self._replaced = ReplacedWeights()
         self._budget = Budget(self.stats)
@@ -143,7 +139,7 @@ class GraphCache:
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Make a call just to get its graph."""
         kind, numbers = signature(args, kwargs)
-        self._capture(_recently_used(self._buckets, kind, Bucket), numbers, args, kwargs)
+        self._capture(self._buckets.get(kind, Bucket), numbers, args, kwargs)
 
     @ignored
     def _must_run_plainly(self) -> bool:
@@ -163,7 +159,7 @@ class GraphCache:
             self.stats.eager_calls += 1
             return self.function(*args, **kwargs)
         kind, numbers = signature(args, kwargs)
-        bucket = _recently_used(self._buckets, kind, Bucket)
+        bucket = self._buckets.get(kind, Bucket)
         for entry in bucket.candidates(numbers):
             if entry not in tried:
                 entry.failure = entry.binding.failed_condition = None
@@ -347,8 +343,8 @@ class GraphCache:
         for each in outdated:  # They have had no chance.
             bucket.attempts(each.numbers).wasted = 0
         self._drop([*own[: 1 - MAX_VARIANTS], *outdated, *self._replaced.orphans(self.entries)])
-        bucket.entries = [*bucket.entries, entry]
-        self._drop(self.entries[:-MAX_GRAPHS])
+        self._drop(self.entries[: 1 - MAX_GRAPHS])
+        bucket.add(entry)
         if self.stats.captures:
             self.story.traced_again(len(self.entries), differences)
         self.stats.captures += 1
@@ -357,8 +353,8 @@ class GraphCache:
 
     def _drop(self, entries: list[Entry]) -> None:
         if entries:
-            for bucket in list(self._buckets.values()):
-                bucket.entries = [each for each in bucket.entries if each not in entries]
+            for bucket in self._buckets.values():
+                bucket.drop(entries)
         self._hot = tuple(each for each in self._hot if each not in entries)
 
     @ignored
@@ -372,7 +368,7 @@ class GraphCache:
     @property
     def entries(self) -> list[Entry]:
         """From the kind of call that was used longest ago to the latest."""
-        return [entry for bucket in list(self._buckets.values()) for entry in bucket.entries]
+        return [entry for bucket in self._buckets.values() for entry in bucket.entries]
 
 
 _UNEDITED = Obstacle(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from eagertrace.eager.names import named
 from eagertrace.eager.slots import create_slot
-from eagertrace.graph.variants import remember
+from eagertrace.graph.variants import ByKind, Variants
 from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.graph_function import GraphFunction
@@ -101,13 +100,6 @@ def _key(name: str) -> str:
     return name.replace(".", "/")  # A buffer's name may have no dot.
 
 
-class _Programs(collections.OrderedDict[Hashable, list[GraphFunction]]):
-    """For each kind of call, those of the states that the model's Python has been in."""
-
-    def __reduce__(self) -> Any:
-        return _Programs, ()  # A copy or a pickle of the module records its own.
-
-
 class Prepared(nn.Module):
     """Runs the graph of `model`, with its layers and activations rounded as `convert` will."""
 
@@ -129,7 +121,7 @@ class Prepared(nn.Module):
         device = next((tensor.device for tensor in state_of(model).values()), None)
         self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
         self.register_load_state_dict_pre_hook(_make_room_for_ranges)
-        self._programs = _Programs()
+        self._programs = ByKind[Variants[GraphFunction]](MAX_PROGRAMS)
         self._calls_with_effects = 0  # In a row. A few may only be filling caches.
         self._story = Story(type(model).__name__, strict=False)
 
@@ -172,14 +164,15 @@ class Prepared(nn.Module):
         def find() -> tuple[GraphFunction, bool, Obstacle | None]:
             types = [(name, x.shape, x.dtype, x.device) for name, x in state_of(model).items()]
             key = modes, id(model), call.key(), *types
-            variants = remember(self._programs, key, self._programs.get(key, []), MAX_PROGRAMS)
-            program = next((each for each in variants if each.footprint.holds()), None)
+            variants = self._programs.get(key, lambda: Variants(MAX_VARIANTS))
+            program = variants.find(lambda each: each.footprint.holds())
             if program is not None and not anew:
                 return program, False, None
             recorded = run(model, call, gradients=modes[-1])
-            kept = [each for each in variants if each is not program][: MAX_VARIANTS - 1]
+            variants.drop([program])
             program = GraphFunction(recorded, self.place(recorded.recording.graph))
-            variants[:] = kept if recorded.effect else [program, *kept]
+            if recorded.effect is None:
+                variants.add(program)
             return program, True, recorded.effect
 
         program, has_run, effect = aside(find)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,17 @@ from eagertrace.graph.passes.pipeline import built_in
 from eagertrace.graph.runtime.plans import Options
 from eagertrace.graph.runtime.python import Run, generate, reraise
 from eagertrace.graph.runtime.replay import Replay
+from eagertrace.graph.variants import Variants
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.symbolic import is_observed
+
+MAX_VARIANTS = 4  # With and without gradients, and with some weights frozen or converted.
+
+
+class _GuardedReplay(NamedTuple):
+    wants_gradients: bool
+    fits: Callable[..., bool]  # Tests the metadata of the inputs and constants.
+    replay: Replay | None  # None if such tensors have to go op by op.
 
 
 class Runner:
@@ -32,13 +41,13 @@ class Runner:
         ]
         self._default_dtype = torch.get_default_dtype()
         self._plain: Run | None = None
-        self._fast: dict[bool, tuple[Any, Any]] = {}
+        self._variants = Variants[_GuardedReplay](MAX_VARIANTS)
 
     def __call__(self, feed: Mapping[str, Any]) -> tuple[Tensor, ...]:
         inputs = checked_inputs(self.graph, feed)
-        plan = self._fast_plan(inputs) if self.optimized else None
-        if plan is not None:
-            outputs = plan.run(*inputs)
+        replay = self._replay_for(inputs) if self.optimized else None
+        if replay is not None:
+            outputs = replay.run(*inputs)
             if outputs is not None:
                 return outputs
             # It failed and was undone. Op by op, the error has torch's words and the user's line.
@@ -46,18 +55,21 @@ class Runner:
             self._plain = generate(self.graph, autograd=True, failed=reraise)
         return self._plain(*inputs)
 
-    def _fast_plan(self, inputs: Sequence[Any]) -> Any:
+    def _replay_for(self, inputs: Sequence[Any]) -> Replay | None:
         tensors = [item for item in inputs if isinstance(item, Tensor)] + self._constants
         if torch.get_default_dtype() is not self._default_dtype or is_observed():
             return None
         wants_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        check, plan = self._fast.get(wants_gradients, (None, None))
-        if check is None or not check(*tensors):
-            plan = self._new_plan(inputs, wants_gradients)
-            self._fast[wants_gradients] = torch_tensors.metadata_check(tensors), plan
-        return plan
+        variant = self._variants.find(
+            lambda each: each.wants_gradients is wants_gradients and each.fits(*tensors)
+        )
+        if variant is None:
+            replay = self._new_replay(inputs, wants_gradients)
+            variant = _GuardedReplay(wants_gradients, torch_tensors.metadata_check(tensors), replay)
+            self._variants.add(variant)
+        return variant.replay
 
-    def _new_plan(self, inputs: Sequence[Any], wants_gradients: bool) -> Any:
+    def _new_replay(self, inputs: Sequence[Any], wants_gradients: bool) -> Replay | None:
         graph = self.graph
         assert self.optimized is not None
         pairs: list[tuple[Value, Any]] = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from eagertrace.graph.passes.rules import Pass
 from eagertrace.graph.runtime.extraction import extract
 from eagertrace.graph.runtime.feeding import Runner
 from eagertrace.graph.runtime.python import Run
-from eagertrace.graph.variants import remember
+from eagertrace.graph.variants import ByKind
 from eagertrace.ops.private import system
 from eagertrace.ops.symbolic import is_observed
 
@@ -77,7 +77,7 @@ class Session:
     def __init__(self, graph: Graph, new_runner: Callable[..., Run]) -> None:
         self.graph, self.version = graph, graph.version
         self.new_runner = new_runner  # Takes what `Runner` does. Open graphs need one that traces.
-        self._requests: dict[Hashable, Request] = {}
+        self._requests = ByKind[Request](MAX_REQUESTS)
 
     @system.cached_property
     def whole(self) -> Run:
@@ -88,10 +88,7 @@ class Session:
         if not isinstance(feed, Mapping):
             raise TypeError(f"A feed is a dict of tensors by name, not a {type(feed).__name__}.")
         key = tuple(fetches), tuple(feed)
-        request = self._requests.get(key)
-        if request is None:
-            request = Request(self, fetches, list(feed))
-            remember(self._requests, key, request, MAX_REQUESTS)
+        request = self._requests.get(key, lambda: Request(self, fetches, list(feed)))
         return request(list(feed.values()))
 
     def run_whole(self, feed: Mapping[str, Any]) -> Sequence[Any]:
