@@ -25,6 +25,7 @@ from eagertrace.graph.codegen.llvm.values import (
     I16,
     I32,
     I64,
+    Combine,
     Index,
     Local,
     Register,
@@ -33,8 +34,6 @@ from eagertrace.graph.codegen.llvm.values import (
     literal,
     pointer,
 )
-
-Combine = Callable[[Register, Register], Register]
 
 
 class SharedFunction(NamedTuple):

@@ -1,11 +1,16 @@
 """The processor that code is generated for."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from eagertrace.graph.codegen.llvm.values import Type
+
+class Element(Protocol):
+    """A `Type`, which lies above."""
+
+    @property
+    def size(self) -> int: ...
 
 
 class Target(NamedTuple):
@@ -27,7 +32,7 @@ class Target(NamedTuple):
         """The size of a core's second-level cache."""
         return _cache_bytes()
 
-    def lanes(self, element: Type) -> int:
+    def lanes(self, element: Element) -> int:
         return self.vector_bytes // element.size
 
 
