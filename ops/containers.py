@@ -3,7 +3,6 @@
 An op's arguments nest only one deep, and have the quicker `leaves` in `registry.py`.
 """
 
-import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
@@ -46,30 +45,34 @@ class Walk:
     def __init__(self, budget: float = MAX_PARTS) -> None:
         self.budget = budget  # The parts that may still be visited.
         self.path: list[Descent] = []  # To the part that is being visited.
+        self._entered: set[int] = set()  # The ids of the owners on that path.
 
     def visit(self, value: Any) -> Any:
         raise NotImplementedError
 
     def enter(self, value: Any, attributes: Collection[Pair] = ()) -> tuple[list[Pair], list[Pair]]:
         """Visit a value's items, and then these attributes. Each result comes with its key."""
-        if len(self.path) >= MAX_DEPTH or any(owner is value for owner, _, _ in self.path):
+        if len(self.path) >= MAX_DEPTH or id(value) in self._entered:
             raise TooLarge("nested too deeply")
         base = _base_of(value)
         count = len(attributes) + (base.__len__(value) if base else 0)
         if count > self.budget:
             raise TooLarge("too many")
         self.budget -= count
-        items = self._visit_all(value, items_of(value), False)
-        return items, self._visit_all(value, attributes, True)
+        self._entered.add(id(value))
+        try:
+            items = self._visit_all(value, items_of(value), False)
+            return items, (self._visit_all(value, attributes, True) if attributes else [])
+        finally:
+            self._entered.remove(id(value))
+            del self.path[len(self._entered) :]
 
     def _visit_all(self, owner: Any, parts: Iterable[Pair], are_attributes: bool) -> list[Pair]:
         results = []
         for key, part in parts:
             self.path.append((owner, key, are_attributes))
-            try:
-                results.append((key, self.visit(part)))
-            finally:
-                self.path.pop()
+            results.append((key, self.visit(part)))
+            self.path.pop()
         return results
 
 
@@ -83,8 +86,10 @@ class _Flattening(Walk):
         if not issubclass(type(value), self._containers):
             self.found.append(value)
             return
-        with contextlib.suppress(TooLarge):  # It holds itself, or is no real data.
+        try:
             self.enter(value)
+        except TooLarge:  # It holds itself, or is no real data.
+            return
 
 
 def flatten(value: Any, containers: tuple[type, ...] = CONTAINERS) -> list[Any]:

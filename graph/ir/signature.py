@@ -199,12 +199,10 @@ class Signature:
     def feed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The inputs, by name, for a call with these arguments."""
         given = dict(zip(self.arguments, args)) | kwargs
-        missing = [name for name in self.arguments if name not in given]
-        if (
-            len(given) != len(args) + len(kwargs)
-            or not given.keys() <= self.arguments.keys()
-            or any(type(x) is Slot for name in missing for _, x in parts(self.arguments[name]))
-        ):
+        missing = [tree for name, tree in self.arguments.items() if name not in given]
+        lacks_input = any(type(part) is Slot for tree in missing for _, part in parts(tree))
+        is_given_once = len(given) == len(args) + len(kwargs)
+        if lacks_input or not is_given_once or given.keys() - self.arguments.keys():
             raise TypeError(f"expected the arguments ({', '.join(self.arguments)})")
         feed: dict[str, Any] = dict(self.numbers())
         for name, value in given.items():

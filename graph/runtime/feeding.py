@@ -105,11 +105,7 @@ def _checked(value: Value, feed: Mapping[str, Any]) -> Any:
     if value.is_number:
         return given if type(given) is int else float(given)
     tensor = given if isinstance(given, Tensor) else as_tensor(given, value.dtype, value.device)
-    shape = value.shape
-    fits = shape is None or (
-        len(shape) == tensor.ndim and all(a in (None, b) for a, b in zip(shape, tensor.shape))
-    )
-    if not fits or value.dtype not in (None, tensor.dtype):
+    if not _fits(tensor.shape, value.shape) or value.dtype not in (None, tensor.dtype):
         raise ValueError(
             f"{value.name!r} must be {value.type}, but {TensorType.of(tensor)} was given."
         )
@@ -118,6 +114,12 @@ def _checked(value: Value, feed: Mapping[str, Any]) -> Any:
     if value.type.strides is None or value.type.strides == TensorType.of(tensor).strides:
         return tensor
     return _laid_out(value, tensor)
+
+
+def _fits(shape: torch.Size, declared: Sequence[int | None] | None) -> bool:
+    if declared is None or declared == shape:
+        return True
+    return len(declared) == len(shape) and all(a in (None, b) for a, b in zip(declared, shape))
 
 
 def _laid_out(value: Value, tensor: Tensor) -> Tensor:

@@ -39,11 +39,8 @@ class Request:
         self.runs_to_compile = -1
         self.passes = built_in(graph.lineage.passes)
         inputs = {value.name for value in graph.inputs}
-        if (
-            graph.interface.output_names
-            and set(fetched) == set(graph.interface.output_names)
-            and all(label in inputs for labels in self.labels for label in labels)
-        ):
+        feeds_only_inputs = all(map(inputs.issuperset, self.labels))
+        if feeds_only_inputs and fetched and set(fetched) == set(graph.interface.output_names):
             self.positions = [graph.interface.output_names.index(name) for name in fetched]
             self.copied = {n for n, value in enumerate(graph.outputs) if value.is_outside}
             self.runner = session.whole

@@ -1,4 +1,4 @@
-"""The native CPU back end. This module stays light, as it must be loaded before any fork."""
+"""How many threads native code may use. It stays light, as it must be loaded before any fork."""
 
 import os
 
