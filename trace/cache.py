@@ -195,7 +195,7 @@ class GraphCache:
         if entry.has_earned:
             # A graph with checks may have run to its end before it turns a call down.
             others = [x for x in self._hot if x.hits > x.failures * EARNING_CALLS]
-            first = others[: self._in_a_row < LEADING_CALLS]
+            first = others[:1] if self._in_a_row < LEADING_CALLS else []
             self._hot = tuple(dict.fromkeys([*first, entry, *others]))[:MAX_HOT]
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -216,7 +216,8 @@ class GraphCache:
     ) -> bool:
         attempts = bucket.attempts(numbers)
         # The calls that were skipped between two of one kind are taken to have been of that kind.
-        attempts.calls += 1 + self._calls_to_skip() * (attempts is self._last_attempts)
+        skipped = self._calls_to_skip() if attempts is self._last_attempts else 0
+        attempts.calls += 1 + skipped
         self._last_attempts = attempts
         if not self.story.strict:
             for each in (bucket.obstacles, attempts):
@@ -301,7 +302,9 @@ class GraphCache:
             self._meet(bucket.obstacles, obstacle)
             return result
         attempts = bucket.attempts(numbers)
-        attempts.calls, attempts.wasted = 0, attempts.wasted + (lessons.count == known)
+        attempts.calls = 0
+        if lessons.count == known:
+            attempts.wasted += 1
         entry = Entry(recording, self.story, self.passes, numbers, used)
         self._keep(bucket, entry, differences)
         if entry.replay.captured.lineage.unedited is None:

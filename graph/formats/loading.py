@@ -231,9 +231,8 @@ class _GraphReader:
         if isinstance(args.get("device"), str):
             args["device"] = self.device
         writes = op.writes if isinstance(op.writes, tuple) else op.writes(args)
-        if any(
-            x is not None and type(x) is not Value for x in leaves({k: args[k] for k in writes})
-        ):
+        written = leaves({parameter: args[parameter] for parameter in writes})
+        if any(x is not None and type(x) is not Value for x in written):
             raise FormatError(f"{op.name} is told to write to something that is not a tensor")
         unpacks = "results" in record
         results = field(record, "results", list, [record["result"]] if "result" in record else [])
@@ -308,6 +307,10 @@ def _source(record: Any) -> tuple[str, int] | None:
 
 def _module_calls(record: Any) -> ModuleCalls:
     results = field(record, "results", list)
-    if not all(type(names) is list and all(type(n) is str for n in names) for names in results):
+    if not all(map(_are_names, results)):
         raise FormatError("the results of a module are not lists of names")
     return ModuleCalls(field(record, "class", str), results)
+
+
+def _are_names(names: Any) -> bool:
+    return type(names) is list and all(type(name) is str for name in names)

@@ -117,9 +117,8 @@ def feed_for(graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
         raise TypeError(f"{graph.name} takes {len(graph.inputs)} inputs, not {len(args)}.")
     feed = dict(zip((value.name for value in graph.inputs), args), **kwargs)
     known = [value.name for value in (*graph.inputs, *(graph.lineage.origin or graph).inputs)]
-    if graph.lineage.origin is not None and (
-        unknown := [name for name in feed if name not in known]
-    ):
+    unknown = [name for name in feed if name not in known]
+    if unknown and graph.lineage.origin is not None:
         raise TypeError(f"{graph.name} has no input {unknown[0]!r}, only {sorted(set(known))}.")
     return feed
 
@@ -132,11 +131,11 @@ def optimized(
 ) -> AnyGraph:
     passes = PASSES if passes is None else Passes(passes)
     part = source = edit(graph.lineage.origin or graph, passes)
-    if fetches is None and not feeds and graph.lineage.unoptimized and graph.interface.output_names:
+    is_whole = fetches is None and not feeds
+    has_own_results = source.outputs or source.is_recorded or source.is_open
+    if is_whole and graph.lineage.unoptimized and graph.interface.output_names:
         part = edit(graph.lineage.unoptimized, passes)
-    elif (
-        fetches is not None or feeds or not (source.outputs or source.is_recorded or source.is_open)
-    ):
+    elif not (is_whole and has_own_results):
         part = _part(graph, source, graph.results if fetches is None else fetches, feeds)
     result = optimize(part, built_in(passes))
     result.lineage.origin, result.lineage.unoptimized = source, part
@@ -147,7 +146,8 @@ def _part(graph: Graph, source: Graph, fetches: Sequence[Fetch], feeds: Sequence
     """What `graph` calls these fetches and feeds, cut out of `source`."""
     wanted = [pair for fetch in fetches for pair in _labelled(graph, fetch).items()]
     fed = {label: name for key in feeds for label, name in _labelled(graph, key).items()}
-    part = extract(source, names := [name for _, name in wanted], fed)
+    names = [name for _, name in wanted]
+    part = extract(source, names, fed)
     part.interface.output_names = names
     if any(isinstance(_names(graph, fetch), dict) for fetch in fetches):
         part.interface.output_labels = [label for label, _ in wanted]

@@ -134,7 +134,8 @@ def bundle_text(flows: Sequence[Flow]) -> str:
 def elements(value: Any) -> int | None:
     """None where a size is unknown or named."""
     shape = value.shape
-    return None if shape is None or any(type(n) is not int for n in shape) else math.prod(shape)
+    is_known = shape is not None and all(type(size) is int for size in shape)
+    return math.prod(shape) if is_known else None
 
 
 def rounded(number: float, unit: str = "") -> str:

@@ -115,9 +115,9 @@ shape_rule("arange.start")(lambda start, end, *options: _arange(start, end, 1))
 def _reduced(x: Layout, dims: Any = None, keeps: bool = False) -> Shape:
     listed = dims if isinstance(dims, list | tuple) else [] if dims is None else [dims]
     gone = {wrapped(dim, x) for dim in listed} or set(range(len(x.shape)))
-    return tuple(
-        1 if dim in gone else n for dim, n in enumerate(x.shape) if keeps or dim not in gone
-    )
+    if keeps:
+        return tuple(1 if dim in gone else size for dim, size in enumerate(x.shape))
+    return tuple(size for dim, size in enumerate(x.shape) if dim not in gone)
 
 
 shape_rule("sum mean prod max min all any _is_all_true _is_any_true")(lambda x, *options: ())

@@ -275,9 +275,8 @@ class Recorder(torch_ops.DispatchMode):
         name, tracked = getattr(call.function, "__name__", ""), self.variables.tracked
         if name in SIZES and call.args and isinstance(call.args[0], Tensor):
             return self.follower.size_of(name, *call.args, **call.kwargs)
-        if name in _CONVERTERS and not isinstance(
-            data := [*call.args[name == "new_tensor" :], None][0], Tensor
-        ):
+        data = _converted_data(name, call.args)
+        if name in _CONVERTERS and not isinstance(data, Tensor):
             number = tracked.expression(data)
             if isinstance(number, Expr) and type(data) is np.ndarray:
                 self.arrays.expect(data, number)
@@ -354,6 +353,11 @@ class Recorder(torch_ops.DispatchMode):
         self.attempt(
             self.compounds.leave_op, self.watch.changed_reads, op, args, kwargs, name, result
         )
+
+
+def _converted_data(name: str, args: tuple[Any, ...]) -> Any:
+    position = 1 if name == "new_tensor" else 0  # That is a method.
+    return args[position] if position < len(args) else None
 
 
 @functools.cache

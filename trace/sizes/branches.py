@@ -102,7 +102,8 @@ def _sizes_for(way: list[Branch], near: Sizes, equations: list[Branch]) -> Sizes
         if size > 1
     ]
     candidates = ({**near, **change} for change in changes)
-    fitting = (each for each in candidates if all(_holds(x, each) for x in [*way, *equations]))
+    facts = [*way, *equations]
+    fitting = (each for each in candidates if all(_holds(fact, each) for fact in facts))
     return next(fitting, None)
 
 

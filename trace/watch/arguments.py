@@ -151,11 +151,13 @@ def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, 
         cls = type(value)
         kind.append(cls)
         if cls in PLAIN_CLASSES:
-            (kind if cls is bool else numbers).append(value if cls in _HASHED else repr(value))
+            key = value if cls in _HASHED else repr(value)
+            (kind if cls is bool else numbers).append(key)
         elif is_model(cls):
             kind.append(id(value))
         else:
-            for array in (value,) if cls is Tensor or cls is np.ndarray else _tensors_in(value):
+            arrays = [value] if cls is Tensor or cls is np.ndarray else _search(value)
+            for array in arrays:
                 shape = () if getattr(array, "is_nested", False) else array.shape
                 kind += array.dtype, len(shape)
                 numbers.append(shape)
@@ -165,7 +167,7 @@ def signature(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, 
 _HASHED = frozenset({type(None), bool, int, str, bytes})
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def _search(value: Any) -> list[Tensor]:
     search = _Search()
     try:
         search.visit(value)

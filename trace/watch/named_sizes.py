@@ -21,10 +21,13 @@ def check_form(dynamic: Any) -> None:
     if not isinstance(dynamic, Mapping):
         raise TypeError(f'dynamic is a dict, such as {{"x": {{0: "batch"}}}}, not {dynamic!r}.')
     for key, dims in dynamic.items():
-        if not isinstance(dims, Mapping) or not all(
-            type(dim) is int and type(name) is str and name for dim, name in dims.items()
-        ):
+        if not isinstance(dims, Mapping) or not all(map(_names_a_dimension, dims.items())):
             raise TypeError(f'dynamic[{key!r}] is a dict, such as {{0: "batch"}}, not {dims!r}.')
+
+
+def _names_a_dimension(item: tuple[Any, Any]) -> bool:
+    dim, name = item
+    return type(dim) is int and type(name) is str and name != ""
 
 
 def check_parameters(dynamic: Dynamic, function: Any) -> None:

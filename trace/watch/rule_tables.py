@@ -190,70 +190,30 @@ _CONSTRUCTORS: dict[type, Rule] = {
 }
 # C code may call functions with these rules, once all that it could pass to them is guarded.
 CALLBACK_RULES: set[Rule] = {
-    blind,
-    by_value,
-    shallow,
-    deep,
-    inspect,
-    iterate,
-    map_items,
-    effects.covered,
-    builtin_rules.identity,
-}
-CALLBACK_RULES |= {
-    builtin_rules.pairs,
-    builtin_rules.items,
-    builtin_rules.size,
-    builtin_rules.get,
-    builtin_rules.contains,
-}
-CALLBACK_RULES |= {
-    builtin_rules.change,
-    builtin_rules.extend,
-    builtin_rules.item_getter,
-    builtin_rules.hashes,
+    *(blind, by_value, shallow, deep, inspect, iterate, map_items, effects.covered),
+    *(builtin_rules.pairs, builtin_rules.items, builtin_rules.size, builtin_rules.hashes),
+    *(builtin_rules.get, builtin_rules.contains, builtin_rules.change, builtin_rules.extend),
+    *(builtin_rules.identity, builtin_rules.item_getter),
 }
 # The rules whose result is what they read.
 LOADING = (builtin_rules.get, builtin_rules.get_attribute, builtin_rules.set_default, subscript)
-# From which argument on a rule only passes numbers on, or else sees to those that vary itself.
-FIRST_KEPT: dict[Any, int] = {
-    **dict.fromkeys((effects.asks_classes, builtin_rules.abstract_check), 0),
-    **dict.fromkeys(
-        (blind, shallow, iterate, map_items, subscript, store_subscript, builtin_rules.type_of), 0
-    ),
-    **dict.fromkeys(
-        (
-            builtin_rules.grow,
-            builtin_rules.set_item,
-            builtin_rules.set_element,
-            builtin_rules.extend,
-        ),
-        0,
-    ),
-    **dict.fromkeys(
-        (builtin_rules.pairs, builtin_rules.items, builtin_rules.size, effects.advance, _construct),
-        0,
-    ),
-    **dict.fromkeys((effects.tensor_function, effects.autograd_function, draws.draw), 0),
-    **dict.fromkeys((output.printed, output.stream_method, output.logged, run_in_context), 0),
-    **dict.fromkeys(
-        (
-            builtin_rules.get,
-            builtin_rules.pop,
-            builtin_rules.set_default,
-            builtin_rules.get_attribute,
-        ),
-        2,
-    ),
-    **dict.fromkeys(
-        (
-            builtin_rules.set_attribute,
-            builtin_rules.set_attribute_directly,
-            builtin_rules.descriptor,
-        ),
-        2,
-    ),
-}
+# These rules only pass numbers on, or else see to those that vary themselves.
+_KEEP_ALL = (
+    *(blind, shallow, iterate, map_items, subscript, store_subscript, run_in_context, _construct),
+    *(builtin_rules.grow, builtin_rules.extend, builtin_rules.set_item, builtin_rules.set_element),
+    *(builtin_rules.pairs, builtin_rules.items, builtin_rules.size),
+    *(builtin_rules.abstract_check, builtin_rules.type_of, effects.asks_classes),
+    *(effects.advance, effects.tensor_function, effects.autograd_function, draws.draw),
+    *(output.printed, output.stream_method, output.logged),
+)
+# These do so after an owner and a key.
+_KEEP_VALUES = (
+    *(builtin_rules.get, builtin_rules.pop, builtin_rules.set_default, builtin_rules.descriptor),
+    *(builtin_rules.get_attribute, builtin_rules.set_attribute),
+    builtin_rules.set_attribute_directly,
+)
+# From which argument on no number is pinned for a rule.
+FIRST_KEPT: dict[Any, int] = dict.fromkeys(_KEEP_ALL, 0) | dict.fromkeys(_KEEP_VALUES, 2)
 
 
 @functools.cache
