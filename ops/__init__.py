@@ -23,10 +23,11 @@ from eagertrace.ops import (  # noqa: F401
     pooling,
     quantization,
     randomness,
+    rearranging,
     reduction,
-    shape,
     sizes,
     state,
+    views,
     weight_only,
 )
 from eagertrace.ops.custom import define

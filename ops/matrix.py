@@ -14,7 +14,7 @@ from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports, is_number
 from eagertrace.ops.registry import OTHER, Args, Channels, Number, aten, op
 from eagertrace.ops.samples import call, floats
-from eagertrace.ops.shape import t
+from eagertrace.ops.views import t
 
 _CACHED = 1 << 18  # Elements. Torch is better at streaming a larger matrix from memory.
 

@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from eagertrace.ops import copies, shape
+from eagertrace.ops import copies, rearranging, views
 from eagertrace.ops.onnx import Form, Onnx, Wire, along, aten_exports, batched, listed, sliced
 from eagertrace.ops.onnx_forms.windows import in_windows, sliding
 
 for _view, _overloads in {
     copies.identity: "alias_copy detach_copy",
-    shape.view: "view_copy",
-    shape.permute: "permute_copy",
-    shape.transpose: "transpose_copy.int",
-    shape.t: "t_copy",
-    shape.unsqueeze: "unsqueeze_copy",
-    shape.squeeze: "squeeze_copy squeeze_copy.dim squeeze_copy.dims",
-    shape.expand: "expand_copy",
-    shape.select: "select_copy.int",
-    shape.slice: "slice_copy.Tensor",
-    shape.split: "split_copy.Tensor split_with_sizes_copy",
-    shape.unbind: "unbind_copy.int",
+    views.view: "view_copy",
+    views.permute: "permute_copy",
+    views.transpose: "transpose_copy.int",
+    views.t: "t_copy",
+    views.unsqueeze: "unsqueeze_copy",
+    views.squeeze: "squeeze_copy squeeze_copy.dim squeeze_copy.dims",
+    views.expand: "expand_copy",
+    views.select: "select_copy.int",
+    views.slice: "slice_copy.Tensor",
+    views.split: "split_copy.Tensor split_with_sizes_copy",
+    views.unbind: "unbind_copy.int",
 }.items():
     aten_exports(_overloads)(_view.onnx)
 
@@ -81,14 +81,14 @@ def _scattered(view: Any) -> Form:
 
 
 aten_exports("diagonal_scatter")(_scattered(_diagonal))
-aten_exports("select_scatter")(_scattered(shape.select.onnx))
+aten_exports("select_scatter")(_scattered(views.select.onnx))
 aten_exports("slice_scatter")(_scattered(sliced))
 
 
 @aten_exports("rot90")
 def _(onnx: Onnx, x: Wire, turns: int, dims: Sequence[int]) -> Wire:
-    flip: Any = shape.flip.onnx
-    transpose: Any = shape.transpose.onnx
+    flip: Any = rearranging.flip.onnx
+    transpose: Any = views.transpose.onnx
     for _ in range(turns % 4):
         x = transpose(onnx, flip(onnx, x, dims[1:]), *dims)
     return x
