@@ -20,7 +20,7 @@ from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.entry import Entry
-from eagertrace.tracing.explain import Stats, Story, message
+from eagertrace.tracing.explain import Reporter, Stats, message
 from eagertrace.tracing.guards.binding import MISS
 from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.record.recorder import Recorder
@@ -99,7 +99,7 @@ class GraphCache:
     ) -> None:
         self.graph_class = graph_class  # The public one lies above, since it runs through a cache.
         self.function, self.passes, self.dynamic = function, passes, dynamic
-        self.stats, self.story = Stats(), Story(name, strict)
+        self.stats, self.reporter = Stats(), Reporter(name, strict)
         self.latest: Entry | None = None
         self._hot: tuple[Entry, ...] = ()  # Tried first. There is nothing more to count for them.
         self._in_a_row = 0  # Calls that the latest graph has served, until it is tried first.
@@ -113,10 +113,10 @@ class GraphCache:
         self._rest = 0  # Calls to run as if it were not traced.
 
     def sibling(self, function: Callable[..., Any]) -> GraphCache:
-        """A cache for another way into the same code, with the same counters, story and budget."""
-        name, strict = self.story.name, self.story.strict
+        """A cache for another way into the same code. It shares counters, reporter and budget."""
+        name, strict = self.reporter.name, self.reporter.strict
         other = type(self)(function, name, strict, self.passes, self.dynamic, self.graph_class)
-        other.stats, other.story, other._budget = self.stats, self.story, self._budget
+        other.stats, other.reporter, other._budget = self.stats, self.reporter, self._budget
         return other
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -150,7 +150,7 @@ class GraphCache:
         elif active_recorder() is not None:
             return True  # Its ops become part of the outer function's graph.
         elif not _disabled:
-            self.story.give_up(_TRANSFORMED)
+            self.reporter.give_up(_TRANSFORMED)
         self.stats.eager_calls += 1
         return True
 
@@ -209,7 +209,7 @@ class GraphCache:
         return recorder.run()
 
     def _give_up(self, obstacle: Obstacle) -> None:
-        self.story.give_up(obstacle)
+        self.reporter.give_up(obstacle)
 
     def _may_capture(
         self, bucket: Bucket, numbers: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -219,7 +219,7 @@ class GraphCache:
         skipped = self._calls_to_skip() if attempts is self._last_attempts else 0
         attempts.calls += 1 + skipped
         self._last_attempts = attempts
-        if not self.story.strict:
+        if not self.reporter.strict:
             for each in (bucket.obstacles, attempts):
                 if each.wait:
                     each.wait -= 1
@@ -232,17 +232,19 @@ class GraphCache:
             attempts.give_up()
             self._give_up(obstacle)
             return False
-        if not self.story.strict and self._gives_up_on_loops(bucket, args, kwargs):
+        if not self.reporter.strict and self._gives_up_on_loops(bucket, args, kwargs):
             return False
         if self._budget.has_credit:
             return True
-        if self.story.strict and (self._budget.streak < HOPELESS_CALLS or not self.stats.captures):
+        if self.reporter.strict and (
+            self._budget.streak < HOPELESS_CALLS or not self.stats.captures
+        ):
             return True
         if attempts.calls >= attempts.price:
             attempts.price = min(2 * attempts.price, MAX_WAIT)
             return True
         if self.stats.captures and not self._has_told_of_changes:
-            self._has_told_of_changes = not self.story.strict
+            self._has_told_of_changes = not self.reporter.strict
             self._give_up(self._too_many_kinds(bucket, args, kwargs))
         return False
 
@@ -289,7 +291,7 @@ class GraphCache:
         known = lessons.count
         if any(entry.may_have_met_other_values for entry in bucket.candidates(numbers)):
             lessons.expect_other_values()
-        graph = self.graph_class(self.story.name)
+        graph = self.graph_class(self.reporter.name)
         recorder = Recorder(graph, (self.function, args, kwargs), lessons, guards=True)
         with contextlib.closing(recorder):
             result = self._record(recorder)
@@ -305,7 +307,7 @@ class GraphCache:
         attempts.calls = 0
         if lessons.count == known:
             attempts.wasted += 1
-        entry = Entry(recording, self.story, self.passes, numbers, used)
+        entry = Entry(recording, self.reporter, self.passes, numbers, used)
         self._keep(bucket, entry, differences)
         if entry.replay.captured.lineage.unedited is None:
             return result
@@ -316,7 +318,7 @@ class GraphCache:
         self.stats.eager_calls += 1
         attempts.wasted += 1
         if obstacle.may_settle and attempts.wasted < SETTLING_CALLS:
-            self.story.tell(message(self.story.name, obstacle, "ran eagerly once"))
+            self.reporter.tell(message(self.reporter.name, obstacle, "ran eagerly once"))
         else:
             attempts.give_up()
             self._give_up(obstacle)
@@ -327,7 +329,7 @@ class GraphCache:
         if not entry.binding.has_effects and not any(node.has_outside_effects for node in graph):
             result = entry.binding.replay(entry.run, args, kwargs)
         if result is MISS:
-            self.story.warn(_UNEDITED, "ran once without your passes")
+            self.reporter.warn(_UNEDITED, "ran once without your passes")
         return result
 
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
@@ -349,7 +351,7 @@ class GraphCache:
         self._drop(self.entries[: 1 - MAX_GRAPHS])
         bucket.add(entry)
         if self.stats.captures:
-            self.story.traced_again(len(self.entries), differences)
+            self.reporter.traced_again(len(self.entries), differences)
         self.stats.captures += 1
         self.latest = entry
         entry.binding.when_obsolete(functools.partial(self._forget, entry))

@@ -22,9 +22,9 @@ from eagertrace.ops.containers import tensors_in
 from eagertrace.ops.registry import CREATION
 from eagertrace.tracing.cache import GraphCache
 from eagertrace.tracing.decorator import trace
-from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish_or_raise
+from eagertrace.tracing.record.rollback import Rollback
 from eagertrace.tracing.traced import tracing_of
 from eagertrace.tracing.watch.lessons import Lessons
 
@@ -87,10 +87,10 @@ def compare(
     tracing = tracing_of(target) or tracing_of(trace(target))
     assert tracing is not None
     cache = tracing._cache
-    function, name = cache.function, cache.story.name
+    function, name = cache.function, cache.reporter.name
     earlier = _earlier(cache, args, kwargs)
     recorder = Recorder(Graph(name), (function, args, kwargs), Lessons(), guards=False)
-    with Keeping(recorder.tape) as keeping:
+    with Rollback(recorder.tape) as rollback:
         result = recorder.run()
     recording = finish_or_raise(recorder, result, "cannot be compared", standalone=False)
 
@@ -105,7 +105,7 @@ def compare(
         and value.type == tape.value(tensor).type
     }
     eager = _copies(eager | written_tensors(graph, inputs))
-    afterwards = keeping.go_back()
+    afterwards = rollback.go_back()
     try:
         stages = _stages(_Stage(RECORDING, graph, inputs), earlier, cache.passes)
         return _search(name, stages, eager, tolerance)

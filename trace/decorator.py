@@ -106,7 +106,7 @@ class TracedFunction(Traced):
         except (AttributeError, KeyError):
             pass
         cache = self._cache
-        return _retrace, (cache.function, cache.story.strict, cache.passes, cache.dynamic)
+        return _retrace, (cache.function, cache.reporter.strict, cache.passes, cache.dynamic)
 
 
 def _plain(target: Any) -> Any:

@@ -17,7 +17,7 @@ from eagertrace.ops.checks import CheckFailed, check, check_shape
 from eagertrace.ops.private import system
 from eagertrace.ops.sizes import check_size, size
 from eagertrace.ops.variables.text import by_origins
-from eagertrace.tracing.explain import Story
+from eagertrace.tracing.explain import Reporter
 from eagertrace.tracing.record.joint import differentiate
 from eagertrace.tracing.record.recording import Recording
 from eagertrace.tracing.sources import Line
@@ -27,7 +27,7 @@ LONG_LOOP = 500  # Nodes.
 REPEATS = 8  # Of the average op of a line, in a graph that is mostly a loop.
 
 
-class Shown:
+class PublicGraphs:
     """An entry's graph as users get it. One whose sizes vary is open, with names for them."""
 
     def __init__(self, replay: Replay) -> None:
@@ -57,7 +57,12 @@ class Entry:
     """A call is `binding.replay(run, args, kwargs)`. `run` compiles the graph when it is due."""
 
     def __init__(
-        self, recording: Recording, story: Story, passes: Passes, numbers: Hashable, lessons: int
+        self,
+        recording: Recording,
+        reporter: Reporter,
+        passes: Passes,
+        numbers: Hashable,
+        lessons: int,
     ) -> None:
         self.binding, self.scope = recording.binding, recording.scope
         self.numbers = numbers  # The sizes and numbers of the recorded call.
@@ -66,7 +71,7 @@ class Entry:
         self.has_earned = False  # Its compile time.
         self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
         self.failed_line: Line | None = None  # That of its check, if it is known.
-        self.story = story
+        self.reporter = reporter
         gradients = Gradients(
             recording.differentiable, differentiate, self._slowed, recording.followed_by
         )
@@ -77,7 +82,7 @@ class Entry:
             gradients=gradients if recording.differentiable else None,
             adapt=recording.casts.lifted if recording.casts else None,
         )
-        self.shown = Shown(self.replay)
+        self.public = PublicGraphs(self.replay)
         self.scope.close()
         self.run = recording.around(self.replay.run)
 
@@ -171,11 +176,11 @@ class Entry:
         self.failed_line = error.source if isinstance(error, CheckFailed) else None
 
     def _slowed(self, refusal: Refusal) -> None:
-        self.story.warn(Obstacle(*refusal), "replays at about eager's speed")
+        self.reporter.warn(Obstacle(*refusal), "replays at about eager's speed")
 
     def _faulted(self, error: Exception) -> None:
         obstacle = Obstacle(f"compiling it failed with {error!r}", "This is a bug in eagertrace.")
-        self.story.give_up(obstacle, "is replayed as recorded")
+        self.reporter.give_up(obstacle, "is replayed as recorded")
 
 
 def _checks_only_sizes(node: Node, graph: Graph) -> bool:

@@ -47,8 +47,8 @@ def some(items: list[str]) -> list[str]:
     return items[:MAX_LISTED] + ([f"and {more} more"] if more > 0 else [])
 
 
-class Story:
-    """The latest things that happened to one traced function."""
+class Reporter:
+    """Warns for one traced function, and keeps the latest things that happened to it."""
 
     def __init__(self, name: str, strict: bool) -> None:
         self.name, self.strict = printable(name), strict

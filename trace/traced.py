@@ -1,4 +1,4 @@
-"""What a traced function or module tells of itself: its counters, its graphs and its story."""
+"""What a traced function or module tells of itself: its counters, its graphs and its events."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ class Traced:
     def graph(self) -> Graph | None:
         """The optimised graph of the latest call that had one."""
         entry = self._latest
-        return None if entry is None else cast(Graph, entry.shown.optimized)
+        return None if entry is None else cast(Graph, entry.public.optimized)
 
     @property
     def captured(self) -> Graph | None:
         """That graph as it was recorded."""
         entry = self._latest
-        return None if entry is None else cast(Graph, entry.shown.captured)
+        return None if entry is None else cast(Graph, entry.public.captured)
 
     @property
     def _shown(self) -> Any:
@@ -58,7 +58,7 @@ class Traced:
 
     def __repr__(self) -> str:
         """IPython asks for `_repr_pretty_` only if no subclass has a `__repr__` of its own."""
-        return f"<traced {self._cache.story.name}>"
+        return f"<traced {self._cache.reporter.name}>"
 
     def _repr_html_(self) -> str | None:
         return None if (shown := self._shown) is None else shown._repr_html_()
@@ -71,7 +71,7 @@ class Traced:
         cache, stats = self._cache, self.stats
         code = getattr(inspect.unwrap(cache.function), "__code__", None)
         place = f" ({printable(location((code.co_filename, code.co_firstlineno)))})" if code else ""
-        lines = [f"{cache.story.name}{place}: {stats.summary()}.", *cache.story.events]
+        lines = [f"{cache.reporter.name}{place}: {stats.summary()}.", *cache.reporter.events]
         lines += about_graphs(self._entries, self._latest)
         return Text("\n".join([*lines, *about_parts(cache.parts)]))
 

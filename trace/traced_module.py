@@ -154,7 +154,7 @@ class TracedModule:
 
     def __reduce_ex__(self, protocol: object) -> Any:
         cache = self.__eagertrace__._cache
-        return traced_module, (cache.function, cache.story.strict, cache.passes, cache.dynamic)
+        return traced_module, (cache.function, cache.reporter.strict, cache.passes, cache.dynamic)
 
     def __copy__(self) -> Any:
         rebuild, (plain, *options) = self.__reduce_ex__(None)

@@ -33,9 +33,9 @@ from eagertrace.quantize.python_state import (
 from eagertrace.tracing import flags
 from eagertrace.tracing.decorator import capture
 from eagertrace.tracing.graph import Graph
-from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish_or_raise
+from eagertrace.tracing.record.rollback import Rollback
 from eagertrace.tracing.watch.footprint import Footprint, footprint_of
 from eagertrace.tracing.watch.lessons import Lessons
 from eagertrace.tracing.watch.listener import Obstacle
@@ -70,7 +70,7 @@ def copy_of(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def aside(work: Callable[[], _T]) -> _T:
+def unrecorded(work: Callable[[], _T]) -> _T:
     """Do work that a traced function around us is not to record. It watches only its thread."""
     if active_recorder() is None:
         return work()
@@ -100,16 +100,16 @@ def run(model: nn.Module, call: ModelCall, *, gradients: bool) -> ModelRun:
     with _recording(gradients), flags.EXPORTING.held(True):
         call = call.copied()
         recorder = Recorder(graph, (model, *call), Lessons(), guards=False)
-        keeping = Keeping(recorder.tape)
+        rollback = Rollback(recorder.tape)
         try:
-            with keeping:
+            with rollback:
                 result = recorder.run()
             footprint = put_back_derived_weights(model, footprint_of(recorder.watch))
             hooked = tensors_in(result) if has_backward_hooks(footprint) else []
             by_value = {recorder.tape.find(x): x for x in hooked if x.requires_grad}
             finish_or_raise(recorder, result, "cannot be captured", standalone=True)
         finally:
-            keeping.go_back()
+            rollback.go_back()
     outputs = [by_value.get(value) for value in graph.outputs if by_value]
     return ModelRun(_made_ready(graph, call, state), footprint, effect_of(footprint), outputs)
 

@@ -16,13 +16,13 @@ from eagertrace.ops.checks import CheckFailed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.quantize.graph_function import GraphFunction
 from eagertrace.quantize.model_calls import Example, ModelCall
-from eagertrace.quantize.model_graph import aside, copy_of, record, run
+from eagertrace.quantize.model_graph import copy_of, record, run, unrecorded
 from eagertrace.quantize.placement import Placement
 from eagertrace.quantize.python_state import state_of
 from eagertrace.quantize.simulation import Quantizing, Scheme, Simulation
 from eagertrace.quantize.skipping import check_patterns, patterns_of
 from eagertrace.tracing.cache import SETTLING_CALLS
-from eagertrace.tracing.explain import Story
+from eagertrace.tracing.explain import Reporter
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.watch.listener import Obstacle
@@ -123,7 +123,7 @@ class Prepared(nn.Module):
         self.register_load_state_dict_pre_hook(_make_room_for_ranges)
         self._programs = ByKind[Variants[GraphFunction]](MAX_PROGRAMS)
         self._calls_with_effects = 0  # In a row. A few may only be filling caches.
-        self._story = Story(type(model).__name__, strict=False)
+        self._reporter = Reporter(type(model).__name__, strict=False)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         simulation = Quantizing(self.scheme, self.ranges.__getitem__, tracks=self.training)
@@ -175,7 +175,7 @@ class Prepared(nn.Module):
                 variants.add(program)
             return program, True, recorded.effect
 
-        program, has_run, effect = aside(find)
+        program, has_run, effect = unrecorded(find)
         self._report(program, effect)
         return program, has_run
 
@@ -191,7 +191,7 @@ class Prepared(nn.Module):
         if outer is not None:
             outer.watch.refuse(obstacle)
         if self._calls_with_effects >= SETTLING_CALLS:
-            self._story.warn(obstacle, "is recorded anew for each prepared call")
+            self._reporter.warn(obstacle, "is recorded anew for each prepared call")
 
     def place(self, graph: Graph) -> Placement:
         """Where a graph of the model is quantized. It gets the slots that it needs."""

@@ -55,11 +55,11 @@ class _WithParts(GraphCache):
         if self._python_calls < self._next_survey and self._losses == self.parts.losses:
             return False
         self._next_survey, self._losses = 4 * self._python_calls, self.parts.losses
-        return not self.story.strict
+        return not self.reporter.strict
 
     def _record(self, recorder: Recorder) -> Any:
         """A function that is called just once, such as a training loop, gains in that very call."""
-        if self.story.strict:
+        if self.reporter.strict:
             return recorder.run()
         call = PythonCall(self.parts, self)
         recorder.on_step_aside = functools.partial(self._go_on_as_python, call, recorder)
@@ -95,7 +95,7 @@ class Whole(_WithParts):
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         super().__init__(function, *args)
         make_part = functools.partial(Part, self.passes, self.graph_class)
-        self.parts = Parts(self.stats, self.story, make_part)
+        self.parts = Parts(self.stats, self.reporter, make_part)
 
     def _record(self, recorder: Recorder) -> Any:
         takers = getattr(self.function, "__self__", self.function), *recorder.arguments[0][:1]
@@ -121,7 +121,7 @@ class Part(_WithParts):
     ) -> None:
         super().__init__(callee.plain, callee.name, False, passes, None, graph_class)
         self.parts, self.owner = parts, owner
-        self.story.is_quiet = True  # The whole has warned.
+        self.reporter.is_quiet = True  # The whole has warned.
         self.sightings = 0
         self.is_left = False  # To Python.
         self._dead_graphs = 0

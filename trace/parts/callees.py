@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from eagertrace.tracing.explain import Stats, Story
+from eagertrace.tracing.explain import Reporter, Stats
 from eagertrace.tracing.parts.diversions import diversion_of, undiverted
 from eagertrace.tracing.parts.loops import outline
 from eagertrace.tracing.parts.routing import innermost, key_of, route
@@ -45,8 +45,8 @@ class Callee:
 
 
 class Parts:
-    def __init__(self, stats: Stats, story: Story, make_part: Callable[..., Any]) -> None:
-        self.stats, self._story, self._make_part = stats, story, make_part
+    def __init__(self, stats: Stats, reporter: Reporter, make_part: Callable[..., Any]) -> None:
+        self.stats, self._reporter, self._make_part = stats, reporter, make_part
         self.callees: dict[Hashable, Callee] = {}
         self.diverted: tuple[Callee, ...] = ()
         self.blamed: dict[Line, int | None] = {}
@@ -165,7 +165,7 @@ class Parts:
             self.losses += self._losses[callee.diversion.code] <= LOSSES
 
     def failed(self, error: Exception) -> None:
-        self._story.warn(fault(error), "may have parts that are not replayed")
+        self._reporter.warn(fault(error), "may have parts that are not replayed")
 
 
 def _weakly(method: Any, *args: Any) -> Callable[[Any], None]:

@@ -17,9 +17,13 @@ def about_parts(parts: Parts) -> list[str]:
     """Those that replay, and what keeps others in Python. The small ones are not told of."""
     callees = [*parts.callees.values()]
     replayed = [line for callee in callees for line in _about(callee)]
-    stories = [part.story for callee in callees for part in [*callee.parts.values()]]
+    stories = [part.reporter for callee in callees for part in [*callee.parts.values()]]
     # Several functions, one inside the other, may have met the same obstacle.
-    by_line = {story.reason.partition("\n")[2]: story.reason for story in stories if story.reason}
+    by_line = {
+        reporter.reason.partition("\n")[2]: reporter.reason
+        for reporter in stories
+        if reporter.reason
+    }
     reasons = [*by_line.values()]
     lines = [*replayed, *(line for text in reasons[:MAX_OBSTACLES] for line in text.splitlines())]
     if len(reasons) > MAX_OBSTACLES:
@@ -46,7 +50,7 @@ def parts_page(whole: GraphCache, parts: Parts) -> PartsPage | None:
         return None
     rows = [row for row in rows if row.graph is not None or row.obstacle]
     function = inspect.unwrap(getattr(whole.function, "forward", whole.function))
-    first = _row(whole.story.name, getattr(function, "__code__", None), [whole])
+    first = _row(whole.reporter.name, getattr(function, "__code__", None), [whole])
     return PartsPage([first, *sorted(rows, key=lambda row: -row.replays)])
 
 
@@ -56,9 +60,9 @@ def _row(name: str, code: Any, caches: Sequence[GraphCache]) -> PartRow:
     replays = sum(cache.stats.replays for cache in caches)
     eager_calls = sum(cache.stats.eager_calls for cache in caches)
     entry = next(filter(None, (cache.latest for cache in caches)), None)
-    obstacle = next(filter(None, (cache.story.obstacle for cache in caches)), None)
+    obstacle = next(filter(None, (cache.reporter.obstacle for cache in caches)), None)
     why = "" if obstacle is None else obstacle.reason
     if obstacle is not None and obstacle.where is not None:
         why += f" ({location(obstacle.where)})"
-    graph = None if entry is None else entry.shown.optimized
+    graph = None if entry is None else entry.public.optimized
     return PartRow(name, place, replays, eager_calls, graph, why)

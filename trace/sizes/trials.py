@@ -16,9 +16,9 @@ from eagertrace.graph.ir.signature import build, describe, itself, map_parts, pa
 from eagertrace.ops.streams import PrivateStreams
 from eagertrace.ops.variables.open_scope import OpenScope
 from eagertrace.tracing.guards.guard_plan import find_changes
-from eagertrace.tracing.record.keeping import Keeping
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
+from eagertrace.tracing.record.rollback import Rollback
 from eagertrace.tracing.record.tape import Unrecordable
 from eagertrace.tracing.sizes.layout_dependence import layout_shows
 from eagertrace.tracing.sources import raising_line
@@ -71,15 +71,15 @@ class ExampleCall:
         graph = self.empty_graph.copy()
         call = self.target, *self._arguments(sizes)
         recorder = Recorder(graph, call, Lessons(self.dynamic), guards=False)
-        keeping, calls = Keeping(recorder.tape), list[FinishedCall]()
+        rollback, calls = Rollback(recorder.tape), list[FinishedCall]()
         recorder.follower.on_finish = calls.append
         with contextlib.ExitStack() as undo:
-            undo.callback(keeping.go_back)
+            undo.callback(rollback.go_back)
             # Stand-ins are in no cache, so a call of torch has to cast its weights each time too.
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
             try:
-                with keeping, PrivateStreams():
+                with rollback, PrivateStreams():
                     result = recorder.run()
             except Exception as error:
                 raise _refusal(error) from error

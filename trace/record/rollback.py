@@ -13,7 +13,7 @@ from eagertrace.ops.registry import leaves
 from eagertrace.tracing.record.tape import Tape
 
 
-class Keeping(torch_ops.DispatchMode):
+class Rollback(torch_ops.DispatchMode):
     """Keeps what the call writes over. It lies below the recorder, and so sees every op."""
 
     supports_higher_order_operators = True
