@@ -21,7 +21,7 @@ from eagertrace.tracing.explain import Reporter
 from eagertrace.tracing.record.joint import differentiate
 from eagertrace.tracing.record.recording import Recording
 from eagertrace.tracing.sources import Line
-from eagertrace.tracing.watch.listener import Obstacle
+from eagertrace.tracing.watch.listener import BUG, Obstacle
 
 LONG_LOOP = 500  # Nodes.
 REPEATS = 8  # Of the average op of a line, in a graph that is mostly a loop.
@@ -160,7 +160,7 @@ class Entry:
             return Obstacle("what it reads keeps changing", f"Most recently: {latest}.", line)
         if not issubclass(self.failure[0], CheckFailed) or not self.checks:
             reason = f"its replay raises {self.failure[0].__name__}"
-            return Obstacle(reason, f"{latest}. This is a bug in eagertrace.", first_line)
+            return Obstacle(reason, f"{latest}. {BUG}", first_line)
         suspect = self._suspects()[0]
         if suspect.op is check_shape or _checks_only_sizes(suspect, self.replay.captured):
             reason = "it needs a size that depends on values to be a constant"
@@ -179,7 +179,7 @@ class Entry:
         self.reporter.warn(Obstacle(*refusal), "replays at about eager's speed")
 
     def _faulted(self, error: Exception) -> None:
-        obstacle = Obstacle(f"compiling it failed with {error!r}", "This is a bug in eagertrace.")
+        obstacle = Obstacle(f"compiling it failed with {error!r}", BUG)
         self.reporter.give_up(obstacle, "is replayed as recorded")
 
 

@@ -19,6 +19,7 @@ from observing import assert_agree, is_dense, map_tensors, observe, tensors_in
 import eagertrace as et
 from eagertrace.graph.autodiff import limits
 from eagertrace.tracing.traced import tracing_of
+from eagertrace.tracing.watch.listener import BUG
 
 WANTED_SHARE = 0.95  # Of the entries that eager can run on the device, these must replay.
 # The entries that may have an excuse. It is not to grow.
@@ -94,7 +95,7 @@ def _check_case(entry, case, device, chance, functions, report):
     for _ in range(3):  # A value that Python reads has differed, or a first call had to settle.
         if not function.stats.replays and not refusals:
             compare(case.captured, "on the captured values")
-    assert not any("in eagertrace" in text for text in refusals), refusals[0]
+    assert not any(BUG in text for text in refusals), refusals[0]
     if not function.stats.replays:
         reasons = (text.partition("because ")[2].partition("\n")[0] for text in refusals)
         report.notes.update(f"{case.way}: runs eagerly, because {reason}" for reason in reasons)

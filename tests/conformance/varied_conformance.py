@@ -22,6 +22,7 @@ from sweeping import stop_capturing
 
 import eagertrace as et
 from eagertrace.graph.autodiff import limits
+from eagertrace.tracing.watch.listener import BUG
 
 WANTED_SHARE = 0.9  # Of the entries that replay at all, these must serve a size that is new.
 # Their kernels trust what their arguments hold, which other sizes make untrue.
@@ -137,7 +138,7 @@ class Check:
         expected, actual = (
             observe(each, fenced_copies(values), copy=False) for each in (self.plain, self.call)
         )
-        assert not any("in eagertrace" in text for text in actual.refusals), actual.refusals
+        assert not any(BUG in text for text in actual.refusals), actual.refusals
         fault = self._difference(actual, expected)
         if fault and not expected.error and self.dtype is not torch.float64:
             fault = not self._is_as_near_to_float64(actual, expected, values) and fault

@@ -11,6 +11,7 @@ import torch
 from harness import assert_same
 
 import eagertrace as et
+from eagertrace.tracing.watch.listener import BUG
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -27,7 +28,7 @@ def gives_the_same_and_replays(job, rounds, replays):
     assert_same(actual, expected)
     stats, story = et.stats(traced), et.explain(traced)
     assert stats.replays + stats.part_replays >= replays, story
-    assert "in eagertrace" not in story  # As a fault or a bug would be.
+    assert BUG not in story
 
 
 @everything

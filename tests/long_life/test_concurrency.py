@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from eagertrace import trace
+from eagertrace.tracing.watch.listener import BUG
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -58,7 +59,7 @@ def test_threads_share_a_cold_function(model):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(300)))
     assert traced.stats.replays > 100
-    assert "bug" not in traced.explain()
+    assert BUG not in traced.explain()
 
 
 @pytest.mark.usefixtures("_restless_threads")

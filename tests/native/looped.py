@@ -9,6 +9,7 @@ from tiled import as_tuple, fenced, fenced_copy
 import eagertrace as et
 from eagertrace.graph.codegen import program
 from eagertrace.graph.compile import lower
+from eagertrace.graph.runtime import executable
 from eagertrace.graph.runtime.python import generate
 from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.registry import VIEW
@@ -29,12 +30,14 @@ def _reraise(error):
 
 
 def lowered(fn, *args, always_parallel=False):
-    """The lowered graph, and a function that runs it."""
+    """The lowered graph, with its `programs`, and a function that runs it."""
     graph = et.capture(fn, *[fenced_copy(x, False) for x in args]).optimize()
     graph.log.clear()
     limits = {"WORK_PER_THREAD": 1, "WORK_FOR_A_TEAM": 0} if always_parallel else {}
-    with mock.patch.dict(vars(program), limits):
+    loading = mock.patch.object(executable, "Executable", wraps=executable.Executable)
+    with mock.patch.dict(vars(program), limits), loading as loaded:
         lower(graph)
+    graph.programs = [call.args[0] for call in loaded.call_args_list]
     return graph, generate(graph, autograd=False, failed=_reraise)
 
 

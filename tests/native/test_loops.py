@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 
 def steps(graph):
-    return int(graph.log[0].split(" step")[0].split()[-1])
+    return len(graph.programs[0].steps)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

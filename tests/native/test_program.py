@@ -164,7 +164,7 @@ def test_a_long_chain_shares_a_few_bounded_kernels():
         return x
 
     graph = check(chain, torch.randn(20), team_sizes=[1], rtol=1e-4, atol=0)
-    assert int(graph.log[0].split(" kernel")[0].split()[-1]) <= 4
+    assert len(graph.programs[0].kernels) <= 4
 
 
 def test_fused_groups_are_labelled_in_the_printed_graph():

@@ -8,6 +8,7 @@ from eagertrace.graph.passes.pipeline import PASSES, optimize
 from eagertrace.graph.runtime.overlap import overlap_check
 from eagertrace.graph.runtime.python import generate, reraise
 from eagertrace.ops.checks import CheckFailed
+from eagertrace.tracing.watch.listener import BUG
 
 
 class Subject:
@@ -48,7 +49,7 @@ def check_stages(program):
     traced = et.trace(subject.function)
     for number in (0, 1, 2, 0):
         actual = subject.observe(traced, program.calls[number])
-        assert not any("in eagertrace" in text for text in actual.refusals), actual.refusals
+        assert not any(BUG in text for text in actual.refusals), actual.refusals
         _compare(actual, expected[number], f"traced, call {number}")
     if not program.rounds:  # Or a write could bring a rounding error to a step that magnifies it.
         pairs = (subject, traced), (twin := Subject(program), twin.function)

@@ -13,6 +13,7 @@ from observing import assert_agree, observe
 from sweeping import stop_capturing
 
 import eagertrace as et
+from eagertrace.tracing.watch.listener import BUG
 
 EXAMPLES = int(os.environ.get("EXAMPLES", "0"))
 FIRST_SEED = int(os.environ.get("SEED", random.randrange(1 << 30) if EXAMPLES else 0))
@@ -93,7 +94,7 @@ def check(program):
             for each in (plain, traced)
         )
         try:
-            assert not any("in eagertrace" in text for text in actual.refusals), actual.refusals
+            assert not any(BUG in text for text in actual.refusals), actual.refusals
             assert_agree(actual, expected, zeros=True, precision=torch.float32)
         except AssertionError as fault:
             failing = dataclasses.replace(program, calls=[tensors])

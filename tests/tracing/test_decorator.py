@@ -156,7 +156,7 @@ def test_graphs_are_bounded(monkeypatch):
     traced = trace(lambda x: x + 1, strict=True)
     for rank in range(1, 7):
         traced(torch.ones([1] * rank))
-    assert "it now has 3 graphs" in traced.explain() and "4 graphs" not in traced.explain()
+    assert [len(entry.public.captured.inputs[0].shape) for entry in traced._entries] == [4, 5, 6]
 
 
 def test_explanation_shows_only_what_differs():

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from compiled import native_programs
+from compiled import has_native_backward, native_programs
 from support import floats, replays_like_eager
 from torch import nn
 from torch.testing import assert_close
@@ -27,8 +27,10 @@ def test_fast_until_a_backward_comes(model):
     traced, x = replays_like_eager(model, floats(4, 3)), torch.randn(4, 3)
     assert native_programs(traced)
     assert_close(gradients(traced(x), model), gradients(model(x), model))
-    assert "a backward has followed" in traced.explain()
-    assert_close(gradients(traced(x), model), gradients(model(x), model))
+    assert not has_native_backward(traced)
+    for _ in range(4):
+        assert_close(gradients(traced(x), model), gradients(model(x), model))
+    assert has_native_backward(traced)
 
 
 def test_late_gradients_of_several_calls_add_up(model):

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import eagertrace as et
 from eagertrace.graph.autodiff import recompute
 from eagertrace.graph.autodiff.backwards import Backwards
+from eagertrace.tracing.watch.listener import BUG
 
 SEEDS = range(600 if os.environ.get("EAGERTRACE_FULL") else 8)
 WIDTH = 8
@@ -169,4 +170,4 @@ def test_random_events(seed, monkeypatch):
     for episode, changes in [(1, 1), (1, 0), (1, 1), (2, 0), (2, 1), (3, 1)]:
         pair, events = [(traced, net), (plain, plain)], (next(sizes), 10 * seed + episode, changes)
         assert_close(*(_episode(*each, flags, *events) for each in pair))
-    assert "compiling it failed" not in traced.explain()
+    assert BUG not in traced.explain()

@@ -21,6 +21,7 @@ from harness import assert_same
 from sweeping import stop_capturing
 
 from eagertrace import trace
+from eagertrace.tracing.watch.listener import BUG
 
 MODULES = """
     bisect copy fractions functools heapq itertools json operator statistics struct sys
@@ -129,7 +130,7 @@ def traced_like_plain(body):
         assert_same(found, wanted, f"with {rows} rows and {numbers}")
         assert described(states[0]) == described(states[1])
     assert traced.stats.captures + traced.stats.eager_calls == 2, "too few calls succeed"
-    assert "in eagertrace" not in traced.explain()
+    assert BUG not in traced.explain()
     return traced
 
 

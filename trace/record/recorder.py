@@ -41,7 +41,7 @@ from eagertrace.tracing.variables.events import Event
 from eagertrace.tracing.variables.follower import SIZES, Follower, TorchCall
 from eagertrace.tracing.variables.whole_calls import whole_call
 from eagertrace.tracing.watch.lessons import Lessons
-from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
+from eagertrace.tracing.watch.listener import BUG, RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.watch import Watch
 
 aten = torch.ops.aten
@@ -145,9 +145,7 @@ class Recorder(torch_ops.DispatchMode):
         except Unrecordable as refusal:
             self.watch.refuse(Obstacle(*refusal.args))
         except Exception as error:
-            self.watch.refuse(
-                Obstacle(f"recording it failed with {error!r}", "This is a bug in eagertrace.")
-            )
+            self.watch.refuse(Obstacle(f"recording it failed with {error!r}", BUG))
         finally:
             self.paused -= 1
         return None

@@ -23,7 +23,7 @@ from eagertrace.ops.private.cpython_private import (
 )
 from eagertrace.ops.settings import COLLECTOR, recover
 from eagertrace.tracing.watch import access, instructions, interpreter, originals, readings
-from eagertrace.tracing.watch.listener import RAISED, After, Call, Obstacle
+from eagertrace.tracing.watch.listener import BUG, RAISED, After, Call, Obstacle
 from eagertrace.tracing.watch.notes import Notes, watched_line
 from eagertrace.tracing.watch.objects import PLAIN_CLASSES, Refused
 from eagertrace.tracing.watch.summaries import SUMMARIES
@@ -355,5 +355,5 @@ def fault(error: Exception) -> Obstacle:
     where = f" in {trace.tb_frame.f_code.co_name}, line {trace.tb_lineno}" if trace else ""
     return Obstacle(
         f"watching it failed with {error!r}{where}",
-        "The call itself was not affected. This is a fault in eagertrace: please report it.",
+        f"The call itself was not affected. {BUG}",
     )

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+BUG = "This is a bug in eagertrace."  # The advice for an obstacle that should not exist.
 RAISED = object()  # Stands for the result of a call that raised.
 After = Callable[[Any], None]  # Takes a call's result, or RAISED.
 
