@@ -66,3 +66,18 @@ def test_a_size_that_is_a_difference_is_tuned_for_as_at_least_what_it_was():
 
     calls = [[torch.randn(shape)] for shape in ((9, 2), (11, 4), (16, 3), (40, 5))]
     agrees_on(product, calls[:2], calls[2:])
+
+
+@pytest.mark.parametrize(("length", "captures"), [(5, 2), (4, 3)])
+def test_a_cache_as_long_as_the_prompt_varies_at_once(length, captures):
+    """If its width is that too, the guess is of no use, and a further recording finds out."""
+
+    def step(x, cache):
+        cache["keys"] = torch.cat([cache["keys"], x]) if cache else x * 1
+        return (x @ cache["keys"].T).softmax(-1) @ cache["keys"]
+
+    traced, ours, theirs = trace(step, strict=True), {}, {}
+    for rows in (length, 1, 1, 1, 1, 1):
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(traced(x, ours), step(x, theirs))
+    assert (traced.stats.captures, traced.stats.replays) == (captures, 6 - captures)

@@ -1,6 +1,5 @@
 """What the earlier recordings of a function have shown to change from call to call."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from eagertrace.tracing.watch import places
@@ -9,8 +8,8 @@ from eagertrace.tracing.watch.objects import PLAIN_CLASSES, same
 from eagertrace.tracing.watch.places import Place
 
 # For each size and then each stride of a tensor: None, or a key that those share which have always
-# been equal.
-Groups = list[Hashable]
+# been equal. It starts with their value in the recording before.
+Groups = list[tuple[Any, ...] | None]
 
 
 class Lessons:
@@ -43,6 +42,10 @@ class Lessons:
     def expect_other_values(self) -> None:
         self.count += not self.values_vary
         self.values_vary = True
+
+    def has_met(self, path: int) -> bool:
+        """Whether a recording has found a tensor there."""
+        return path in self._layouts
 
     def groups(self, path: int, numbers: tuple[int, ...]) -> Groups:
         """The same for the sizes and strides of a tensor."""

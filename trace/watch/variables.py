@@ -11,7 +11,7 @@ import torch
 from eagertrace.ops.variables.expressions import Expr, Variable, hint
 from eagertrace.ops.variables.scope import Scope
 from eagertrace.tracing.watch import places
-from eagertrace.tracing.watch.lessons import Lessons
+from eagertrace.tracing.watch.lessons import Groups, Lessons
 from eagertrace.tracing.watch.places import Known, Place
 from eagertrace.tracing.watch.tracking import Tracked, can_vary
 
@@ -47,6 +47,7 @@ class Variables:
         self.takes_all = False  # Every number that is read now is a variable.
         self._constants: set[Place] = set()
         self._sizes: dict[Hashable, Expr] = {}
+        self._former: set[int] = set()  # What the sizes that vary were in the recording before.
 
     @property
     def is_active(self) -> bool:
@@ -100,7 +101,7 @@ class Variables:
         self, path: int, name: object, shape: Any, strides: Any, named: dict[int, str]
     ) -> TensorLayout | None:
         """None if nothing varies. Sizes 0 and 1 never do: layout and broadcasting differ there."""
-        groups = self.lessons.groups(path, (*shape, *strides))
+        groups = self._groups(path, shape, strides)
         if not (named or any(groups)):
             return None
         sizes = list(shape)
@@ -119,6 +120,20 @@ class Variables:
         _hold_order(sizes, steps)
         is_fixed = not any(isinstance(each, Expr) for each in (*sizes, *steps))
         return None if is_fixed else TensorLayout(tuple(sizes), tuple(steps))
+
+    def _groups(self, path: int, shape: Any, strides: Any) -> Groups:
+        """A tensor that is met for the first time may have been made by the call before.
+
+        A cache is then as long as that call's prompt was. So it is taken to vary, in this recording
+        alone, where it has a size that has just been seen to change.
+        """
+        is_new = not self.lessons.has_met(path)
+        groups = self.lessons.groups(path, (*shape, *strides))
+        if is_new:
+            guessed = [(size, size, "guessed") if size in self._former else None for size in shape]
+            return [*guessed, *groups[len(shape) :]]
+        self._former.update(group[0] for group in groups[: len(shape)] if group)
+        return groups
 
     def _size(self, key: tuple[Hashable, int], origin: str, name: str) -> Expr:
         """Sizes that have always been equal share a variable. The guards hold them to that."""
