@@ -20,6 +20,7 @@ from eagertrace.graph.codegen.cpu.node_checks import (
 from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.cpu.padding import read_padded
 from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm, is_light, panel_width
+from eagertrace.graph.codegen.cpu.sparse_gemm import skipping_pays
 from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE
 from eagertrace.graph.codegen.cpu.window import Span, add_narrow_groups, unsupported_window
 from eagertrace.graph.codegen.cpu.winograd import add_winograd, winograd_pays
@@ -35,6 +36,8 @@ _LIGHT = 64  # Products for each result.
 _MOST_UNROLLED = 40  # Products for each pixel and line of a window, with narrow groups.
 # Products in a convolution that is small enough for a call of torch to cost more than any waste.
 _SMALL = 1 << 17
+# With so few, Winograd spends long enough on the weights for skipping zeros to be quicker.
+_FEW_PIXELS = 256
 
 
 def spans_of(node: Node, large: Value, small: Value) -> tuple[Span, ...]:
@@ -108,11 +111,22 @@ def convolution(node: Node, plan: Planner) -> None:
         result = plan.result(node.output, order, node.args["bias"])
         add_narrow_groups(plan, images, right, spans, weight.shape[1], result)
         return
-    if winograd_pays(input, weight, spans):
+    is_small = typical(_pixels(input, spans)) <= _FEW_PIXELS
+    if winograd_pays(input, weight, spans) and not (is_small and _is_sparse(input, weight, spans)):
         add_winograd(plan, node, spans)
         return
     result = plan.result(node.output, order, node.args["bias"])
     add_convolution(plan, input, weight, spans, groups, result)
+
+
+def _pixels(input: Value, spans: tuple[Span, ...]) -> int:
+    return input.shape[0] * math.prod(span.outputs for span in spans)
+
+
+def _is_sparse(input: Value, weight: Value, spans: tuple[Span, ...]) -> bool:
+    outputs, inputs, *window = weight.shape
+    sizes = _pixels(input, spans), inputs, math.prod(window), outputs
+    return inputs == input.shape[1] and skipping_pays(input, *sizes)
 
 
 def add_convolution(
@@ -120,7 +134,8 @@ def add_convolution(
 ) -> None:
     right = plan.read(weight)
     inputs, outputs = weight.shape[1], weight.shape[0] // groups
-    block = _channel_block(right, groups)
+    is_sparse = _is_sparse(input, weight, spans)
+    block = 0 if is_sparse else _channel_block(right, groups)
     images, pixels, taps, block_stride = read_windows(plan, input, spans, block)
     channels = Axis(block or inputs, images.strides[1], right.strides[1])
     taps = tuple(tap._replace(right=stride) for tap, stride in zip(taps, right.strides[2:]))
@@ -130,7 +145,7 @@ def add_convolution(
         group_stride = inputs // block * block_stride
     batch = Axis(groups, group_stride, outputs * right.strides[0], column=outputs)
     gemm = Gemm((batch,), pixels, depth, Axis(outputs, right=right.strides[0]))
-    add_gemm(plan, images, right, gemm, result)
+    add_gemm(plan, images, right, gemm, result, is_sparse)
 
 
 def _channel_block(weight: Operand, groups: int) -> int:

@@ -7,6 +7,7 @@ from eagertrace.graph.codegen.cpu.dot_gemm import add_dot_gemm
 from eagertrace.graph.codegen.cpu.panel_gemm import add_panel_gemm
 from eagertrace.graph.codegen.cpu.prefetching import STREAMED
 from eagertrace.graph.codegen.cpu.row_gemm import MOST_ROWS, SHALLOWEST, add_row_gemm
+from eagertrace.graph.codegen.cpu.sparse_gemm import add_sparse_gemm, can_skip_zeros
 from eagertrace.graph.codegen.cpu.weight_formats import plain
 from eagertrace.graph.codegen.kernel import Operand, Planner, Result
 from eagertrace.ops.variables.expressions import is_one, minimum, typical, varies
@@ -18,9 +19,18 @@ _DOT_DEPTH, _FEW_ROWS = 96, 8
 _MANY_ROWS = 160
 
 
-def add_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, result: Result) -> None:
+def add_gemm(
+    plan: Planner,
+    left: Operand,
+    right: Operand,
+    gemm: Gemm,
+    result: Result,
+    is_sparse: bool = False,
+) -> None:
     rows = volume(gemm.rows)
-    if _suits_dot_products(gemm):
+    if is_sparse and can_skip_zeros(gemm):
+        add_sparse_gemm(plan, left, right, gemm, result)
+    elif _suits_dot_products(gemm):
         add_dot_gemm(plan, left, plain(right.dtype), [right], gemm, result)
     elif not _can_stream_rows(gemm, right) or (is_fixed(rows) and rows > MOST_ROWS):
         add_panel_gemm(plan, left, right, gemm, result)

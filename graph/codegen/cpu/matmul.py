@@ -7,10 +7,11 @@ import math
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, is_exactly, is_multiple
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, is_exactly, is_multiple, volume
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.node_checks import quicker_in_half, unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import in_panels
+from eagertrace.graph.codegen.cpu.sparse_gemm import skipping_pays
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
@@ -72,7 +73,8 @@ def matrix_product(node: Node, plan: Planner) -> None:
     )
     if len(outer) == 1 and _thrashes(left, columns):
         left, gemm = _in_strips(plan, left, gemm)
-    add_gemm(plan, left, right, gemm, plan.result(node.output, bias=bias))
+    is_sparse = skipping_pays(left_value, volume(gemm.rows), left.shape[-1], 1, columns)
+    add_gemm(plan, left, right, gemm, plan.result(node.output, bias=bias), is_sparse)
 
 
 def _thrashes(left: Operand, columns: int) -> bool:
