@@ -13,15 +13,18 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from eagertrace.graph.autodiff.limits import OUTSIDE
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.passes.pipeline import Passes
 from eagertrace.graph.variants import ByKind, Variants
+from eagertrace.ops.private.torch_checkpoints import is_checkpointing, is_recomputing
 from eagertrace.ops.private.torch_modes import FX, IS_FX_TRACING, is_transformed
 from eagertrace.ops.symbolic import active_recorder
 from eagertrace.tracing.budget import EARNING_CALLS, Budget
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.explain import Reporter, Stats, message
 from eagertrace.tracing.guards.binding import MISS
+from eagertrace.tracing.record.checkpoints import NotingSaves
 from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.recording import finish
@@ -120,12 +123,11 @@ class GraphCache:
         return other
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo_compiling() or FX[IS_FX_TRACING] or self._must_run_plainly():
+        if is_dynamo_compiling() or FX[IS_FX_TRACING] or (tried := self._first_to_try()) is None:
             return self.function(*args, **kwargs)
         if self._skip > 0:  # Threads may count it down past 0.
             self._skip -= 1
             return self._eager(args, kwargs)
-        tried = self._hot
         for entry in tried:
             result = entry.binding.replay(entry.run, args, kwargs)
             if result is not MISS:
@@ -139,34 +141,41 @@ class GraphCache:
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Make a call just to get its graph."""
         kind, numbers = signature(args, kwargs)
-        self._capture(self._buckets.get(kind, Bucket), numbers, args, kwargs)
+        self._capture(self._buckets.get((kind, False), Bucket), numbers, args, kwargs)
 
     @ignored
-    def _must_run_plainly(self) -> bool:
+    def _first_to_try(self) -> tuple[Entry, ...] | None:
+        """None if the call has to run as if it were not traced."""
         if self._rest > 0:
             self._rest -= 1
         elif not _disabled and not is_transformed():
-            return False
+            return self._hot
         elif active_recorder() is not None:
-            return True  # Its ops become part of the outer function's graph.
+            return None  # Its ops become part of the outer function's graph.
+        elif not _disabled and is_checkpointing():
+            return ()
         elif not _disabled:
             self.reporter.give_up(_TRANSFORMED)
         self.stats.eager_calls += 1
-        return True
+        return None
 
     def _miss(self, tried: tuple[Entry, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._buckets and os.environ.get("EAGERTRACE_DISABLE", "0") not in ("", "0"):
             self.stats.eager_calls += 1
             return self.function(*args, **kwargs)
         kind, numbers = signature(args, kwargs)
-        bucket = self._buckets.get(kind, Bucket)
+        is_checkpointed = not tried and is_checkpointing()
+        is_again = is_checkpointed and is_recomputing()
+        bucket = self._buckets.get((kind, is_checkpointed), Bucket)
         for entry in bucket.candidates(numbers):
-            if entry not in tried:
+            if entry not in tried and (entry.may_recompute or not is_again):
                 entry.failure = entry.binding.failed_condition = None
                 result = entry.binding.replay(entry.run, args, kwargs)
                 if result is not MISS:
                     self._hit(bucket, entry)
                     return result
+        if is_again:
+            return self._recompute(args, kwargs)
         self._budget.note_miss()
         if self._may_capture(bucket, numbers, args, kwargs):
             return self._capture(bucket, numbers, args, kwargs)
@@ -192,7 +201,7 @@ class GraphCache:
         """An epoch's short last batch must not put a general graph before the one for its size."""
         self._in_a_row = self._in_a_row + 1 if self.latest is entry else 1
         self.latest = entry
-        if entry.has_earned:
+        if entry.has_earned and not entry.is_checkpointed:
             # A graph with checks may have run to its end before it turns a call down.
             others = [x for x in self._hot if x.hits > x.failures * EARNING_CALLS]
             first = others[:1] if self._in_a_row < LEADING_CALLS else []
@@ -200,6 +209,10 @@ class GraphCache:
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.stats.eager_calls += 1
+        return self.function(*args, **kwargs)
+
+    def _recompute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A checkpoint mostly cuts this call short, so it is neither recorded nor counted."""
         return self.function(*args, **kwargs)
 
     def _pause(self, calls: int) -> None:
@@ -224,6 +237,9 @@ class GraphCache:
                 if each.wait:
                     each.wait -= 1
                     return False
+        if refusal := next(filter(None, (x.replay.refusal for x in bucket.entries)), None):
+            self._give_up(Obstacle(f"it runs inside a checkpoint, and {refusal.reason}", OUTSIDE))
+            return False
         own = [entry for entry in bucket.entries if entry.numbers == numbers]
         if attempts.wasted >= SETTLING_CALLS and own and not own[-1].hits:
             obstacle = own[-1].why_none_serves(self._differences(own, args, kwargs))
@@ -294,7 +310,8 @@ class GraphCache:
         graph = self.graph_class(self.reporter.name)
         recorder = Recorder(graph, (self.function, args, kwargs), lessons, guards=True)
         with contextlib.closing(recorder):
-            result = self._record(recorder)
+            with NotingSaves(recorder) if is_checkpointing() else contextlib.nullcontext():
+                result = self._record(recorder)
             used, original = lessons.count, recorder.variables.tracked.original(result)
             recording, result = finish(recorder, result, standalone=False), original
             obstacle = recorder.watch.obstacle

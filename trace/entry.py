@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 
 from eagertrace.graph.autodiff.limits import Refusal
@@ -72,14 +73,21 @@ class Entry:
         self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
         self.failed_line: Line | None = None  # That of its check, if it is known.
         self.reporter = reporter
+        self.is_checkpointed = recording.saves is not None
+        # A checkpoint's recomputation stops at the last tensor that it needs, before later effects.
+        self.may_recompute = self.is_checkpointed and not recording.has_effects
         gradients = Gradients(
-            recording.differentiable, differentiate, self._slowed, recording.followed_by
+            recording.differentiable,
+            functools.partial(differentiate, saves=recording.saves),
+            self._slowed,
+            recording.followed_by,
+            self.is_checkpointed,
         )
         self.replay = Replay(
             edit(recording.graph, passes),
             Options(built_in(passes), self._failed, recording.unversioned),
             faulted=self._faulted,
-            gradients=gradients if recording.differentiable else None,
+            gradients=gradients if recording.differentiable or recording.saves else None,
             adapt=recording.casts.lifted if recording.casts else None,
         )
         self.public = PublicGraphs(self.replay)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagertrace.graph.autodiff import packing
 from eagertrace.graph.autodiff.backwards import (
     CHANGED,
     DIFFERENTIATED,
@@ -66,6 +67,8 @@ class Differentiable:
         sources = [*graph.inputs, *graph.constants]
         self._numbers = [port for port, value in enumerate(sources) if value.is_number]
         passing = passing_sources(graph)
+        if skeleton.packs:  # A checkpoint is there to keep no second copy of an activation.
+            passing = {value: not value.dtype.is_floating_point for value in passing}
         self._passing = [
             (port, Tensor.clone if passing[value] else alias_with_history)
             for port, value in enumerate(sources)
@@ -96,6 +99,8 @@ class Differentiable:
         if not self.saves:
             kept.tensors = outputs[2 * count :]
         memories = [*sources, *outputs[count:]]
+        if self.skeleton.packs:
+            memories[self._results.stop :] = packing.packed(outputs[2 * count :])
         for port in self._compared:
             kept.results[port] = memories[port].clone()
         ports: list[Any] = [*sources, *outputs[:count], *self._hidden]
@@ -174,8 +179,11 @@ class _Part:
     def private(self) -> dict[int, Tensor]:
         if self.wiring.handover is None:
             return {}
-        tensors = self.wiring.handover.restorer()(*self.call.numbers.values(), *self.held)
+        tensors = self.wiring.handover.restorer()(*self.call.numbers.values(), *self._held())
         return dict(zip(self.wiring.private_slots, tensors))
+
+    def _held(self) -> list[Any]:
+        return packing.unpacked(self.held) if self.wiring.packs else self.held
 
     def backward(self, node: Any, seeds: list[Tensor | None]) -> ByPort:
         wiring, pending, number = self.wiring, self.call.pending, backward_number()
@@ -191,6 +199,8 @@ class _Part:
         for position, port in enumerate(wiring.hidden_entries, len(wiring.results)):
             seeds[position] = pending.pop((number, port), None)
         found = self._gradients(node, seeds, unwanted)
+        if wiring.packs:
+            packing.release(self.held)
         if not torch_autograd.backward_keeps_graph():
             self.freed |= needs
             if self.freed == wiring.needs:
@@ -241,7 +251,7 @@ class _Part:
             return None
         found: Any = _NOT_COMPILED
         for compiled in candidates:
-            found = compiled.run(*seeds, *self.call.numbers.values(), *self.aliases, *self.held)
+            found = compiled.run(*seeds, *self.call.numbers.values(), *self.aliases, *self._held())
             if not isinstance(found, Exception):
                 return dict(zip(compiled.ports, found))
         return found

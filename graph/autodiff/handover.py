@@ -33,6 +33,7 @@ class Wiring:
         self.hidden_entries = segment.entries[len(self.results) :]
         self.hidden_exits = [port for port in segment.exits if port >= first_hidden]
         self.weights = [constants[port] for port in segment.exits if port in constants]
+        self.packs = skeleton.packs
         self.needs = union(segment.needs)
         self.held = [first_hidden + position for position in handover.held] if handover else []
         self.private_slots = skeleton.private_slots(number)

@@ -70,12 +70,14 @@ class Partition:
         self.joint, self._subgraphs = joint, Subgraphs(joint.graph)
         self._visible = [value.root for value in (*joint.sources, *joint.results)]  # By port.
         self._numbers = [value for value in joint.sources if value.is_number]
+        self._packs = joint.skeleton.packs  # Then it hands over just what eager saves, in order.
         self._has_convolutions = any(node.op is ops.conv2d for node in joint.forward)
-        self._stems = self._find_stems()
+        self._stems = {} if self._packs else self._find_stems()
         slots = [segment.slots for segment in joint.skeleton.segments]
         self._sizes = [node.output for node in joint.forward if node.defines_variable]
         self._held = [[*self._sizes, *self._stems_of(each)] for each in slots]
-        self.handed = list(dict.fromkeys(itertools.chain(*self._held)))
+        packed = self._stems_of(sorted(joint.saved)) if self._packs else []
+        self.handed = list(dict.fromkeys(itertools.chain(packed, *self._held)))
 
     def forward(self, weights: Sequence[int]) -> Graph:
         """It takes those weights after its inputs, so that nothing is folded from them.
@@ -124,6 +126,8 @@ class Partition:
         return graph
 
     def _stems_of(self, slots: Sequence[int]) -> list[Value]:
+        if self._packs:
+            return [self.joint.saved[slot] for slot in slots]
         roots = (self.joint.saved[slot].root for slot in slots)
         return list(dict.fromkeys(stem for root in roots for stem in self._stems.get(root, ())))
 
@@ -151,7 +155,7 @@ class Partition:
         return all(position[writer] < position[node] for writer in later)
 
     def _is_image(self, value: Value) -> bool:
-        return self._has_convolutions and is_planar(value)
+        return self._has_convolutions and not self._packs and is_planar(value)
 
 
 def result_memories(results: Sequence[Value], skeleton: Skeleton) -> list[Value]:

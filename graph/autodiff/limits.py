@@ -19,6 +19,7 @@ _MOST_LEFT = 2 / 3  # Of the work, to torch's kernels.
 _COPIED_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)  # A call keeps such inputs.
 
 WHOLE_STEP = "Trace the whole training step, backward included, or use torch.no_grad() to infer."
+OUTSIDE = "Calls outside a checkpoint are still replayed."
 
 
 class Refusal(NamedTuple):
@@ -34,6 +35,7 @@ OVERWRITES = Refusal(
     "it overwrites a tensor that its backward needs",
     "Use an out-of-place op there, or torch.no_grad() if no backward follows.",
 )
+SAVES_OTHERWISE = Refusal("its graph saves other tensors than its Python did", OUTSIDE)
 OVERLAPPING = Refusal(
     "one of its results is a view of another tensor, and is also computed with",
     "Return a .clone() of that view.",

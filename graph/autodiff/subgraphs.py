@@ -1,12 +1,13 @@
 """Taking the part of a graph that computes some of its values from others."""
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.graph.ir.types import NUMBER, SIZE
+from eagertrace.graph.ir.types import NUMBER, SIZE, TensorType
 from eagertrace.ops.registry import map_leaves
 from eagertrace.ops.variables.expressions import expressions_in
 
@@ -31,8 +32,11 @@ class Subgraphs:
         part = Graph(self._graph.name)
         part.is_recorded, part.scope = self._graph.is_recorded, self._graph.scope
         twins = {}
+        # A view that is given is the root of those that are made from it.
+        given_roots = {value: value for value in given if value.base is not None}
         for value in given:
-            twins[value] = part.add_input(NUMBER if value.type is SIZE else value.type, value.name)
+            seen = _seen_from(value, value) if value in given_roots else value.type
+            twins[value] = part.add_input(NUMBER if seen is SIZE else seen, value.name)
             twins[value].defines = value.defines
 
         def twin(leaf: Any) -> Any:
@@ -50,6 +54,9 @@ class Subgraphs:
             new.module, new.source, new.is_opaque = node.module, node.source, node.is_opaque
             for old, value in zip(node.outputs, new.outputs):
                 value.base = None if old.base is None else twins.get(old.root)
+                if viewed := [x for x in node.inputs if x in given_roots and x.root is old.root]:
+                    root = given_roots[old] = given_roots[viewed[0]]
+                    value.base, value.type = twins[root], _seen_from(root, old)
                 value.defines = old.defines
                 twins.setdefault(old, value)
         part.outputs = list(map(twin, wanted))
@@ -78,3 +85,7 @@ class Subgraphs:
             else:
                 pending += expressions_in(number.operands)
         return found
+
+
+def _seen_from(root: Value, view: Value) -> TensorType:
+    return dataclasses.replace(view.type, offset=view.type.offset - root.type.offset)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from eagertrace.graph.autodiff.limits import OVERWRITES, StaysUnderAutograd
+from eagertrace.graph.autodiff.limits import OVERWRITES, SAVES_OTHERWISE, StaysUnderAutograd
+from eagertrace.graph.autodiff.packing import Saves, saves_of
 from eagertrace.graph.autodiff.segments import AutogradGraph, SavedSlot, Segment, edge_of
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import strided_copy
@@ -29,6 +30,7 @@ class Skeleton(NamedTuple):
     segments: list[Segment]
     origins: dict[int, int]  # For a slot in memory that the caller can change: that tensor's port.
     whole: set[int]  # Slots that hold an input or a constant itself, and so follow its `.data`.
+    packs: bool = False  # All slots go to a checkpoint's hooks, and so none has an origin.
 
     def origins_of(self, segment: int) -> list[int]:
         """The ports of a segment's slots. Those that it holds whole come first."""
@@ -48,8 +50,11 @@ class TrialFailed(Exception):
 class Trial:
     """One run on stand-ins for the inputs and constants. It leaves no trace."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Any], per_weight: bool) -> None:
-        self._per_weight = per_weight
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Any], per_weight: bool, saves: Saves | None = None
+    ) -> None:
+        """`saves` are what the recorded call has handed to a checkpoint, if it ran in one."""
+        self._per_weight, self._saves = per_weight, saves
         self._run = on_any_constants(graph)
         self.stand_ins = _stand_ins(graph, inputs)
         self._sources = list(map(edge_of, self.stand_ins))
@@ -60,12 +65,15 @@ class Trial:
         versions: list[int] = []
         ports = {id(tensor): port for port, tensor in enumerate(self.stand_ins)}
         whole: set[int] = set()
+        packed: list[SavedSlot] = []  # A checkpoint counts those too.
 
         def pack(tensor: Tensor) -> SavedSlot:
             slot = slots[len(versions)] = SavedSlot(len(versions), tensor.detach())
             versions.append(version_of(tensor))
             if id(tensor) in ports:
                 whole.add(slot.index)
+            if self._saves is not None:
+                packed.append(slot)
             return slot
 
         with saving(pack, lambda slot: slot.tensor):
@@ -80,7 +88,11 @@ class Trial:
             self._sources, self.results, list(slots.values()), self._per_weight
         )
         flags = [edge is not None for edge in self._sources]
-        return Skeleton(self._per_weight, flags, self.autograd.segments, self._origins(), whole)
+        if self._saves is None:
+            return Skeleton(self._per_weight, flags, self.autograd.segments, self._origins(), whole)
+        if saves_of(slot.tensor for slot in packed) != self._saves:
+            raise StaysUnderAutograd(SAVES_OTHERWISE)
+        return Skeleton(self._per_weight, flags, self.autograd.segments, {}, set(), packs=True)
 
     def _origins(self) -> dict[int, int]:
         ports: dict[int, int] = {}

@@ -46,6 +46,7 @@ class Gradients:
     slowed: Callable[[Refusal], None] = lambda refusal: None  # Told if it gains nothing.
     # Gains the `create_graph` of each backward pass through the call that was recorded.
     followed_by: Collection[bool] = ()
+    is_checkpointed: bool = False  # Its calls are made inside activation checkpointing.
 
 
 class WithGradients:
@@ -77,15 +78,24 @@ class WithGradients:
             return self._torch_ops(*inputs)
         if not torch.is_grad_enabled():  # The call itself turns them on.
             return torch.enable_grad()(self.run)(*inputs)
-        function = self._function
-        if function is None or _is_outdated(function):
+        if self._is_outdated():
             try:
-                function = self._function = self._updated(function, inputs)
+                self._function = self._updated(self._function, inputs)
             except TrialFailed:
                 return self._as_recorded()(*inputs)
-            if function is None:
-                return self.run(*inputs)
-        outputs = function(*inputs)
+        function = self._function
+        return (
+            self.run(*inputs) if function is None else self._with_views(inputs, function(*inputs))
+        )
+
+    def _is_outdated(self) -> bool:
+        function = self._function
+        if function is None or function.backwards.missing or function.backwards.refusal:
+            return True
+        # A hook may change what the rest of the backward reads, so a segment has to end for each.
+        return not function.skeleton.per_weight and have_hooks(function.weights)
+
+    def _with_views(self, inputs: Sequence[Any], outputs: Any) -> Any:
         if self._views is None or outputs is None:
             return outputs
         return self._views(*inputs, *outputs)
@@ -193,13 +203,6 @@ class WithGradients:
         self._lines = list(dict.fromkeys([*self._lines, *lines]))
         self.compiled = [*self.compiled, *backward.compiled]
         return CompiledBackward(backward.run, list(partition.joint.passes[request].gradients))
-
-
-def _is_outdated(function: Differentiable) -> bool:
-    if function.backwards.missing or function.backwards.refusal:
-        return True
-    # A hook may change what the rest of the backward reads, so a segment has to end for each.
-    return not function.skeleton.per_weight and have_hooks(function.weights)
 
 
 def _requests(function: Differentiable) -> list[GradientRequest]:

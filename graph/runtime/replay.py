@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from eagertrace.graph.autodiff.checkpointed import Checkpointed
 from eagertrace.graph.autodiff.limits import Refusal, why_not_inference
 from eagertrace.graph.autodiff.with_gradients import Gradients, WithGradients
 from eagertrace.graph.ir.graph import Graph
@@ -33,6 +34,7 @@ class Replay:
         self.captured, self.options = captured, options
         self._runs = adapt(captured) if adapt else captured  # The captured one is for reading.
         self._gradients = gradients  # If any output needs one.
+        self._is_checkpointed = gradients is not None and gradients.is_checkpointed
         self.is_compiled = True
         self._faulted = faulted  # Told if compiling fails. The graph then runs as recorded.
         self._plan: RunPlan | None = None
@@ -46,7 +48,7 @@ class Replay:
         return plan.run(*inputs)
 
     def set_compiled(self, is_compiled: bool) -> None:
-        if is_compiled != self.is_compiled:
+        if is_compiled != self.is_compiled and not self._is_checkpointed:
             self.is_compiled, self._plan = is_compiled, None
 
     @property
@@ -64,6 +66,11 @@ class Replay:
     @property
     def compiled(self) -> Sequence[Graph]:
         return () if self._plan is None else self._plan.compiled
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """Why it turns every call down."""
+        return self._plan.refusal if isinstance(self._plan, Checkpointed) else None
 
     def explain(self) -> list[str]:
         if self._plan is not None and self.is_compiled:
@@ -95,4 +102,5 @@ class Replay:
     def _compile(self) -> RunPlan:
         if self._gradients is None:
             return Compiled(self._runs, self.options)
-        return WithGradients(self._runs, self.options, self._gradients, self._faulted)
+        plan = Checkpointed if self._is_checkpointed else WithGradients
+        return plan(self._runs, self.options, self._gradients, self._faulted)

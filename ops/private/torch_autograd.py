@@ -20,6 +20,8 @@ backward_number: Callable[[], int] = _C._current_graph_task_id  # Of the running
 # False within `autograd.grad`, and within a `backward` that was given `inputs`.
 wants_all_gradients: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+# The pack and the unpack hook that autograd now saves through, or None.
+saving_hooks: Any = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
 LEAF_STATE = ("grad", "is_leaf", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -79,9 +81,12 @@ def gradient_type(node: Any, position: int) -> tuple[Sequence[int], torch.dtype]
 
 def packed_by(node: Any) -> list[Any]:
     """What a node has saved: tensors, or what a hook has made of them."""
+    return [data for slot in _raw_slots(node) if (data := slot.data) is not None]
+
+
+def _raw_slots(node: Any) -> list[Any]:
     saved = [getattr(node, name) for name in _raw_names(node.__class__)]
-    slots = [slot for each in saved for slot in (each if type(each) is tuple else [each])]
-    return [data for slot in slots if (data := slot.data) is not None]
+    return [slot for each in saved for slot in (each if type(each) is tuple else [each])]
 
 
 def hides_its_slots(node: Any) -> bool:
@@ -116,6 +121,8 @@ def is_overwritten(node: Any) -> bool:
 
 def _unpacking_error(node: Any) -> str:
     try:
+        if any(slot.unpack_hook is not None for slot in _raw_slots(node)):
+            return ""  # Torch checks nothing then, and a checkpoint's hook would run its function.
         for name in _saved_names(node.__class__):
             getattr(node, name)
     except RuntimeError as error:

@@ -43,13 +43,19 @@ def torch_function_modes() -> list[Any]:
 
 def is_transformed() -> bool:
     """Whether something other than plain autograd is following the ops of this thread."""
+    if sees_each_op():
+        return True
+    return torch.is_grad_enabled() and bool(_saved_hooks(False) or torch.is_anomaly_enabled())
+
+
+def sees_each_op() -> bool:
+    """Whether a mode, a function transform or a tracer does."""
     return bool(
         _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or _C._is_tracing()
         or _forward_ad._current_level >= 0
         or (_C._len_torch_function_stack() and not _only_default_device())
-        or (torch.is_grad_enabled() and (_saved_hooks(False) or torch.is_anomaly_enabled()))
     )
 
 

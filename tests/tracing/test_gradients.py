@@ -8,7 +8,6 @@ from compiled import has_native_backward, native_programs
 from support import floats, replays_like_eager
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import eagertrace as et
 from eagertrace import trace
@@ -103,12 +102,13 @@ def test_inner_gradient_stays_differentiable(model):
     assert_close(gradients(traced(x), model), gradients(residual(x), model))
 
 
-def test_checkpoint_around_a_traced_module(model):
+def test_saved_tensor_hooks_around_a_traced_module(model):
     traced, x = replays_like_eager(model, floats(4, 3)), torch.randn(4, 3)
     traced = trace(model)
     with pytest.warns(et.TraceWarning, match="saved-tensor hooks"):
         for _ in range(3):
-            result = checkpoint(traced, x, use_reentrant=False)
+            with torch.autograd.graph.save_on_cpu():
+                result = traced(x)
             assert_close(gradients(result, model), gradients(model(x), model))
 
 

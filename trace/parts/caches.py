@@ -46,6 +46,9 @@ class _WithParts(GraphCache):
             return self.function(*args, **kwargs)
         return PythonCall(self.parts, self).run(self.function, args, kwargs, is_due)
 
+    def _recompute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return PythonCall(self.parts, self).run(self.function, args, kwargs, surveys=False)
+
     def _pause(self, calls: int) -> None:
         self._skip, self._rest = (calls, 0) if self.parts.diverted else (0, calls)
 

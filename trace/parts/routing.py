@@ -12,6 +12,7 @@ import torch
 
 from eagertrace.ops.private import cpython_private, torch_catalog
 from eagertrace.ops.private.cpython_checks import frames_are_known
+from eagertrace.ops.private.torch_checkpoints import is_checkpointing, wrap_recomputation
 from eagertrace.ops.private.torch_modes import is_below_autograd
 from eagertrace.ops.symbolic import is_observed
 from eagertrace.tracing.parts.diversions import Diversion, diversion_of, undiverted
@@ -30,10 +31,11 @@ def key_of(code: CodeType, function: FunctionType) -> Hashable:
 class PythonCall:
     """A call of the whole or of a part, for as long as it runs as Python in this thread."""
 
-    __slots__ = ("_held", "_outer", "cache", "is_in_part", "outermost", "parts", "survey")
+    __slots__ = ("_held", "_outer", "cache", "counts", "is_in_part", "outermost", "parts", "survey")
 
     def __init__(self, parts: Any, cache: Any) -> None:
         self.parts, self.cache = parts, cache
+        self.counts = True  # As a call of the whole, if it is the outermost.
         self.is_in_part = False  # What is called then, is called by our own code.
         self.survey: Survey | None = None
         outer = innermost.call
@@ -58,7 +60,8 @@ class PythonCall:
         innermost.call = self
         if self.outermost is None:
             self.outermost = self
-            self.parts.count_call()
+            if self.counts:
+                self.parts.count_call()
             for callee in self.parts.diverted:
                 self.hold(callee.diversion)
         if surveys and cpython_private.IS_TESTED and frames_are_known():
@@ -98,6 +101,18 @@ class PythonCall:
             self._start_survey()
 
 
+class _Recomputation:
+    """A checkpoint's second run has the parts of its first, though the traced call may be over."""
+
+    def __init__(self, function: Callable[..., Any], parts: Any, cache: Any) -> None:
+        self._function, self._parts, self._cache = function, parts, cache
+
+    def __call__(self, *args: Any) -> Any:
+        call = PythonCall(self._parts, self._cache)
+        call.counts = False
+        return call.run(self._function, args, {}, surveys=False)
+
+
 class _Innermost(threading.local):
     call: PythonCall | None = None
 
@@ -109,8 +124,12 @@ innermost = _Innermost()
 def route(code: CodeType, like: FunctionType, first: Any) -> Callable[..., Any]:
     """What the stub of a diverted function is to call."""
     call = innermost.call
-    if call is None or call.is_in_part or is_observed() or is_below_autograd():
+    if call is None or call.is_in_part or is_below_autograd():
         return undiverted(code, like)
+    if is_observed():
+        if not is_checkpointing():
+            return undiverted(code, like)
+        wrap_recomputation(_Recomputation, call.parts, call.cache)
     parts = call.parts
     callee = parts.callees.get(key_of(code, like))
     if callee is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eagertrace.ops.containers import SEQUENCES, tensors_in
 from eagertrace.ops.private import torch_catalog
+from eagertrace.ops.private.torch_checkpoints import SAVE_OTHERWISE
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 from eagertrace.tracing.record.uninitialised import UninitialisedTensors
@@ -47,6 +48,11 @@ class Bypass:
             raise Unrecordable(
                 "it calls matrix_rank with out=",
                 "Torch leaves that tensor unwritten while ops are recorded. Use the result.",
+            )
+        if name in SAVE_OTHERWISE and self.history.saves is not None:
+            raise Unrecordable(
+                f"it calls {name} inside a checkpoint",
+                "That saves other tensors while ops are recorded. Call it outside the checkpoint.",
             )
         if name in torch_catalog.BYPASSING or name.startswith(torch_catalog.RAW_WRITERS):
             raise _unseen(f"calls {name}()")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from eagertrace import ops
+from eagertrace.graph.autodiff.packing import Saves
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.private import torch_autograd, torch_tensors
@@ -31,6 +32,7 @@ class History:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.has_backward = False
+        self.saves: Saves | None = None  # What it hands to a checkpoint, if it runs in one.
         self.unseen_context: str | None = None  # An op that prepared its backward unwatched.
         self.flag_nodes: list[Node] = []
         self.flags: dict[Value, tuple[bool, bool]] = {}  # Outside: first flag; used before set.

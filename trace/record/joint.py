@@ -12,6 +12,7 @@ from torch import Tensor
 from eagertrace.graph.autodiff.joint_graph import BackwardPass, GradientRequest, Joint
 from eagertrace.graph.autodiff.layouts import Layout, strides_in
 from eagertrace.graph.autodiff.limits import Refusal, StaysUnderAutograd
+from eagertrace.graph.autodiff.packing import Saves
 from eagertrace.graph.autodiff.segments import Edge
 from eagertrace.graph.autodiff.trial import Skeleton, Trial, on_the_side
 from eagertrace.graph.ir.graph import Graph
@@ -32,7 +33,11 @@ _PAD = "Pad its inputs to a fixed size."
 
 
 def differentiate(
-    graph: Graph, inputs: Sequence[Any], per_weight: bool, requests: Collection[GradientRequest]
+    graph: Graph,
+    inputs: Sequence[Any],
+    per_weight: bool,
+    requests: Collection[GradientRequest],
+    saves: Saves | None = None,
 ) -> Joint:
     """The joint graph. Making it changes nothing."""
     if any(isinstance(node.args.get("expected"), list) for node in graph):
@@ -40,7 +45,8 @@ def differentiate(
     if any(value.is_number and value.uses for value in graph.inputs):
         _refuse("an op takes a number as an operand")
     try:
-        joint = _JointRecording(graph, inputs, per_weight, requests).joint()
+        trial = Trial(graph, inputs, per_weight, saves)
+        joint = _JointRecording(graph, inputs, trial, requests).joint()
     except Unfollowed as reason:
         _refuse(f"its sizes vary and cannot be followed through its backward ({reason})", _PAD)
     except Unrecordable as refusal:
@@ -57,11 +63,10 @@ class _JointRecording:
         self,
         graph: Graph,
         inputs: Sequence[Any],
-        per_weight: bool,
+        trial: Trial,
         requests: Collection[GradientRequest],
     ) -> None:
-        self._graph, self._requests = graph, requests
-        self._trial = Trial(graph, inputs, per_weight)
+        self._graph, self._trial, self._requests = graph, trial, requests
         self._recorder = Recorder(Graph(graph.name), (self._run, (), {}), Lessons(), guards=False)
         self._tape = self._recorder.tape
         values = *graph.inputs, *(value for node in graph for value in node.outputs)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.eager.names import name_of
+from eagertrace.graph.autodiff.packing import Saves
 from eagertrace.graph.autodiff.spent import Spent
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.signature import Signature
@@ -47,7 +48,18 @@ class Recording:
     rebound: list[Tensor] = field(default_factory=list)  # Their `.data` are the last outputs.
     reshaped: list[reshaping.Change] = field(default_factory=list)
     casts: CachedCasts | None = None
+    saves: Saves | None = None  # What it has handed to a checkpoint, if it ran in one.
     inference: bool | None = None  # The mode of its results, if that is not the caller's.
+
+    @property
+    def has_effects(self) -> bool:
+        """Besides draws from torch's generators."""
+        is_written = any(x.is_written for x in (*self.graph.inputs, *self.graph.constants))
+        return (
+            is_written
+            or self.binding.has_effects
+            or bool(self.enabled or self.rebound or self.reshaped)
+        )
 
     def around(self, run: Run) -> Run:
         """Add to a plan what the call did to tensors without an op."""
@@ -108,6 +120,7 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     recorder.uninitialised.settle_all()
     inputs, fixed, outputs, numbers = binding.take_examples()
     recording = Recording(graph, binding, recorder.variables.scope)
+    recording.saves = history.saves
     _declare_outside(recorder, inputs, fixed)
     with_numbers = recorder.follower.types.args
     recording.reshaped = reshaping.changes_of(tape, with_numbers, standalone=standalone)

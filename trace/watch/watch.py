@@ -79,6 +79,10 @@ class Watch:
     def refuse(self, obstacle: Obstacle) -> None:
         self._watcher.refuse(obstacle)
 
+    @property
+    def paused(self) -> int:
+        return self._watcher.paused
+
     def pause(self) -> None:
         """Watch nothing until `resume`."""
         self._watcher.paused += 1
