@@ -94,6 +94,10 @@ class _Flattening(Walk):
 
 def flatten(value: Any, containers: tuple[type, ...] = CONTAINERS) -> list[Any]:
     """All in a value that is no container, in order. One that holds itself is entered once."""
+    if type(value) in SEQUENCES and type(value) in containers:
+        classes = set(map(type, value))
+        if not any(issubclass(cls, containers) for cls in classes):  # As most arguments are.
+            return list(value)
     walk = _Flattening(containers)
     walk.visit(value)
     return walk.found

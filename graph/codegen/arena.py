@@ -56,13 +56,14 @@ def _bytes(buffer: Buffer) -> Any:
 
 def _take(free: list[ArenaBlock], size: Any) -> ArenaBlock:
     """The free block that suits best, which grows if it has to, or else a new one."""
-    wanted = typical(size)
+    wanted, recent = typical(size), free[: -_RECENT - 1 : -1]
 
     def misfit(block: ArenaBlock) -> float:
         has = typical(block.size)
-        return 0 if same(block.size, size) else max(has / wanted, wanted / has)
+        return max(has / wanted, wanted / has)
 
-    best = min(reversed(free[-_RECENT:]), key=misfit, default=None)
+    exact = next((block for block in recent if same(block.size, size)), None)
+    best = exact or min(recent, key=misfit, default=None)
     if best is None or misfit(best) > _MOST_WASTE:
         return ArenaBlock(size)
     del free[free.index(best, max(len(free) - _RECENT, 0))]

@@ -34,13 +34,13 @@ def check_lowerable(node: Node, owners: Owners) -> None:
 
 
 def _check_tensor(node: Node, value: Value, owner: Value) -> None:
-    is_result = value.node is node
+    is_result, dtype = value.node is node, value.dtype
     if not value.type.has_layout or value.device.type != "cpu":
         raise Unsupported("a tensor is not plain memory on the CPU")
-    is_code = value.dtype in (torch.uint8, torch.int8)
-    if not (node.op.on_codes if is_code else value.dtype in TYPES):
-        raise Unsupported(f"a tensor is {value.dtype}")
-    if value.dtype is torch.float16 and jit.target().isa == "generic":
+    is_code = dtype in (torch.uint8, torch.int8)
+    if not (node.op.on_codes if is_code else dtype in TYPES):
+        raise Unsupported(f"a tensor is {dtype}")
+    if dtype is torch.float16 and jit.target().isa == "generic":
         raise Unsupported("this processor has no instructions for float16")
     is_piece = node.op is ops.cat and not is_result  # Such as a new cache.
     if 0 in hint(value.shape) and not is_piece and not _stands_for_none(value):
@@ -57,8 +57,8 @@ def _check_writes(node: Node, inputs: list[Value], owners: Owners) -> None:
     for value in inputs:
         by_owner[owners.get(value, value)].append(value)
     for target in node.written:
-        sharing = by_owner[owners.get(target, target)]
-        if any(_visit(value.type).may_cross(_visit(target.type)) for value in sharing):
+        others = [value for value in by_owner[owners.get(target, target)] if value is not target]
+        if any(_visit(value.type).may_cross(_visit(target.type)) for value in others):
             raise Unsupported("it writes to memory that it also reads elsewhere")
         if not _is_free_of_overlap(target.type):
             raise Unsupported("it writes to a tensor whose elements may overlap")

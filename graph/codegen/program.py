@@ -17,6 +17,7 @@ from eagertrace.graph.codegen.kernel import Kernel, Operand
 from eagertrace.graph.codegen.loops.statements import Buffer, Step, Storage
 from eagertrace.graph.codegen.loops.steps import FAILURE
 from eagertrace.graph.ir.printer import amount
+from eagertrace.ops.private import system
 from eagertrace.ops.variables.expressions import Expr, expressions_in, hint
 
 ZERO, ARENA, TABLE, THREADS, SHARED_BYTES, PRIVATE_BYTES, HOLDS_GIL, FIRST_FREE_SLOT = range(8)
@@ -56,22 +57,19 @@ class Program:
     may_fail: bool
     fails_first: bool  # Then nothing has been written when it fails.
 
-    @property
+    @system.cached_property
     def kernels(self) -> list[Kernel]:
-        named = (
-            x for step in self.steps for x in (step.kernel, *(a.addend for a in step.arguments))
-        )
-        return list(dict.fromkeys(each for each in named if isinstance(each, Kernel)))
+        named = []
+        for step in self.steps:
+            named += [step.kernel, *[x for _, x in step.arguments if type(x) is Kernel]]
+        return list(dict.fromkeys(named))
 
     @property
     def numbers(self) -> list[Expr]:
         """All that has to be worked out for each call."""
         found = [self.shared_bytes, self.private_bytes, self.threads, self.holds_gil]
         for step in self.steps:
-            found += [
-                step.threads,
-                *(a.addend for a in step.arguments if type(a.addend) is not Kernel),
-            ]
+            found += [step.threads, *[x for _, x in step.arguments if isinstance(x, Expr)]]
         return list(dict.fromkeys(expressions_in(found)))
 
     def __str__(self) -> str:

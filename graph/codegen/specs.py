@@ -43,6 +43,8 @@ def filled_in(kernel: Kernel, words: Any) -> tuple[Any, ...]:
 
 
 def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    """With the function applied to all in nested tuples, except for plain integers."""
     if not isinstance(item, tuple):
         return function(item)
-    return tuple.__new__(type(item), [_mapped(function, each) for each in item])
+    mapped = [each if type(each) is int else _mapped(function, each) for each in item]
+    return tuple.__new__(type(item), mapped)

@@ -34,8 +34,7 @@ class TensorType:
         """Strides are known only for tensors whose memory holds their values as they read."""
         if tensor.is_nested:
             return TensorType(tensor.dtype, device=tensor.device)
-        plain = tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_conj())
-        strides = tensor.stride() if plain and not tensor.is_quantized else None
+        strides = tensor.stride() if reads_as_stored(tensor) else None
         return TensorType(tensor.dtype, tuple(tensor.shape), strides, tensor.device, offset)
 
     @staticmethod
@@ -81,7 +80,7 @@ class TensorType:
 
     @property
     def varies(self) -> bool:
-        return self.strides is not None and any(isinstance(each, Expr) for each in self.numbers)
+        return self.strides is not None and not _PLAIN.issuperset(map(type, self.numbers))
 
     def mapped(self, function: Callable[[Any], Any]) -> TensorType:
         """With a function applied to each size and stride, and to the offset."""
@@ -115,7 +114,15 @@ class TensorType:
         return f"{dtype}[{', '.join('?' if size is None else str(size) for size in self.sizes)}]"
 
 
+def reads_as_stored(tensor: Tensor) -> bool:
+    """Whether it is strided memory that holds its values as they read."""
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    return is_strided and not is_lazy and not tensor.is_quantized
+
+
 _first = operator.itemgetter(0)
+_PLAIN = frozenset({int, type(None)})  # Any other size is an expression.
 # The type of a Python number that is an input, such as a learning rate.
 NUMBER = TensorType()
 # The type of a named size, and of a Python number that was worked out from some: see ops/sizes.py.

@@ -4,8 +4,6 @@ A graph shows, saves and exports it folded into the layer before it. To run the 
 out again, since a folded weight would be a second copy, and could be stale.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -130,7 +128,7 @@ def _refusal(norm: Node) -> Skip | None:
     if x.type.has_layout and not x.type.looks_like(norm.output.type):
         return Skip("it changes the layout of its input")
     try:
-        _scale_and_shift(norm, None, given[0].dtype)[0].evaluate()
+        _scale_recipe(norm).evaluate()
     except CheckFailed as failure:
         return Skip(str(failure))
     return None
@@ -144,12 +142,18 @@ def _scale_and_shift(
     norm: Node, before: Value | None, dtype: torch.dtype
 ) -> tuple[Derived, Derived]:
     """Recipes for both. The shift takes in a bias that was added before the norm."""
-    values: list[Any] = [*(norm.args[name] for name in _VECTORS), before]
-    mean, variance, weight, bias, earlier = (
-        None if v is None else recipe(v, is_plain) for v in values
-    )
-    scale = derive(_scale, variance, weight, norm.args["eps"])
-    return scale, derive(_shift, scale, mean, bias, earlier, dtype)
+    scale = _scale_recipe(norm)
+    others = _recipes(norm.args["running_mean"], norm.args["bias"], before)
+    return scale, derive(_shift, scale, *others, dtype)
+
+
+def _scale_recipe(norm: Node) -> Derived:
+    sources = _recipes(norm.args["running_var"], norm.args["weight"])
+    return derive(_scale, *sources, norm.args["eps"])
+
+
+def _recipes(*values: Value | None) -> list[Tensor | Derived | None]:
+    return [None if value is None else recipe(value, is_plain) for value in values]
 
 
 def _scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:

@@ -140,7 +140,7 @@ def history(graph: Graph) -> tuple[Graph, Sequence[Pass]]:
 
 
 def _census(graph: Graph) -> collections.Counter[str]:
-    return collections.Counter(node.op.name for node in graph)
+    return collections.Counter([node.op.name for node in graph])
 
 
 def listed(counts: collections.Counter[str]) -> str:

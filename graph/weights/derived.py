@@ -86,7 +86,7 @@ def derive(function: Callable[..., Tensor], *args: Any) -> Derived:
     # `weight.data = weight.data.T` changes no byte, so the layout is part of the recipe.
     layouts = tuple(TensorType.of(arg) for arg in flatten(args) if isinstance(arg, Tensor))
     key = (function, exact_key(args), layouts, torch.get_default_dtype())
-    return _shared.setdefault(key, Derived(function, args))
+    return _shared.get(key) or _shared.setdefault(key, Derived(function, args))
 
 
 def recipe(value: Value, allows: Callable[[Tensor], bool] = can_follow) -> Tensor | Derived | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.ir.memory import extent, strided_copy
-from eagertrace.graph.ir.types import TensorType
+from eagertrace.graph.ir.types import reads_as_stored
 from eagertrace.ops.private.torch_tensors import read_pointer, version_of
 
 MOST_COMPARED = 1 << 16  # Bytes. Nothing that is derived from a larger tensor is kept.
@@ -32,7 +32,7 @@ def own(tensor: Tensor) -> None:
 
 def is_plain(tensor: Tensor) -> bool:
     is_own_class = type(tensor) in (Tensor, torch.nn.Parameter)
-    return is_own_class and tensor.is_cpu and TensorType.of(tensor).has_layout
+    return is_own_class and tensor.is_cpu and reads_as_stored(tensor)
 
 
 def can_follow(tensor: Tensor) -> bool:

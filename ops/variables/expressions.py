@@ -200,11 +200,9 @@ def same(a: Any, b: Any) -> bool:
         return True
     if type(a) is int and type(b) is int:
         return a == b
-    if isinstance(a, Expr) or isinstance(b, Expr):
-        return False
     if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES):
-        return len(a) == len(b) and all(map(same, a, b))
-    return bool(a == b)
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
+    return not (isinstance(a, Expr) or isinstance(b, Expr)) and bool(a == b)
 
 
 def is_one(size: Any) -> bool:

@@ -38,8 +38,9 @@ class Array:
         offset: int = 0,
     ) -> None:
         # Loops are ordered, and empty pieces dropped, by the recorded call's sizes.
-        if any(isinstance(size, Expr) and (size.hint < 2 or size < 1) for size in shape):
-            raise Unsupported("it works on a length that varies, and was 0 or 1")
+        for size in shape:
+            if type(size) is not int and isinstance(size, Expr) and (size.hint < 2 or size < 1):
+                raise Unsupported("it works on a length that varies, and was 0 or 1")
         self.writer, self.memory, self.offset = writer, memory, offset
         self.shape, self.strides = tuple(shape), tuple(strides)
 

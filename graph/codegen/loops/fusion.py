@@ -76,29 +76,35 @@ class Loop:
         target = statement.target
         if target and (target.buffer in self.reads or target.buffer in self.writes):
             return True
-        return any(source.buffer in self.writes for source in statement.sources)
+        return not self.writes.keys().isdisjoint(statement.read)
 
     def shares_source(self, statement: Statement) -> bool:
-        return any(s.buffer in self.reads and hint(s.buffer.count) > 1 for s in statement.sources)
+        shared = self.reads.keys() & statement.read
+        return bool(shared) and any(hint(buffer.count) > 1 for buffer in shared)
 
     def take(self, statement: Statement) -> bool:
         """Add the statement if it can run in step with those already here."""
         aligned = self._aligned(statement)
         if aligned is None or self.size >= MOST_INSTRUCTIONS:
             return False
-        own = _cuts(aligned)
-        cuts = sorted({*self.cuts, *own}, key=hint)
-        is_nested = len(cuts) <= MOST_AXES and all(
-            exact_quotient(b, a) is not None for a, b in pairwise(cuts)
-        )
-        if not is_nested or self.clashes(aligned):
+        cuts = self._cut_by(_cuts(aligned))
+        if cuts is None or self.clashes(aligned):
             return False
-        if typical(self.total) > SMALL:
-            widest = max(typical(self.cuts[1]), typical(own[1]))
-            if typical(cuts[1]) < min(WIDE_ENOUGH, widest):
-                return False
         self.add(aligned, cuts)
         return True
+
+    def _cut_by(self, others: set[int]) -> list[int] | None:
+        """Its cuts together with these, if they make a nest whose innermost axis is wide enough."""
+        if len(others) <= 2 and others == {*self.cuts}:
+            return self.cuts  # One flat axis, as most have.
+        cuts = sorted({*self.cuts, *others}, key=hint)
+        if len(cuts) > MOST_AXES or any(exact_quotient(b, a) is None for a, b in pairwise(cuts)):
+            return None
+        if typical(self.total) > SMALL:
+            widest = max(typical(self.cuts[1]), typical(sorted(others, key=hint)[1]))
+            if typical(cuts[1]) < min(WIDE_ENOUGH, widest):
+                return None
+        return cuts
 
     def _aligned(self, statement: Statement) -> Statement | None:
         """The statement as one that visits this loop's positions."""
@@ -119,10 +125,11 @@ class Loop:
     def clashes(self, statement: Statement) -> bool:
         """Whether one position might touch an element that another position writes."""
         for read, buffer in _reads(statement):
-            if any(_may_overlap(read, written) for written in self.writes.get(buffer, ())):
-                return True
+            for written in self.writes.get(buffer, ()):
+                if _may_overlap(read, written):
+                    return True
         target = statement.target
-        if target is None:
+        if target is None or not (target.buffer in self.reads or target.buffer in self.writes):
             return False
         touched = (*self.reads.get(target.buffer, ()), *self.writes.get(target.buffer, ()))
         return any(_may_overlap(other, target) for other in touched)
@@ -154,14 +161,17 @@ class Loop:
         self.writes.setdefault(target.buffer, set()).add(target)
 
     def _load(self, source: Access) -> int:
-        buffer = source.buffer
-        if source not in self.known and buffer.formula:
+        if (known := self.known.get(source)) is not None:
+            return known
+        buffer, offset, axes = source
+        if buffer.formula:
             primitive, numbers = buffer.formula
-            operands = tuple(self._load(source._replace(buffer=number)) for number in numbers)
-            self.known[source] = self.append(Instruction(primitive, buffer.dtype, operands))
-        elif source not in self.known:
-            self.known[source] = self.append(Instruction("load", buffer.dtype, (), source))
-        return self.known[source]
+            operands = tuple([self._load(Access(number, offset, axes)) for number in numbers])
+            instruction = Instruction(primitive, buffer.dtype, operands)
+        else:
+            instruction = Instruction("load", buffer.dtype, (), source)
+        self.known[source] = position = self.append(instruction)
+        return position
 
     def loaded(self) -> list[Buffer]:
         return [each.detail.buffer for each in self.instructions if each.detail is not None]
@@ -195,7 +205,7 @@ class KernelGroup:
     def must_precede(self, statement: Statement) -> bool:
         target = statement.target
         return (
-            any(source.buffer in self.template.writes for source in statement.sources)
+            not self.template.writes.isdisjoint(statement.read)
             or (target is not None and target.buffer in self.reads)
             or any(loop.must_precede(statement) for loop in self.loops)
         )
@@ -216,7 +226,7 @@ class KernelGroup:
         if target.buffer in self.reads or target.buffer in self.template.writes:
             return False
         has_columns = not is_one(self.template.results[0].columns)
-        if not {*_cuts(statement)} <= {*loop.cuts} or (
+        if not _cuts(statement).issubset(loop.cuts) or (
             has_columns and not is_one(target.stride_at(1))
         ):
             return False
@@ -274,7 +284,7 @@ def _checks_then_writes(
         if isinstance(statement, KernelSteps):
             reads, targets = statement.reads, statement.writes
         else:
-            reads = {source.buffer for source in statement.sources}
+            reads = set(statement.read)
             targets = {statement.target.buffer} if statement.target else set()
         is_first = _is_check(statement) or not needed.isdisjoint(targets)
         if _writes_input(statement) if is_first else not filled.isdisjoint(reads):
@@ -326,7 +336,7 @@ def _place(statement: Statement, groups: list[Group]) -> None:
         if (not is_detour or group.must_precede(statement)) and group.take(statement):
             return
     loop = Loop(statement.total)
-    loop.add(statement, _cuts(statement))
+    loop.add(statement, sorted(_cuts(statement), key=hint))
     # Small work, such as a scale for each channel, goes first so that its users can still fuse.
     goes_first = overtaken > 0 and typical(statement.total) < typical(groups[-1].total)
     groups.insert(len(groups) - goes_first, loop)
@@ -363,16 +373,17 @@ def _needed(statements: Sequence[Statement | KernelSteps]) -> list[Statement | K
         ):
             continue
         else:
-            read.update(source.buffer for source in statement.sources)
+            read.update(statement.read)
         kept.append(statement)
     return kept[::-1]
 
 
-def _cuts(statement: Statement) -> list[int]:
-    cuts = {statement.inner, statement.inner * statement.depth, statement.total}
+def _cuts(statement: Statement) -> set[int]:
+    cuts = {1, statement.inner, statement.inner * statement.depth, statement.total}
     for each in (statement.target, *statement.sources):
-        cuts.update(each.cuts() if each else ())
-    return sorted(cuts, key=hint)
+        if each and len(each.axes) > 1:
+            cuts.update(each.cuts())
+    return cuts
 
 
 def _reads(statement: Statement) -> list[tuple[Access | None, Buffer]]:

@@ -8,7 +8,8 @@ shapes their tensors had. That is all that fusion needs to know.
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ class Storage(enum.Enum):
     OUTPUT = "a fresh tensor for the caller"
     NUMBER = "no memory: every element is one number, known now or passed by the caller"
     INDEX = "no memory: each element is its own offset"
+
+    __hash__ = object.__hash__  # That of an enum runs Python.
 
 
 @dataclass(eq=False, slots=True)
@@ -91,7 +94,8 @@ class Access(NamedTuple):
 
     def may_cross(self, other: Access) -> bool:
         """Whether the two might touch one element of their buffer at different positions."""
-        return not same(self, other) and not surely(lambda: not self._may_meet(other))
+        # A set tells whether they are written alike, as `same` does, and much more quickly.
+        return other not in {self} and not surely(lambda: not self._may_meet(other))
 
     def _may_meet(self, other: Access) -> bool:
         distance = other.offset - self.offset
@@ -144,6 +148,9 @@ def access(window: Any, order: Sequence[int]) -> Access:
     return Access(window.memory, window.offset, merged(axes))
 
 
+_buffer_of = operator.attrgetter("buffer")
+
+
 class Statement(NamedTuple):
     """`target = primitive(*sources)`. A reduction combines `depth` positions, `inner` apart."""
 
@@ -158,6 +165,10 @@ class Statement(NamedTuple):
     @property
     def is_reduction(self) -> bool:
         return not is_one(self.depth)
+
+    @property
+    def read(self) -> Iterator[Buffer]:
+        return map(_buffer_of, self.sources)
 
 
 class Step(NamedTuple):

@@ -26,7 +26,7 @@ from eagertrace.graph.codegen.loops.nests import (
     emit_loop,
 )
 from eagertrace.graph.codegen.loops.primitives import widened
-from eagertrace.graph.codegen.loops.statements import Access, Buffer, Step, Storage
+from eagertrace.graph.codegen.loops.statements import Access, Axes, Buffer, Step, Storage
 from eagertrace.graph.codegen.specs import with_loose_numbers
 from eagertrace.ops.variables.expressions import (
     Expr,
@@ -86,7 +86,9 @@ def pruned(loop: Loop, loaded: set[Buffer]) -> list[Instruction]:
     live: set[int] = set()
     for i in reversed(range(len(code))):
         if i in live or code[i].primitive in ("store", "require", "accumulator"):
-            live.update((i, *code[i].operands))
+            live.update(code[i].operands, (i,))
+    if len(live) == len(code):
+        return code
     numbers = {old: new for new, old in enumerate(sorted(live))}
     return [
         Instruction(primitive, dtype, tuple(numbers[i] for i in operands), detail)
@@ -98,7 +100,7 @@ def _abstracted(
     loop: Loop, code: list[Instruction], cuts: Sequence[int]
 ) -> tuple[tuple[Instruction, ...], list[Any]]:
     """Take addresses, strides and numbers out of the code. An axis is named by its cut."""
-    abstract, arguments = [], list[Any]()
+    abstract, arguments, moves = [], list[Any](), dict[Axes, Any]()
     for primitive, dtype, operands, detail in code:
         if primitive == "require":
             arguments.append(_start(FAILURE))
@@ -118,16 +120,24 @@ def _abstracted(
             arguments.append(
                 detail.offset if primitive == "index" else _start(buffer, detail.offset)
             )
-            strides = [detail.stride_at(cut) for cut in cuts]
-            detail = tuple(
-                STRIDED
-                if isinstance(stride, Expr) or stride > (0 if axis else LONGEST_SHUFFLED)
-                else stride
-                for axis, stride in enumerate(strides)
-            )
-            arguments += [stride for stride, move in zip(strides, detail) if move == STRIDED]
+            if detail.axes not in moves:
+                moves[detail.axes] = _moves(detail, cuts)
+            detail, strides = moves[detail.axes]
+            arguments += strides
         abstract.append(Instruction(primitive, dtype, operands, detail))
     return tuple(abstract), arguments
+
+
+def _moves(access: Access, cuts: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+    """How its address moves along each axis, and the strides that are left to arguments."""
+    strides = [access.stride_at(cut) for cut in cuts]
+    moves = tuple(
+        STRIDED
+        if isinstance(stride, Expr) or stride > (0 if axis else LONGEST_SHUFFLED)
+        else stride
+        for axis, stride in enumerate(strides)
+    )
+    return moves, [stride for stride, move in zip(strides, moves) if move == STRIDED]
 
 
 def _start(buffer: Buffer, offset: int = 0) -> Operand:

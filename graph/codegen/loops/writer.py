@@ -1,8 +1,4 @@
-"""The `Math` that formulas are given. It writes down a statement for each primitive.
-
-A new buffer takes the layout of its newest operand, so that channels-last images stay so, and so
-that a chain of statements visits memory in one order and can share a loop.
-"""
+"""The `Math` that formulas are given. It writes down a statement for each primitive."""
 
 from __future__ import annotations
 
@@ -18,6 +14,7 @@ from eagertrace.graph.codegen.loops.ordered import scan, scatter
 from eagertrace.graph.codegen.loops.primitives import BY_LANE, HALVES, PRIMITIVES, TYPES, cost
 from eagertrace.graph.codegen.loops.statements import (
     ERRORS,
+    Access,
     Buffer,
     KernelSteps,
     Statement,
@@ -25,8 +22,9 @@ from eagertrace.graph.codegen.loops.statements import (
     Unsupported,
     access,
 )
+from eagertrace.graph.codegen.loops.visits import Visits, broadcast_shape
 from eagertrace.graph.ir.memory import dense_strides
-from eagertrace.ops.variables.expressions import Expr, hint, is_one, same, typical, varies
+from eagertrace.ops.variables.expressions import Expr, hint, is_one, typical, varies
 
 _MOST_BY_LANE = 256  # Elements. On more, torch's vectorised functions beat the C library's.
 _MOST_TERMS = 24  # In an expression of numbers that every kernel which needs it recomputes.
@@ -57,6 +55,7 @@ class StatementWriter:
         self.stored = torch.float32  # Unlike `dtype`, this may be a half.
         self.working = torch.float32  # What numbers become when no array decides it.
         self.node: Any = None  # The node whose statements are being written.
+        self._visits = Visits()
 
     abs, sqrt, exp, expm1, log, log1p = map(
         _primitive, ("abs", "sqrt", "exp", "expm1", "log", "log1p")
@@ -95,8 +94,11 @@ class StatementWriter:
 
     def _promoted(self, operands: Sequence[Any]) -> list[Array]:
         dtypes = {operand.dtype for operand in operands if isinstance(operand, Array)}
+        kinds = [kind(operand) for operand in operands if not isinstance(operand, Array)]
+        if len(dtypes) == 1 and not kinds:
+            return list(operands)
         dtype = functools.reduce(torch.promote_types, dtypes) if dtypes else self.working
-        needed = max((kind(x) for x in operands if not isinstance(x, Array)), default=0)
+        needed = max(kinds, default=0)
         if needed > kind(dtype):
             dtype = self.working if kind(self.working) or needed == 2 else torch.int64
             if needed > kind(dtype):
@@ -108,20 +110,20 @@ class StatementWriter:
 
     def compute(self, primitive: str, dtype: torch.dtype, *operands: Array) -> Array:
         """Broadcast the operands, which have the dtypes that the primitive takes."""
-        shape = _broadcast([operand.shape for operand in operands])
-        if all(operand.memory.place is Storage.NUMBER for operand in operands):
-            sources = tuple(operand.memory for operand in operands)
-            terms = 1 + sum(source.terms for source in sources)
+        buffers = tuple([operand.memory for operand in operands])
+        if {buffer.place for buffer in buffers} == {Storage.NUMBER}:
+            terms = 1 + sum(buffer.terms for buffer in buffers)
             if terms <= _MOST_TERMS:
-                number = Buffer(Storage.NUMBER, dtype, formula=(primitive, sources), terms=terms)
+                shape = broadcast_shape([operand.shape for operand in operands])
+                number = Buffer(Storage.NUMBER, dtype, formula=(primitive, buffers), terms=terms)
                 return Array(self, number, shape, (0,) * len(shape))
-        operands = tuple(operand.expand(shape) for operand in operands)
-        laid_out = [operand for operand in operands if not operand.is_spread]
-        leader = max(laid_out or operands, key=lambda operand: operand.memory.age)
-        order = leader.order if laid_out and primitive != "take" else range(len(shape))
-        result = self.allocate(dtype, shape, order)
-        self._add(primitive, result, operands, order)
-        return result
+        visit = self._visits.of(operands, is_row_major=primitive == "take")
+        result = self._new_buffer(dtype, visit.total)
+        offsets = [operand.offset for operand in operands]
+        sources = tuple(map(Access, buffers, offsets, visit.source_axes))
+        target = Access(result, 0, visit.target_axes)
+        self.statements.append(Statement(primitive, target, sources, visit.total, node=self.node))
+        return Array(self, result, visit.shape, visit.strides)
 
     def _add(
         self,
@@ -140,10 +142,13 @@ class StatementWriter:
         )
 
     def allocate(self, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int]) -> Array:
+        buffer = self._new_buffer(dtype, math.prod(shape))
+        return Array(self, buffer, shape, dense_strides(shape, order))
+
+    def _new_buffer(self, dtype: torch.dtype, count: int) -> Buffer:
         if dtype not in TYPES:
             raise Unsupported(f"it computes in {dtype}")
-        buffer = Buffer(Storage.ARENA, dtype, math.prod(shape), age=len(self.statements))
-        return Array(self, buffer, shape, dense_strides(shape, order))
+        return Buffer(Storage.ARENA, dtype, count, age=len(self.statements))
 
     def empty(self, shape: Sequence[int], like: Array | None = None) -> Array:
         if like is None:
@@ -217,7 +222,7 @@ class StatementWriter:
 
     def put(self, target: Array, indices: Mapping[int, Array], x: Array, *, add: bool) -> None:
         table, offsets = self._located(target, indices)
-        shape = _broadcast([table.shape, offsets.shape])
+        shape = broadcast_shape([table.shape, offsets.shape])
         self.statements.append(scatter(table, offsets, self.full(shape, x, target.stored), add))
 
     def _located(self, x: Array, indices: Mapping[int, Array]) -> tuple[Array, Array]:
@@ -291,12 +296,3 @@ def _split(x: Array, reduced: list[int], depth: int, inner: int) -> tuple[int, i
             return dim, next((n for n in range(most, most // 4, -1) if size % n == 0), most)
         within *= size
     return None
-
-
-def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    result = max(shapes, key=len)
-    for shape in shapes:
-        if shape and not same(shape, result):
-            padded = (1,) * (len(result) - len(shape)) + shape
-            result = tuple(new if is_one(old) else old for old, new in zip(result, padded))
-    return result
