@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from eagertrace.tracing.entry import Entry
-from eagertrace.tracing.watch.objects import contents
+from eagertrace.tracing.watch.objects import PLAIN_CLASSES, contents
 
 
 class ReplacedWeights:
@@ -42,9 +42,11 @@ def _replaced_weights(entry: Entry) -> list[Any]:
     """The tensors and modules that a replay needs, and that are no longer in their places."""
     found = []
     for place in entry.binding.pinned_places:
+        if type(place.value) in PLAIN_CLASSES:
+            continue
         is_many = place.reader is contents
         held = place.value if is_many else [place.value]
-        if weights := [x for x in held if issubclass(type(x), torch.Tensor | torch.nn.Module)]:
+        if weights := [x for x in held if issubclass(type(x), (torch.Tensor, torch.nn.Module))]:
             now = place.reader(place.owner.value, place.key)
             present = set(map(id, now if is_many else [now]))
             found += [weight for weight in weights if id(weight) not in present]

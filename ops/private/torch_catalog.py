@@ -117,7 +117,7 @@ def tensor_functions() -> list[Any]:
 def is_op_class(cls: type) -> bool:
     """Whether it is that of an object of `torch.ops`, or of what one calls from torch 2.14 on."""
     is_dispatcher = cls.__name__ == "_PyObjectDispatchFunc"
-    return is_dispatcher or issubclass(cls, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_dispatcher or issubclass(cls, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 
 def is_op_kernel(function: Any) -> bool:

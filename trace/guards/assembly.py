@@ -99,18 +99,25 @@ def _is_part(known: Known) -> bool:
     return places.is_namespace(known) or places.is_registry(known)
 
 
+def _outermost_module(known: Known | None, found: dict[Known | None, Known | None]) -> Known | None:
+    """The last one on the way out from here through modules and their own dicts."""
+    way = []
+    while known is not None and known not in found:
+        if not issubclass(known.cls, torch.nn.Module) and not (known.parent and _is_part(known)):
+            found[known] = None
+            break
+        way.append(known)
+        known = known.parent
+    module = found[known]
+    for step in reversed(way):
+        module = found[step] = module or (step if issubclass(step.cls, torch.nn.Module) else None)
+    return module
+
+
 def _weight_names(fixed: list[Known]) -> list[str]:
     """Names as in a `state_dict`, with the model's own in front if there are several models."""
-    models: dict[Known, Known] = {}
-    for known in fixed:
-        step = known.parent
-        while step is not None:
-            is_module = issubclass(step.cls, torch.nn.Module)
-            if is_module:
-                models[known] = step
-            elif (not _is_part(step)) or not step.parent:
-                break
-            step = step.parent
+    outermost: dict[Known | None, Known | None] = {None: None}
+    models = {x: model for x in fixed if (model := _outermost_module(x.parent, outermost))}
     prefixes = {model: places.name_of(model) + "." for model in set(models.values())}
     return [
         places.name_of(known).removeprefix(

@@ -94,12 +94,14 @@ def holds(place: Place) -> bool:
 def _words(place: Place) -> list[int | None]:
     """Words of memory, one of which changes if the place does. None stands for no such word."""
     reader, owner, value = place.reader, place.owner, place.owner.value
+    if reader is places.item:
+        return [cpython_private.dict_word(value)]
     is_sized = owner.kind is DICT or isinstance(value, list)
     if is_sized and (reader is places.length or (reader is contents and not place.value)):
         return [cpython_private.size_word(value)]
-    if reader is places.item or (reader is contents and owner.kind is DICT):
+    if reader is contents and owner.kind is DICT:
         # An OrderedDict keeps its order apart from the dict.
-        is_ordered = reader is contents and issubclass(owner.cls, collections.OrderedDict)
+        is_ordered = issubclass(owner.cls, collections.OrderedDict)
         return [None if is_ordered and len(place.value) > 2 else cpython_private.dict_word(value)]
     if reader is places.type_of:
         return [cpython_private.type_word(value)]
@@ -161,11 +163,12 @@ class PinnedPlaces:
         self.classes: dict[int, type] = {}
         self.verified: dict[int, int] = {}  # What each word held when its places last did.
         self.kept: dict[int, Any] = {}  # So that no address in `verified` is used again.
-        self.changes: collections.Counter[int] = collections.Counter()
+        self.changes: dict[int, int] = {}
         self.each_time: list[Place] = []
         class_words: dict[Known, int | None] = {}
+        has_words = objects_are_known()
         for place in pinned_places:
-            if not objects_are_known():
+            if not has_words:
                 words: list[int | None] = [None]
             elif place.reader not in _CLASS_READERS:
                 words = _words(place)
@@ -202,8 +205,8 @@ class PinnedPlaces:
             return False
         self.fast = _never  # What the old stamp's words point to is about to be let go.
         self.kept[word], self.verified[word] = values, content
-        self.changes[word] += is_frequent
-        if not has_version or self.changes[word] > 2:
+        changes = self.changes[word] = self.changes.get(word, 0) + is_frequent
+        if not has_version or changes > 2:
             self.each_time += behind
             del self.behind[word]
         return True

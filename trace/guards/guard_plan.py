@@ -187,13 +187,14 @@ def _pinned(
 ) -> set[Known]:
     """Objects that have an identity, and all that is found in them and stays where it is."""
     may_be_loose = {cls: is_structured(cls) or cls is np.ndarray for cls in notes.kinds}
+    model_classes = set(filter(is_model, notes.kinds))
     pinned, models = set(notes.pinned), []
     for known in notes.outside.values():
         if known.kind is TENSOR:
             is_weight = issubclass(known.cls, torch.nn.Parameter) or not notes.guards
             if is_weight and known not in arguments:
                 pinned.add(known)
-        elif is_model(known.cls):
+        elif known.cls in model_classes:
             models.append(known)
         elif not may_be_loose[known.cls]:
             pinned.add(known)

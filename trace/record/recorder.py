@@ -195,7 +195,7 @@ class Recorder(torch_ops.DispatchMode):
             raise Unrecordable(
                 "it changes the default dtype", "Change it outside the traced function."
             )
-        self.tape.source = user_line()
+        self.tape.source = user_line(self.watch.frame)
         self.inference.add(torch.is_inference_mode_enabled())
         given = op.bind(*args, **kwargs)
         if self.stands_in:
@@ -228,7 +228,7 @@ class Recorder(torch_ops.DispatchMode):
             if state:
                 node.become(autocast.under_autocast(node.op, state), node.args)
                 self.follower.lose(self.follower.running)
-            is_number = isinstance(result, int | float | complex)
+            is_number = isinstance(result, (int, float, complex))
             self._follow(Event(op, node.args, node, result if is_number else None))
 
     def _follow(self, event: Event) -> None:

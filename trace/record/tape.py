@@ -137,13 +137,14 @@ class Tape:
             if torch.Tag.inplace_view in op.overload.tags and op.name != "resize_":
                 return self._view_in_place(op, args, *pairs[0], pairs)
             op, args, pairs = self._after_resizing(op, args, pairs)
-        results = list(result) if isinstance(result, list | tuple) else [result]
+        unpacks = isinstance(result, (list, tuple))
+        results = list(result) if unpacks else [result]
         if result is None or (op.writes and {*map(id, results)} <= {id(t) for t, _ in pairs}):
             results = []
         node = self.add(
             op, args, [_type_of(r) if isinstance(r, Tensor) else TensorType() for r in results]
         )
-        node.unpacks = isinstance(result, list | tuple)
+        node.unpacks = unpacks
         # Schemas do not always say what a result shares memory with, but storages do.
         holders = {
             storage_id(tensor): (tensor, value)
@@ -220,5 +221,6 @@ def _type_of(tensor: Tensor, offset: int = 0) -> TensorType:
 
 def _share_memory(view: Tensor, value: Value, holder: Tensor, source: Value) -> None:
     start = (holder.storage_offset() - source.type.offset) * holder.itemsize
-    value.type = TensorType.of(view, int(view.storage_offset() - start // view.itemsize))
+    if offset := int(view.storage_offset() - start // view.itemsize):
+        value.type = TensorType.of(view, offset)
     value.base = source.root

@@ -47,6 +47,7 @@ class Known:
         "key",
         "kind",
         "metadata",
+        "name",
         "parent",
         "path",
         "reader",
@@ -60,6 +61,7 @@ class Known:
         self.value, self.cls, self.kind = value, type(value), kind
         self.parent, self.reader, self.key = parent, reader, key  # A root's key is its name.
         self.path = id(value) if parent is None else path_to(parent, key)
+        self.name: str | None = None  # Once `name_of` has worked it out.
         self.whole = False  # All that it contains is guarded.
         self.inspected = False  # It is a tensor whose metadata matter.
         self.metadata: tuple[Any, ...] = ()
@@ -250,14 +252,14 @@ def writer_of(place: Place) -> Callable[[Any, Any, Any], None] | None:
 def name_of(known: Known) -> str:
     """An expression for an object, as the user would write it."""
     steps = []
-    while known.parent is not None:
+    while known.name is None and known.parent is not None:
         steps.append(known)
         known = known.parent
-    name = known.key
+    name = known.name if known.parent is not None else known.key
     for step in reversed(steps):
         assert step.parent is not None
-        name = _extend(name, step.parent, step.reader, step.key)
-    return name
+        name = step.name = _extend(name, step.parent, step.reader, step.key)
+    return str(name)
 
 
 def place_name(owner: Known, reader: Reader | None, key: Any) -> str:

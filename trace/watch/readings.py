@@ -38,7 +38,7 @@ class Reading:
 
 def is_reading(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call takes values out of a tensor."""
-    if len(args) != 1 or kwargs or not any(function is reader for reader in _READERS):
+    if len(args) != 1 or kwargs or id(function) not in map(id, _READERS):
         return False
     return issubclass(type(args[0]), Tensor) and not args[0].is_complex()
 

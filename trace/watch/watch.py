@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
@@ -45,6 +45,12 @@ class Watch:
     def obstacle(self) -> Obstacle | None:
         """The first reason why the call cannot be replayed."""
         return self._watcher.obstacle
+
+    @property
+    def frame(self) -> FrameType | None:
+        """The innermost one that is watched."""
+        top = self._watcher.top
+        return None if top is None else top.frame
 
     @property
     def changed_reads(self) -> int:
