@@ -99,7 +99,7 @@ class Op:
         samples: Samples | None = None,
     ) -> None:
         functools.update_wrapper(self, kernel)
-        self.kernel = kernel  # Serves eager calls and unfused replay.
+        self.kernel = kernel  # A Python function, for eager calls and unfused replay.
         self.kind = kind
         self.name = name or kernel.__name__
         self.signature = signature or inspect.signature(kernel)
@@ -122,7 +122,7 @@ class Op:
         self.data_shaped = data_shaped  # The result's shape depends on values.
         self.foreign = foreign  # Effects unknown: never removed, merged or run twice.
         self.raises_first = raises_first  # If it raises, it has written nothing.
-        self.guards = guards  # All later nodes are right only if this one does not raise.
+        self.guards = guards  # It is a check: later nodes are right only if it does not raise.
         self.on_sizes = on_sizes  # It reads only sizes, and gives a Python number if anything.
         self.stops_gradient = stops_gradient
         self.channels = channels

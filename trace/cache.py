@@ -71,7 +71,10 @@ class Attempts:
 
 
 class Bucket(Variants[Entry]):
-    """The graphs for one kind of call: the same classes, dtypes and ranks of arguments."""
+    """The graphs for one kind of call: the same classes, dtypes and ranks of arguments.
+
+    `numbers`, here and below, is a key for one call's sizes and plain values. See `signature`.
+    """
 
     def __init__(self) -> None:
         super().__init__(MAX_GRAPHS)
@@ -82,14 +85,18 @@ class Bucket(Variants[Entry]):
         return self._attempts.get(numbers, Attempts)
 
     def candidates(self, numbers: Hashable) -> list[Entry]:
-        """Those recorded with these sizes and numbers come first, and the latest of them."""
+        """First those recorded with these numbers, then the general ones. The latest lead."""
         own = [entry for entry in self.entries if entry.numbers == numbers]
         general = [each for each in self.entries if each.is_general and each.numbers != numbers]
         return [*general, *own][::-1]
 
 
 class GraphCache:
-    """Every call of a traced function comes to `call`, which tries entries until one replays."""
+    """Every call of a traced function comes to `call`, which tries entries until one replays.
+
+    `call` tries the few hot ones. `_miss` looks up the others, and then captures or runs eagerly.
+    `parts/caches.py` overrides `_eager` and the small methods that follow it.
+    """
 
     def __init__(
         self,
@@ -165,16 +172,16 @@ class GraphCache:
             return self.function(*args, **kwargs)
         kind, numbers = signature(args, kwargs)
         is_checkpointed = not tried and is_checkpointing()
-        is_again = is_checkpointed and is_recomputing()
+        is_recomputation = is_checkpointed and is_recomputing()
         bucket = self._buckets.get((kind, is_checkpointed), Bucket)
         for entry in bucket.candidates(numbers):
-            if entry not in tried and (entry.may_recompute or not is_again):
+            if entry not in tried and (entry.may_recompute or not is_recomputation):
                 entry.failure = entry.binding.failed_condition = None
                 result = entry.binding.replay(entry.run, args, kwargs)
                 if result is not MISS:
                     self._hit(bucket, entry)
                     return result
-        if is_again:
+        if is_recomputation:
             return self._recompute(args, kwargs)
         self._budget.note_miss()
         if self._may_capture(bucket, numbers, args, kwargs):
@@ -303,7 +310,8 @@ class GraphCache:
     def _capture(
         self, bucket: Bucket, numbers: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        differences, lessons = self._differences(bucket.entries, args, kwargs), self._lessons
+        differences = self._differences(bucket.entries, args, kwargs)
+        lessons = self._lessons
         known = lessons.count
         if any(entry.may_have_met_other_values for entry in bucket.candidates(numbers)):
             lessons.expect_other_values()
@@ -312,8 +320,10 @@ class GraphCache:
         with contextlib.closing(recorder):
             with NotingSaves(recorder) if is_checkpointing() else contextlib.nullcontext():
                 result = self._record(recorder)
-            used, original = lessons.count, recorder.variables.tracked.original(result)
-            recording, result = finish(recorder, result, standalone=False), original
+            lessons_used = lessons.count  # Finishing may learn more, too late for this graph.
+            untracked = recorder.variables.tracked.original(result)
+            recording = finish(recorder, result, standalone=False)
+            result = untracked
             obstacle = recorder.watch.obstacle
             self._budget.charge_capture(len(recorder.tape.nodes), has_learnt=lessons.count > known)
         if recording is None:
@@ -324,7 +334,7 @@ class GraphCache:
         attempts.calls = 0
         if lessons.count == known:
             attempts.wasted += 1
-        entry = Entry(recording, self.reporter, self.passes, numbers, used)
+        entry = Entry(recording, self.reporter, self.passes, numbers, lessons_used)
         self._keep(bucket, entry, differences)
         if entry.replay.captured.lineage.unedited is None:
             return result
@@ -351,21 +361,21 @@ class GraphCache:
 
     def _keep(self, bucket: Bucket, entry: Entry, differences: list[str]) -> None:
         # The first graph is likely to be replayed, and so is one that has just been made general.
-        is_promising = self.latest is None or (
-            entry.is_general and (bool(self.dynamic) or entry.lessons > self.latest.lessons)
-        )
+        has_learnt = self.latest is not None and entry.lessons_used > self.latest.lessons_used
+        is_made_general = entry.is_general and (bool(self.dynamic) or has_learnt)
+        is_promising = self.latest is None or is_made_general
         is_doubtful = entry.reads_floats or (entry.is_unrolled and bool(entry.checks))
         entry.replay.set_compiled(is_promising and not is_doubtful)
         if self.latest is not None and not self.latest.hits:
             self.latest.replay.set_compiled(False)  # That call was not typical after all.
         own = [each for each in bucket.entries if each.numbers == entry.numbers]
-        outdated = [
-            each for each in bucket.entries if not each.hits and each.lessons < entry.lessons
-        ]
+        unused = [each for each in bucket.entries if not each.hits]
+        outdated = [each for each in unused if each.lessons_used < entry.lessons_used]
         for each in outdated:  # They have had no chance.
             bucket.attempts(each.numbers).wasted = 0
-        self._drop([*own[: 1 - MAX_VARIANTS], *outdated, *self._replaced.orphans(self.entries)])
-        self._drop(self.entries[: 1 - MAX_GRAPHS])
+        orphans = self._replaced.orphans(self.entries)
+        self._drop([*_in_the_way(own, MAX_VARIANTS), *outdated, *orphans])
+        self._drop(_in_the_way(self.entries, MAX_GRAPHS))
         bucket.add(entry)
         if self.stats.captures:
             self.reporter.traced_again(len(self.entries), differences)
@@ -391,6 +401,11 @@ class GraphCache:
     def entries(self) -> list[Entry]:
         """From the kind of call that was used longest ago to the latest."""
         return [entry for bucket in self._buckets.values() for entry in bucket.entries]
+
+
+def _in_the_way(entries: list[Entry], limit: int) -> list[Entry]:
+    """The first few, without which there is room for one more."""
+    return entries[: 1 - limit]
 
 
 _UNEDITED = Obstacle(

@@ -63,13 +63,13 @@ class Entry:
         reporter: Reporter,
         passes: Passes,
         numbers: Hashable,
-        lessons: int,
+        lessons_used: int,
     ) -> None:
         self.binding, self.scope = recording.binding, recording.scope
         self.numbers = numbers  # The sizes and numbers of the recorded call.
-        self.lessons = lessons  # How many there were by then.
+        self.lessons_used = lessons_used  # How many things were known to vary in its recording.
         self.hits = self.failures = 0
-        self.has_earned = False  # Its compile time.
+        self.has_earned = False  # Whether its replays have paid for compiling it.
         self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
         self.failed_line: Line | None = None  # That of its check, if it is known.
         self.reporter = reporter

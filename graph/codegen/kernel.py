@@ -1,12 +1,12 @@
 """What a kernel is, and how a template turns a node into steps that run kernels.
 
-A program is a list of steps. Every thread runs each step as
+A program is a list of steps. As many threads as its work repays run each step as
 
     void kernel(int64 *words, int64 thread, int64 threads, int64 shares)
 
 and does its own share of the work, which may be none. `shares` is 1, except that `bands.py` asks
-for several in a row. A barrier separates steps, and there is none inside one. `words` holds the
-step's arguments in order: addresses and run-time integers.
+for several in a row. A barrier separates steps that depend on each other, and there is none inside
+one. `words` holds the step's arguments in order: addresses and run-time integers.
 """
 
 from __future__ import annotations
@@ -130,7 +130,7 @@ class Banding(NamedTuple):
 
 
 class Planner(Protocol):
-    """What a template may ask of the program being built.
+    """What a template may ask of the program being built. `RegionBuilder` is the only one.
 
     An `order` lists dimensions from outermost to innermost: (0, 2, 3, 1) is channels-last.
     """

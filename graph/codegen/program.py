@@ -166,7 +166,7 @@ def _team(steps: Sequence[Step]) -> tuple[Any, Any]:
 
 
 def most_threads(shared: int, largest: int, counts: tuple[int, ...], *works: int) -> int:
-    """From the work of the steps of fixed size, and of so many steps with each of these works."""
+    """`shared` and `largest` sum up the steps of fixed size. `counts[i]` others have `works[i]`."""
     for work, count in zip(works, counts):
         if work >= 2 * WORK_PER_THREAD:
             shared, largest = shared + work * count, max(largest, work)
@@ -185,13 +185,16 @@ def _waits(
         return {blocks.get(x, x) for x in buffers if x.place is not Storage.PRIVATE}
 
     waits: list[bool] = []
-    pending: list[tuple[bool, set[Any], set[Any]]] = []
+    pending: list[tuple[bool, set[Any], set[Any]]] = []  # The steps since the last barrier.
     for step, team, buffers in zip(steps, teams, touched):
         is_shared, seen = isinstance(team, Expr) or team > 1, memory(buffers)
         written = memory([x.alias or x for x in step.writes or ()]) & seen
         # Steps for one thread all run on the first, so nothing need separate them.
-        rivals = [each[1:] for each in pending if is_shared or each[0]]
-        clashes = any(FAILURE in w or w & seen or written & s for w, s in rivals)
+        clashes = any(
+            FAILURE in was_written or was_written & seen or written & was_seen
+            for was_shared, was_written, was_seen in pending
+            if is_shared or was_shared
+        )
         wait = step.writes is None or len(pending) >= _MOST_PENDING or clashes
         written = {FAILURE} if step.writes is None else written
         pending = [*(() if wait else pending), (is_shared, written, seen)]

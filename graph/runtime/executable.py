@@ -106,6 +106,7 @@ class Executable:
 
 
 def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callable[..., Any]:
+    """Write the function that allocates the results, fills the frame and launches the program."""
     program, slots = executable.program, executable.slots
     targets = set(node.written)
     kinds = [_kind(value, targets) for value in node.inputs] + [bridge.WRITTEN] * len(node.outputs)

@@ -62,7 +62,7 @@ def guarded(model):
     traced = et.trace(lambda x: model(x), strict=True)
     traced(torch.ones(2, 3))
     plan = tracing_of(traced)._latest.binding._source.plan
-    found = (*plan.pinned_places, *plan.checks)
+    found = (*plan.pinned_places, *plan.loose_guards)
     return {(each.reader, places.place_name(each.owner, each.reader, each.key)) for each in found}
 
 

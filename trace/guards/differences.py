@@ -20,14 +20,14 @@ def differences(plan: GuardPlan, modes: dict[str, Any], args: Any, kwargs: Any) 
     lessons, sizes = plan.variables.lessons, dict[Expr, int]()
     loaded: dict[Known, Any] = dict(zip(plan.roots, (args, kwargs)))
     lines: list[str] = []
-    for check in plan.checks:
-        if check.owner in plan.loose and check.owner not in loaded:
+    for guard in plan.loose_guards:
+        if guard.owner in plan.loose and guard.owner not in loaded:
             continue
-        if lines and check.reader is places.argument and len(loaded) == 2:
+        if lines and guard.reader is places.argument and len(loaded) == 2:
             break  # The arguments are passed in another way.
-        now = check.reader(loaded.get(check.owner, check.owner.value), check.key)
-        place = Place(check.reader, check.owner, check.key, None)
-        lines += _compare(place, 0, check.expected, now, loaded, lessons)
+        now = guard.reader(loaded.get(guard.owner, guard.owner.value), guard.key)
+        place = Place(guard.reader, guard.owner, guard.key, None)
+        lines += _compare(place, 0, guard.expected, now, loaded, lessons)
     for loose, pinned in plan.distinct:
         first: dict[int, Known] = {}
         for known in filter(loaded.__contains__, loose):

@@ -66,7 +66,9 @@ Expected = Same | Bind | Alias | Number | list[Any]
 
 
 @dataclass(slots=True)
-class Check:
+class Guard:
+    """`reader(owner, key)` has to give what is expected."""
+
     reader: Reader
     owner: Known
     key: Any
@@ -78,7 +80,7 @@ class GuardPlan:
     roots: tuple[Known, Known]  # The positional arguments, and those by keyword.
     variables: Variables
     loose: dict[Known, int] = field(default_factory=dict)  # Numbered in the order of loading.
-    checks: list[Check] = field(default_factory=list)  # Places that involve something loose.
+    loose_guards: list[Guard] = field(default_factory=list)  # Places that involve something loose.
     pinned_places: list[Place] = field(default_factory=list)  # All others.
     distinct: list[tuple[list[Known], set[int]]] = field(default_factory=list)
     inspected: list[Known] = field(default_factory=list)  # Tensors whose metadata are guarded.
@@ -256,7 +258,7 @@ def make_plan(
         is_pinned = owner in pinned
         variable = notes.variables.places.get(place)
         if variable is not None:
-            plan.checks.append(Check(reader, owner, place.key, Number(variable)))
+            plan.loose_guards.append(Guard(reader, owner, place.key, Number(variable)))
             continue
         if not place.guarded or not (is_pinned or owner in plan.loose):
             continue  # The latter is a tuple of plain values, which is compared as one.
@@ -270,7 +272,7 @@ def make_plan(
         else:
             expected = expect(value)
         if not is_pinned or type(expected) is not Same:
-            plan.checks.append(Check(reader, owner, place.key, expected))
+            plan.loose_guards.append(Guard(reader, owner, place.key, expected))
         elif owner.kind is not FROZEN or reader is not contents:
             plan.pinned_places.append(place)
 

@@ -7,8 +7,8 @@ from eagertrace.ops.variables.expressions import Expr
 from eagertrace.tracing.guards.guard_plan import (
     Alias,
     Bind,
-    Check,
     Expected,
+    Guard,
     GuardPlan,
     Number,
     Same,
@@ -50,8 +50,8 @@ class ReplaySource:
     def loads(self, *, guarded: bool) -> list[str]:
         """Lines that load the loose objects, and return MISS if something is not as it was."""
         lines: list[str] = []
-        for check in self.plan.checks:
-            self._expect(self._read(check), check.expected, lines, guarded)
+        for guard in self.plan.loose_guards:
+            self._expect(self._read(guard), guard.expected, lines, guarded)
         if not guarded:
             return lines
         for loose, pinned in self.plan.distinct:
@@ -66,13 +66,13 @@ class ReplaySource:
                 lines.append(unless(f"{self.constant(pinned)}.isdisjoint(({', '.join(ids)}))"))
         return lines
 
-    def _read(self, check: Check) -> str:
-        owner, reader, cls = self.name(check.owner), check.reader, check.owner.cls
+    def _read(self, guard: Guard) -> str:
+        owner, reader, cls = self.name(guard.owner), guard.reader, guard.owner.cls
         if reader is places.argument:
-            return f"{owner}[{self.constant(check.key[0])}]"
+            return f"{owner}[{self.constant(guard.key[0])}]"
         if reader is places.item and cls is dict:
-            return f"{owner}.get({self.constant(check.key)}, ABSENT)"
-        if reader is places.count or (reader is places.length and cls is check.key):
+            return f"{owner}.get({self.constant(guard.key)}, ABSENT)"
+        if reader is places.count or (reader is places.length and cls is guard.key):
             return f"len({owner})"
         if reader is places.keywords:
             return "(tuple(kwargs) if kwargs else ())"
@@ -80,10 +80,10 @@ class ReplaySource:
             general = f"{self.constant(reader)}({owner}, None)"
             return f"({self.constant(places.get_grad)}({owner}) if {owner}.is_leaf else {general})"
         if reader is contents and cls in (tuple, list):
-            return owner if type(check.expected) is list else f"tuple({owner})"
-        if reader is places.field and check.key.__name__ == "__dict__":
-            return f"{self.constant(check.key.__get__)}({owner})"
-        return f"{self.constant(reader)}({owner}, {self.constant(check.key)})"
+            return owner if type(guard.expected) is list else f"tuple({owner})"
+        if reader is places.field and guard.key.__name__ == "__dict__":
+            return f"{self.constant(guard.key.__get__)}({owner})"
+        return f"{self.constant(reader)}({owner}, {self.constant(guard.key)})"
 
     def _expect(self, read: str, expected: Expected, lines: list[str], guarded: bool) -> None:
         test = None

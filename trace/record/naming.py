@@ -31,9 +31,9 @@ def _declare(graph: Graph, node: Node) -> None:
         args["dtype"] = node.outputs[0].dtype  # A graph does not follow the default dtype.
     node.become(op, args)
     node.outputs, node.unpacks = node.outputs[: op.results], op.unpacks
-    if op.name != old_name and node.name.rstrip("0123456789").removesuffix(
-        "_"
-    ) == old_name.removesuffix("_"):
+    stem = node.name.rstrip("0123456789").removesuffix("_")
+    is_named_after_op = stem == old_name.removesuffix("_")
+    if op.name != old_name and is_named_after_op:
         graph.rename(node, op.name)
 
 
@@ -50,17 +50,11 @@ def _drop_bookkeeping(graph: Graph) -> None:
 def _check_shapes(graph: Graph, node: Node) -> None:
     following: Any = node.next
     outs = leaves({name: node.args[name] for name in node.op.keyword_only})
-    for value in (
-        *node.outputs,
-        *(value for value in node.written if any(value is out for out in outs)),
-    ):
+    filled = [value for value in node.written if any(value is out for out in outs)]
+    for value in (*node.outputs, *filled):
         if value.shape:
-            check = graph.add(
-                ops.check_shape,
-                ops.check_shape.bind(value, list(value.shape)),
-                [],
-                before=following,
-            )
+            args = ops.check_shape.bind(value, list(value.shape))
+            check = graph.add(ops.check_shape, args, [], before=following)
             check.module = node.module
             check.source = node.source
             check.grad_enabled = node.grad_enabled

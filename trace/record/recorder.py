@@ -74,7 +74,7 @@ class Recorder(torch_ops.DispatchMode):
         self.casts = CastFinder(self.tape, self.history)
         self.reach = AutocastReach()
         self.second_formulas = second_formulas.SecondFormulas(self)
-        self.stands_in = guards  # For later calls. A graph that is only captured does not.
+        self.serves_later_calls = guards  # A graph that is only captured does not.
         self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.
         self.paused = 0
         self.inference: set[bool] = set()  # Whether the ops ran in inference mode.
@@ -198,7 +198,7 @@ class Recorder(torch_ops.DispatchMode):
         self.tape.source = user_line(self.watch.frame)
         self.inference.add(torch.is_inference_mode_enabled())
         given = op.bind(*args, **kwargs)
-        if self.stands_in:
+        if self.serves_later_calls:
             check_settings(self.watch.notes.settings, op, given)
         if op.overload is aten.lift_fresh.default and self.tape.find(args[0]) is None:
             return given, {}
@@ -267,7 +267,7 @@ class Recorder(torch_ops.DispatchMode):
             return self.bypass.before_call(name, args, kwargs)
         self.uninitialised.is_asked_for = self.bypass.copies_data = False
         nodes = self.history.before_backward(self.watch, *args[1:], **kwargs)
-        return self.second_formulas.follow(nodes if self.stands_in else (), args[4])
+        return self.second_formulas.follow(nodes if self.serves_later_calls else (), args[4])
 
     def _call_starts(self, call: Call) -> After | None:
         name, tracked = getattr(call.function, "__name__", ""), self.variables.tracked

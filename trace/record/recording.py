@@ -43,7 +43,7 @@ class Recording:
     differentiable: list[int] = field(default_factory=list)  # Outputs that a backward can follow.
     followed_by: set[bool] = field(default_factory=set)  # The `create_graph` of those that do.
     spent: list[int] = field(default_factory=list)  # Outputs that one has been through.
-    unversioned: set[str] = field(default_factory=set)
+    unversioned: set[str] = field(default_factory=set)  # Written without autograd knowing.
     enabled: list[int] = field(default_factory=list)  # Inputs that it makes require a gradient.
     rebound: list[Tensor] = field(default_factory=list)  # Their `.data` are the last outputs.
     reshaped: list[reshaping.Change] = field(default_factory=list)
@@ -101,7 +101,7 @@ def finish(recorder: Recorder, result: Any, *, standalone: bool) -> Recording | 
     binding = bind(recorder.watch, result, list(recorder.tape.outside.values()))
     if binding is None:
         return None
-    return recorder.attempt(_assemble, recorder, binding, standalone)
+    return recorder.attempt(_complete, recorder, binding, standalone)
 
 
 def finish_or_raise(
@@ -115,7 +115,8 @@ def finish_or_raise(
     return recording
 
 
-def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recording:
+def _complete(recorder: Recorder, binding: Binding, standalone: bool) -> Recording:
+    """Give the tape's graph its inputs and outputs, its expressions, and its declared ops."""
     tape, history, graph = recorder.tape, recorder.history, recorder.tape.graph
     recorder.uninitialised.settle_all()
     inputs, fixed, outputs, numbers = binding.take_examples()
@@ -126,15 +127,7 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     recording.reshaped = reshaping.changes_of(tape, with_numbers, standalone=standalone)
     recording.differentiable, recording.spent = history.classify(outputs)
     _note_backwards([outputs[n] for n in recording.differentiable], recording.followed_by)
-    results = [tape.value(tensor) for tensor in outputs]
-    for position in recording.spent:
-        results[position] = tape.detached(results[position])
-    for first, last in history.rebound.values():
-        if first.data is None or recording.differentiable or standalone:
-            raise Unrecordable("it points a tensor's .data at other memory", "Use .data.copy_().")
-        recording.rebound.append(tape.outside[first])
-        results.append(last)
-    graph.outputs = results
+    _declare_outputs(recorder, recording, outputs, standalone)
     recorder.arrays.check_all()
     _settle_flags(recorder, recording)
     recording.inference = _inference_mode(recorder, outputs, recording)
@@ -144,6 +137,7 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
         if value.is_written and version_of(tape.outside[value]) == version
     }
     recorder.modules.name_nodes()
+
     keeps_functions = bool(recording.differentiable) or (standalone and not history.has_backward)
     settling = Settling(recorder.follower.types, recorder.readings)
     if keeps_functions:
@@ -152,23 +146,21 @@ def _assemble(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     settling.apply_types()
     recorder.compounds.collapse(settling.pin, functions=keeps_functions)
     naming.use_declared_ops(graph)
-    count = len(outputs)
-    graph.outputs = [
-        *graph.outputs[:count],
-        *settling.place_conditions(numbers),
-        *graph.outputs[count:],
-    ]
+    returned, rebound = graph.outputs[: len(outputs)], graph.outputs[len(outputs) :]
+    graph.outputs = [*returned, *settling.place_conditions(numbers), *rebound]
     binding.computed += _computed_tensors(recorder)
     binding.computed += map(ComputedInput, settling.take_inputs())
     try:
         binding.verify()
     except LookupError as error:
         raise Unrecordable(f"it uses a number that a replay could not get: {error}", "") from None
+
     recorder.modules.name_results()
     graph.drop_unused_constants()
     _refuse_risks_after_foreign_ops(graph)
     verify(graph)
     recording.casts = recorder.casts.found()
+
     unguarded = binding.unguarded()
     signature = recorder.trees.signature(graph, unguarded, list(inputs.values()), outputs)
     graph.interface.signature = signature
@@ -219,6 +211,21 @@ def _declare_outside(
         graph.constants.append(value)
         graph.claim(value, name_of(tensor) or name)
     optimizers.name_state(tape)
+
+
+def _declare_outputs(
+    recorder: Recorder, recording: Recording, outputs: list[Tensor], standalone: bool
+) -> None:
+    tape = recorder.tape
+    results = [tape.value(tensor) for tensor in outputs]
+    for position in recording.spent:
+        results[position] = tape.detached(results[position])
+    for first, last in recorder.history.rebound.values():
+        if first.data is None or recording.differentiable or standalone:
+            raise Unrecordable("it points a tensor's .data at other memory", "Use .data.copy_().")
+        recording.rebound.append(tape.outside[first])
+        results.append(last)
+    recording.graph.outputs = results
 
 
 def _computed_tensors(recorder: Recorder) -> list[ComputedInput]:

@@ -22,7 +22,7 @@ class Axis(NamedTuple):
     size: Any
     left: Any = 0
     right: Any = 0
-    row: Any = 0
+    row: Any = 0  # The result is addressed by row and column, since its epilogue needs both.
     column: Any = 0
 
 
@@ -92,8 +92,9 @@ def loosened(axes: Axes, kept: int) -> Axes:
     """
     if len(axes) > 1:
         return axes
-    stay = Axis((0, 1), (0, 1), (0, 1, kept), (0, 1), (0,))
-    return (Axis(*(n if is_exactly(n, *kept) else Loose(n) for n, kept in zip(axes[0], stay))),)
+    in_code = Axis(size=(0, 1), left=(0, 1), right=(0, 1, kept), row=(0, 1), column=(0,))
+    fields = zip(axes[0], in_code)
+    return (Axis(*(n if is_exactly(n, *allowed) else Loose(n) for n, allowed in fields)),)
 
 
 def unravel(index: Any, sizes: Sequence[Any]) -> list[Any]:

@@ -38,7 +38,8 @@ def add_gemm(
         add_row_gemm(plan, left, right, gemm, result)
     else:
         # On each call, one of the two is left with nothing to do.
-        many, (first, *others) = minimum(rows // (MOST_ROWS + 1), 1), gemm.rows
+        many = minimum(rows // (MOST_ROWS + 1), 1)  # An expression for `rows > MOST_ROWS`.
+        first, *others = gemm.rows
         few_rows = (first._replace(size=first.size * (1 - many)), *others)
         add_row_gemm(plan, left, right, gemm._replace(rows=few_rows), result)
         add_panel_gemm(plan, left, right, gemm._replace(batch=(Axis(many),)), result)
@@ -55,7 +56,8 @@ def _can_stream_rows(gemm: Gemm, right: Operand) -> bool:
 
 def _suits_dot_products(gemm: Gemm) -> bool:
     """It is right for any number of rows, and never much slower than the gemm on panels."""
-    (depth, *others), rows = merged(gemm.depth), volume(gemm.rows)
+    depth, *others = merged(gemm.depth)
+    rows = volume(gemm.rows)
     if others or not is_one(depth.left) or not is_one(depth.right):
         return False
     if not is_fixed(rows):

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The template for matrix products. It states a node as a `Gemm`, for `gemm.py` to compute."""
 
 from __future__ import annotations
 
@@ -65,6 +65,7 @@ def matrix_product(node: Node, plan: Planner) -> None:
     left_strides = _broadcast(left.shape[:-1], left.strides, len(outer))
     right_strides = _broadcast((*right_value.shape[:-2], 1), right.strides, len(outer))
     axes = list(map(Axis, outer, left_strides, right_strides, dense_strides(outer)))
+    # An outer axis along which the right operand stays the same only makes for more rows.
     gemm = Gemm(
         batch=tuple(axis for axis in axes if not is_exactly(axis.right, 0)),
         rows=tuple(axis for axis in axes if is_exactly(axis.right, 0)),

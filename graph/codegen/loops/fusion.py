@@ -43,7 +43,7 @@ class Loop:
 
     def __init__(self, total: int) -> None:
         self.total, self.depth, self.inner = total, 1, 1
-        self.cuts = [1]
+        self.cuts = [1]  # Its axes, as the positions that one step of each spans. See `Access`.
         self.statements: list[Statement] = []
         self.instructions: list[Instruction] = []
         self.known: dict[Access, int] = {}
@@ -254,7 +254,7 @@ def fuse(statements: Sequence[Statement | KernelSteps]) -> list[Group]:
     scheduled: list[Group] = []
     for part in _checks_then_writes(_needed(statements)):
         groups: list[Group] = []
-        for statement in [*part, KernelSteps()]:
+        for statement in [*part, KernelSteps()]:  # An empty one is a fence, and ends the part.
             if isinstance(statement, Statement):
                 _place(statement, groups)
             elif statement.steps:
