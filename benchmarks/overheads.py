@@ -63,11 +63,15 @@ def never_replays():
     def by_address(x):
         return x * 2, x.data_ptr()
 
-    for function in (timed, by_address):
+    class Timed(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu(), time.perf_counter()
+
+    for name, function in {"timed": timed, "by_address": by_address, "module": Timed(4, 4)}.items():
         x, traced = torch.zeros(4), trace(function)
         seconds(traced, x, calls=3000)
         ours, eager = in_turns([traced, function], x, calls=2000)
-        print(f"  {function.__name__:9} eager {eager * 1e6:.1f} us, traced {ours * 1e6:.1f} us")
+        print(f"  {name:10} eager {eager * 1e6:.1f} us, traced {ours * 1e6:.1f} us")
 
 
 MEASUREMENTS = [importing, eager_ops, first_calls, never_replays]

@@ -42,7 +42,7 @@ MAX_VARIANTS = 8  # Graphs recorded with the same sizes and numbers, which are t
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
 MAX_WAIT = 50_000  # Calls between two attempts after giving up.
 HOPELESS_CALLS = 32  # After so many eager calls in a row, most calls skip even the lookup.
-MAX_SKIP = 31
+MAX_SKIP = 1023  # It takes some 40,000 eager calls in a row to come to that.
 
 _disabled: list[None] = []
 
@@ -120,7 +120,7 @@ class GraphCache:
         self._has_told_of_changes = False
         self._skip = 0  # Calls to run eagerly without a look.
         self._last_attempts: Attempts | None = None
-        self._rest = 0  # Calls to run as if it were not traced.
+        self.rest = 0  # Calls to run as if it were not traced.
 
     def sibling(self, function: Callable[..., Any]) -> GraphCache:
         """A cache for another way into the same code. It shares counters, reporter and budget."""
@@ -153,8 +153,8 @@ class GraphCache:
     @ignored
     def _first_to_try(self) -> tuple[Entry, ...] | None:
         """None if the call has to run as if it were not traced."""
-        if self._rest > 0:
-            self._rest -= 1
+        if self.rest > 0:
+            self.rest -= 1
         elif not _disabled and not is_transformed():
             return self._hot
         elif active_recorder() is not None:
@@ -190,7 +190,7 @@ class GraphCache:
         return self._eager(args, kwargs)
 
     def _calls_to_skip(self) -> int:
-        return min(max(self._budget.streak - HOPELESS_CALLS, 0) // 4, MAX_SKIP)
+        return min(max(self._budget.streak - HOPELESS_CALLS, 0) ** 2 // 16, MAX_SKIP)
 
     def _hit(self, bucket: Bucket, entry: Entry) -> None:
         self.stats.replays += 1
@@ -223,7 +223,7 @@ class GraphCache:
         return self.function(*args, **kwargs)
 
     def _pause(self, calls: int) -> None:
-        self._rest = calls
+        self.rest = calls
 
     def _record(self, recorder: Recorder) -> Any:
         return recorder.run()

@@ -24,6 +24,7 @@ from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.parts.caches import Whole
 from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.traced import TRACING, Traced, tracing_of
+from eagertrace.tracing.watch.interpreter import WATCHERS
 from eagertrace.tracing.watch.named_sizes import Dynamic
 
 # A module has these of `Traced`, unless it has its own.
@@ -69,7 +70,9 @@ class ModuleTracing(Traced):
 @ignored
 def _is_followed() -> bool:
     """Whether a tracer, ours or torch's, is after the plain module's code."""
-    return is_dynamo_compiling() or FX[IS_FX_TRACING] or slot.recorder is not None
+    if is_dynamo_compiling() or FX[IS_FX_TRACING]:
+        return True
+    return slot.recorder is not None if WATCHERS else False  # A thread's own state is slow to read.
 
 
 def _traced_forward(cls: Any) -> Callable[..., Any]:
@@ -109,6 +112,10 @@ class TracedModule:
             # Hooks run as Python, with this very object, and around the traced `forward`.
             return type(tracing.plain).__call__(self, *args, **kwargs)
         cache = tracing.last_used = tracing._cache
+        if cache.rest > 0:  # It is given up on, and each further call of Python would show.
+            cache.rest -= 1
+            cache.stats.eager_calls += 1
+            return tracing.plain(*args, **kwargs)
         return cache.call(args, kwargs)
 
     @property  # type: ignore[misc]

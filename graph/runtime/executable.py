@@ -36,6 +36,11 @@ from eagertrace.ops.private import torch_tensors
 from eagertrace.ops.variables.expressions import Expr, expressions_in
 from eagertrace.ops.variables.text import ExpressionWriter
 
+Head = tuple[
+    int, int, int, bool
+]  # Threads, shared and private bytes, and whether it holds the GIL.
+_HEAD = struct.Struct("4q")
+
 
 def load(calls: Mapping[Node, Program]) -> None:
     """Give each node the function that runs its program."""
@@ -70,7 +75,7 @@ class Arena:
 class _Frame(threading.local):
     """One thread's frame for one program, with the arena that it points to."""
 
-    held: tuple[int, int, Any, Arena | None] = (0, -1, None, None)  # Its address and room first.
+    held: tuple[int, Head | None, Any, Arena | None] = (0, None, None, None)  # Its address first.
 
 
 class Executable:
@@ -96,13 +101,17 @@ class Executable:
             (addend,) = struct.unpack("q", struct.pack("d", addend))
         return slot, ZERO, addend
 
-    def new_frame(self, room: int) -> tuple[int, int, Any, Arena | None]:
-        """A frame for this thread, whose arena has at least so many bytes."""
-        arena = Arena.of_at_least(room)
-        words = array.array("q", [0] * (self.first_number + len(self.slots)))
-        words[ARENA], words[TABLE] = arena.tensor.data_ptr(), self.table.buffer_info()[0]
-        self.frame.held = words.buffer_info()[0], arena.size, words, arena
-        return self.frame.held
+    def fit_frame(self, head: Head) -> tuple[int, Head | None, Any, Arena | None]:
+        """This thread's frame, with that head and an arena that is large enough for it."""
+        threads, shared, private, _ = head
+        _, _, words, arena = self.frame.held
+        if arena is None or arena.size < shared + threads * private:
+            arena = Arena.of_at_least(shared + threads * private)
+            words = array.array("q", [0] * (self.first_number + len(self.slots)))
+            words[ARENA], words[TABLE] = arena.tensor.data_ptr(), self.table.buffer_info()[0]
+        _HEAD.pack_into(words, 8 * THREADS, *head)
+        self.frame.held = held = words.buffer_info()[0], head, words, arena
+        return held
 
 
 def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callable[..., Any]:
@@ -113,8 +122,7 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
     formats = "".join("d" if type(number.hint) is float else "q" for number in slots)
     scope: dict[str, Any] = {
         "frame": executable.frame,
-        "new_frame": executable.new_frame,
-        "fill_head": struct.Struct("4q").pack_into,
+        "fit_frame": executable.fit_frame,
         "fill_numbers": struct.Struct(f"={formats}").pack_into,
         "launch": bridge.launcher(kinds),
         "team_size": team_size if driver.has_team() else lambda most: 1,
@@ -160,11 +168,10 @@ def _entry(executable: Executable, node: Node, unverified: set[Value]) -> Callab
     values = ", ".join(map(numbers.name, slots))
     written = [name for name, value in zip(inputs, node.inputs) if value in targets]
     lines += [
-        f"threads = {1 if most == '1' else f'team_size({most})'}",
-        "address, room, words, arena = frame.held",
-        f"if room < {shared} + threads * {private}:",
-        f"    address, room, words, arena = new_frame({shared} + threads * {private})",
-        f"fill_head(words, {8 * THREADS}, threads, {shared}, {private}, {holds_gil})",
+        f"head = {1 if most == '1' else f'team_size({most})'}, {shared}, {private}, {holds_gil}",
+        "address, fitted, words, arena = frame.held",
+        "if fitted != head:",
+        "    address, fitted, words, arena = fit_frame(head)",
         *([f"fill_numbers(words, {8 * executable.first_number}, {values})"] if slots else []),
         f"if failed := launch(address, {', '.join(inputs + results)}):",
         "    raise failure(failed)",

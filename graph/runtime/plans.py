@@ -64,7 +64,12 @@ class Compiled:
         self._unversioned_inputs = [n for n, v in enumerate(graph.inputs) if v.name in names]
         self._unversioned_constants = [v.data for v in graph.constants if v.name in names]
 
-    def run(self, *inputs: Any) -> Any:
+    @property
+    def run(self) -> Run:
+        is_plain = self._has_non_finite is None and self._overlaps is None
+        return self._function if is_plain else self._run_checked
+
+    def _run_checked(self, *inputs: Any) -> Any:
         if self._has_non_finite is not None and self._has_non_finite(inputs):
             return self._run_as_recorded("whose convolutions' weights are not finite", inputs)
         if self._overlaps is None:  # It writes to nothing outside.

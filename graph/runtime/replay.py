@@ -15,7 +15,7 @@ from eagertrace.graph.passes.dead_code import remove_dead_code
 from eagertrace.graph.passes.pipeline import optimize
 from eagertrace.graph.progress import compiling
 from eagertrace.graph.runtime.plans import AsRecorded, Compiled, Options, RunPlan
-from eagertrace.graph.runtime.python import reraise
+from eagertrace.graph.runtime.python import Run, reraise
 from eagertrace.ops.private.torch_modes import IS_PROFILING, PROFILER
 
 
@@ -38,18 +38,19 @@ class Replay:
         self.is_compiled = True
         self._faulted = faulted  # Told if compiling fails. The graph then runs as recorded.
         self._plan: RunPlan | None = None
+        self._run: Run | None = None  # The plan's.
         self._shown: dict[bool, Graph] = {}
 
     def run(self, *inputs: Any) -> Any:
-        plan = self._plan or self._prepare()
+        run = self._run or self._prepare()
         if PROFILER[IS_PROFILING]:
             with torch.profiler.record_function(f"eagertrace::{self.captured.name}"):
-                return plan.run(*inputs)
-        return plan.run(*inputs)
+                return run(*inputs)
+        return run(*inputs)
 
     def set_compiled(self, is_compiled: bool) -> None:
         if is_compiled != self.is_compiled and not self._is_checkpointed:
-            self.is_compiled, self._plan = is_compiled, None
+            self.is_compiled, self._plan, self._run = is_compiled, None, None
 
     @property
     def graph(self) -> Graph:
@@ -86,7 +87,7 @@ class Replay:
             return self._plan.why_not_inference
         return why_not_inference(self._runs) if self._gradients else None
 
-    def _prepare(self) -> RunPlan:
+    def _prepare(self) -> Run:
         plan: RunPlan | None = None
         try:
             with compiling(self.captured.name):
@@ -97,7 +98,8 @@ class Replay:
         self._plan = plan = plan or AsRecorded(
             self._runs, self.options, autograd=self._gradients is not None
         )
-        return plan
+        self._run = run = plan.run
+        return run
 
     def _compile(self) -> RunPlan:
         if self._gradients is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from eagertrace.ops.private.torch_autograd import saving_hooks
-from eagertrace.ops.private.torch_modes import autocast_is_on, sees_each_op
+from eagertrace.ops.private.torch_modes import autocast_is_on, is_transformed
 
 _FORWARD = "torch.utils.checkpoint", "_checkpoint_hook.__init__.<locals>.pack_hook"
 _AGAIN = "torch.utils.checkpoint", "_recomputation_hook.__init__.<locals>.pack_hook"
@@ -21,8 +21,9 @@ def _hook_name() -> tuple[Any, Any] | None:
 
 def is_checkpointing() -> bool:
     """Whether a checkpoint's hooks are all that follows this thread's ops, besides autograd."""
-    is_unusual = sees_each_op() or autocast_is_on() or torch.is_anomaly_enabled()
-    return _hook_name() in (_FORWARD, _AGAIN) and not is_unusual
+    if _hook_name() not in (_FORWARD, _AGAIN):
+        return False
+    return not (autocast_is_on() or is_transformed(counts_hooks=False))
 
 
 def is_recomputing() -> bool:

@@ -23,6 +23,9 @@ _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = _C.DispatchKey.AutogradFunctionality
 _forward_ad = torch.autograd.forward_ad
 _saved_hooks = _C._autograd._top_saved_tensors_default_hooks
+_dispatch_mode_count, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+_has_transforms = _C._are_functorch_transforms_active
+_has_grad, _has_anomalies = torch.is_grad_enabled, torch.is_anomaly_enabled
 _MODULES: Any = torch.nn.modules.module
 
 
@@ -41,22 +44,17 @@ def torch_function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
 
 
-def is_transformed() -> bool:
+def is_transformed(counts_hooks: bool = True) -> bool:
     """Whether something other than plain autograd is following the ops of this thread."""
-    if sees_each_op():
-        return True
-    return torch.is_grad_enabled() and bool(_saved_hooks(False) or torch.is_anomaly_enabled())
-
-
-def sees_each_op() -> bool:
-    """Whether a mode, a function transform or a tracer does."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or _C._is_tracing()
+    if (
+        _dispatch_mode_count()
+        or _has_transforms()
+        or _is_jit_tracing()
         or _forward_ad._current_level >= 0
-        or (_C._len_torch_function_stack() and not _only_default_device())
-    )
+        or (torch_function_mode_count() and not _only_default_device())
+    ):
+        return True
+    return _has_grad() and (_has_anomalies() or (counts_hooks and _saved_hooks(False) is not None))
 
 
 def is_below_autograd() -> bool:
@@ -80,9 +78,9 @@ def eager_stance() -> Any:
     return torch._dynamo.eval_frame.DynamoStance("force_eager")
 
 
-def has_call_hooks(attributes: dict[str, Any]) -> bool:
-    """Whether calling the module with this `__dict__` runs hooks, its own or global ones."""
-    return bool(
+def has_call_hooks(attributes: dict[str, Any]) -> object:
+    """True if calling the module with this `__dict__` runs hooks, its own or global ones."""
+    return (
         attributes["_forward_hooks"]
         or attributes["_forward_pre_hooks"]
         or attributes["_backward_hooks"]

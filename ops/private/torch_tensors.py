@@ -27,11 +27,6 @@ def storage_id(tensor: Tensor) -> int:
     return _C._storage_id(tensor)
 
 
-def unviewed(tensor: torch.Tensor) -> torch.Tensor:
-    """Autograd restricts writes to what it takes for a view. This is the tensor as no view."""
-    return tensor.detach() if tensor._is_view() and not tensor.requires_grad else tensor
-
-
 def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 

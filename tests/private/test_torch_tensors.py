@@ -74,4 +74,4 @@ def test_view_made_without_gradients_follows_its_base():
 
 def test_a_view_can_stop_counting_as_one():
     view = torch.ones(2)[1:]
-    assert torch_tensors.is_view(view) and not torch_tensors.is_view(torch_tensors.unviewed(view))
+    assert torch_tensors.is_view(view) and not torch_tensors.is_view(view.detach())

@@ -168,10 +168,13 @@ class ResultWriter:
         if type(tensor) is not torch.Tensor:
             raise _unbuildable(f"a new {title(type(tensor))}")
         output = f"outputs[{len(self.outputs)}]"
-        if self.notes.guards and not torch_tensors.is_view(tensor):
-            # Below autograd, the same ops may give a view.
-            output = f"{self.source.constant(torch_tensors.unviewed)}({output})"
         name = self._name(tensor, output)
+        if self.notes.guards and not torch_tensors.is_view(tensor):
+            # Below autograd, the same ops may give a view, to which autograd restricts writes.
+            is_view = f"{self.source.constant(torch_tensors.is_view)}({name})"
+            self.lines.append(
+                f"if {is_view} and not {name}.requires_grad: {name} = {name}.detach()"
+            )
         self.outputs.append(tensor)
         self._attributes(name, tensor, depth)
         gradient = places.grad(tensor, None)

@@ -50,7 +50,7 @@ class _WithParts(GraphCache):
         return PythonCall(self.parts, self).run(self.function, args, kwargs, surveys=False)
 
     def _pause(self, calls: int) -> None:
-        self._skip, self._rest = (calls, 0) if self.parts.diverted else (0, calls)
+        self._skip, self.rest = (calls, 0) if self.parts.diverted else (0, calls)
 
     def _is_survey_due(self) -> bool:
         """They come ever more seldom, to find what only some calls run."""
