@@ -8,6 +8,7 @@ from llvmlite.binding import ffi
 LOCK = ffi.lib._lock._lock
 _emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory
 _emit_unlocked = getattr(_emit, "_cfn", _emit)
+CODE_ADDRESS = ctypes.cast(_emit_unlocked, ctypes.c_void_p).value or 0  # Some place in the library.
 
 
 def emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import mmap
 import os
 import platform
@@ -122,6 +123,32 @@ def own_pages(size: int) -> torch.Tensor | None:
     with contextlib.suppress(OSError):  # It is only advice, which some systems do not take.
         pages.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + size]
+
+
+def release_library_pages(address: int) -> None:
+    """Let go of the code and constants of the library at this address, until they are used again.
+
+    Only Linux is known to read such pages from the file anew.
+    """
+    if sys.platform != "linux":
+        return
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    with contextlib.suppress(OSError):
+        for start, end in _unwritten_mappings(address):
+            advise(start, end - start, mmap.MADV_DONTNEED)
+
+
+def _unwritten_mappings(address: int) -> list[list[int]]:
+    """Each is a start and an end. A library's follow each other, and have its device and inode."""
+    with open("/proc/self/maps", "rb") as listing:
+        for (_, inode), lines in itertools.groupby(map(bytes.split, listing), lambda x: x[3:5]):
+            own = [([int(x, 16) for x in span.split(b"-")], access) for span, access, *_ in lines]
+            code = [span for span, access in own if access == b"r-xp"]
+            if int(inode) and any(start <= address < end for start, end in code):
+                constants = [span for span, access in own if access == b"r--p"]
+                return code + constants[:-1]  # The loader has written addresses into the last.
+    return []
 
 
 def is_out_of_memory(error: Exception) -> bool:

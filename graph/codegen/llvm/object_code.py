@@ -18,7 +18,7 @@ from eagertrace.graph.codegen.llvm.disk_cache import DiskCache
 from eagertrace.graph.codegen.llvm.signals import signals_deferred
 from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.graph.progress import counted
-from eagertrace.ops.private import llvmlite_private
+from eagertrace.ops.private import llvmlite_private, system
 from eagertrace.ops.settings import COLLECTOR
 
 # Kernels arrive vectorised and unrolled, so a few cheap passes are all that they need.
@@ -28,6 +28,9 @@ _OPTIMISATION_LEVEL = 2
 _MOST_THREADS = 8  # An eighth of the work is done under llvmlite's lock.
 
 _idle_machines: dict[Target, list[llvm.TargetMachine]] = collections.defaultdict(list)
+
+# Loading LLVM runs the constructors of all its passes and targets, which touch 35 MB of it.
+system.release_library_pages(llvmlite_private.CODE_ADDRESS)
 
 
 def object_code(texts: Sequence[str], target: Target) -> list[bytes]:
