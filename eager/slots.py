@@ -54,11 +54,9 @@ class Slots:
     def zeros(self, primary: Tensor, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """The primary's slot of that name. It starts as zeros."""
         slot = self._slots.get(primary, {}).get(name)
-        return (
-            self._create(primary, name, torch.zeros_like(primary, dtype=dtype))
-            if slot is None
-            else slot
-        )
+        if slot is None:
+            slot = self._create(primary, name, torch.zeros_like(primary, dtype=dtype))
+        return slot
 
     def _create(self, primary: Tensor, name: str, value: Any) -> Tensor:
         owner = self._primary_names.get(primary) or name_of(primary) or "tensor"

@@ -49,13 +49,13 @@ def report(prepared: Prepared, /, *args: Any, **kwargs: Any) -> Report:
         return difference / size if size else difference and math.inf
 
     with prepared.evaluating(), torch.no_grad(), working("measures", type(prepared.model).__name__):
-        program, _ = prepared.program(call)
-        expect_seen(prepared, program.ranges)
+        function, _ = prepared.graph_function(call)
+        expect_seen(prepared, function.ranges)
         expected = results(Simulation())
         is_finite = expected.isfinite()  # Masked scores are the same either way.
         size = expected[is_finite].norm().item()
         errors = {
-            name: error(_OneLayer(prepared, name)) for name in counted(program.layers, "layer")
+            name: error(_OneLayer(prepared, name)) for name in counted(function.layers, "layer")
         }
         found = Report(sorted(errors.items(), key=lambda item: -item[1]))
         found.total = error(Quantizing(prepared.scheme, prepared.ranges.__getitem__))

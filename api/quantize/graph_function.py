@@ -23,7 +23,7 @@ from eagertrace.quantize.simulation import Norm, Simulation, Site
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.ignored import ignored
 
-# A traced function around a program need not replay this. If a check fails, it undoes its draws.
+# A traced function around us need not replay this. If a check fails, it undoes its draws.
 ignored(Journal.keep_stream)
 ignored(Journal.note_draw)
 

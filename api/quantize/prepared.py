@@ -27,7 +27,7 @@ from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.watch.listener import Obstacle
 
-MAX_PROGRAMS = 128  # Modes and sizes of input whose graphs are kept.
+MAX_KINDS = 128  # Modes and sizes of input whose graphs are kept.
 MAX_VARIANTS = 4  # For each of those: graphs for other values of what the model's Python reads.
 _ADVICE = (
     "That is slow. Its Python and its hooks see the float model's tensors, and with backward hooks "
@@ -121,7 +121,7 @@ class Prepared(nn.Module):
         device = next((tensor.device for tensor in state_of(model).values()), None)
         self.register_buffer("step", torch.zeros((), dtype=torch.int64, device=device))
         self.register_load_state_dict_pre_hook(_make_room_for_ranges)
-        self._programs = ByKind[Variants[GraphFunction]](MAX_PROGRAMS)
+        self._functions = ByKind[Variants[GraphFunction]](MAX_KINDS)
         self._calls_with_effects = 0  # In a row. A few may only be filling caches.
         self._reporter = Reporter(type(model).__name__, strict=False)
 
@@ -141,19 +141,18 @@ class Prepared(nn.Module):
     def simulate(self, simulation: Simulation, call: ModelCall) -> Any:
         state = state_of(self.model)
         try:
-            program, has_run = self.program(call)
-            return program(simulation, state, call, has_run=has_run)
+            function, has_run = self.graph_function(call)
+            return function(simulation, state, call, has_run=has_run)
         except CheckFailed:
             # The model's Python reads a tensor's value, and now has to go another way.
             simulation.updates.clear()
-            program, _ = self.program(call, anew=True)
-            return program(simulation, state, call, has_run=True)
+            function, _ = self.graph_function(call, anew=True)
+            return function(simulation, state, call, has_run=True)
 
-    def program(self, call: ModelCall, *, anew: bool = False) -> tuple[GraphFunction, bool]:
+    def graph_function(self, call: ModelCall, *, anew: bool = False) -> tuple[GraphFunction, bool]:
         """The rewritten graph for this call as things are now, and whether the model had to run."""
-        return self._find(
-            call, (self.training, self.skip, torch.is_grad_enabled()), self.model, anew
-        )
+        modes = self.training, self.skip, torch.is_grad_enabled()
+        return self._find(call, modes, self.model, anew)
 
     @ignored
     def _find(
@@ -164,28 +163,28 @@ class Prepared(nn.Module):
         def find() -> tuple[GraphFunction, bool, Obstacle | None]:
             types = [(name, x.shape, x.dtype, x.device) for name, x in state_of(model).items()]
             key = modes, id(model), call.key(), *types
-            variants = self._programs.get(key, lambda: Variants(MAX_VARIANTS))
-            program = variants.find(lambda each: each.footprint.holds())
-            if program is not None and not anew:
-                return program, False, None
+            variants = self._functions.get(key, lambda: Variants(MAX_VARIANTS))
+            function = variants.find(lambda each: each.footprint.holds())
+            if function is not None and not anew:
+                return function, False, None
             recorded = run(model, call, gradients=modes[-1])
-            variants.drop([program])
-            program = GraphFunction(recorded, self.place(recorded.recording.graph))
+            variants.drop([function])
+            function = GraphFunction(recorded, self.place(recorded.recording.graph))
             if recorded.effect is None:
-                variants.add(program)
-            return program, True, recorded.effect
+                variants.add(function)
+            return function, True, recorded.effect
 
-        program, has_run, effect = unrecorded(find)
-        self._report(program, effect)
-        return program, has_run
+        function, has_run, effect = unrecorded(find)
+        self._report(function, effect)
+        return function, has_run
 
-    def _report(self, program: GraphFunction, effect: Obstacle | None) -> None:
+    def _report(self, function: GraphFunction, effect: Obstacle | None) -> None:
         """Tell the user of an effect that lasts, and a traced function around us what to guard."""
         self._calls_with_effects = self._calls_with_effects + 1 if effect else 0
         outer: Any = active_recorder()
         if effect is None:
             if outer is not None:
-                outer.watch.attempt(program.footprint.add_to, outer.watch.notes)
+                outer.watch.attempt(function.footprint.add_to, outer.watch.notes)
             return
         obstacle = Obstacle(effect.reason, _ADVICE, effect.where, may_settle=True)
         if outer is not None:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.graph import Graph, values_of
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import NUMBER, SIZE, TensorType
 from eagertrace.ops.registry import map_leaves
@@ -19,7 +19,7 @@ class Subgraphs:
         self._graph = graph
         self.positions = {node: position for position, node in enumerate(graph)}
         self.writers = collections.defaultdict[Value, list[Node]](list)  # By root.
-        values = *graph.inputs, *(value for node in graph for value in node.outputs)
+        values = values_of(graph)
         self._defining = {value.defines: value for value in values if value.defines is not None}
         for node in graph:
             for value in node.written:

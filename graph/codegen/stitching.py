@@ -8,7 +8,7 @@ from eagertrace.graph.codegen.loops.statements import Buffer
 from eagertrace.graph.codegen.partition import collapse, numbers_at_hand, remove_unused_views
 from eagertrace.graph.codegen.program import Program
 from eagertrace.graph.codegen.regions import Region
-from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.graph import Graph, values_of
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.printer import amount
 from eagertrace.graph.ir.types import TensorType
@@ -22,7 +22,7 @@ def stitch(
     """The new nodes. They cannot run until their programs have been loaded."""
     calls = {_replace(graph, *pair): pair[1] for pair in zip(regions, programs)}
     remove_unused_views(graph, lambda node: node.op.kind is VIEW)
-    defined = {v.defines for v in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+    defined = {value.defines for value in values_of(graph)}
     for node, program in calls.items():
         _absorb_views(graph, node)
         node.args["numbers"] = numbers_at_hand([*program.numbers, *node.numbers], defined)

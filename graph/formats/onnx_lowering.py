@@ -16,7 +16,7 @@ from eagertrace.graph.formats.onnx_builder import OnnxBuilder
 from eagertrace.graph.formats.onnx_types import DTYPES
 from eagertrace.graph.formats.onnx_wire import Wire
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.nodes import Node, Value, tensor_of
 from eagertrace.graph.ir.printer import printable
 from eagertrace.graph.ir.types import SIZE, TensorType
 from eagertrace.ops import allowlist, checks, sizes
@@ -55,7 +55,7 @@ class Lowering:
             return
         if self._is_about_data(node):
             self._from_data.update(node.outputs)
-        is_unused = not any(value.uses or value.is_output for value in node.outputs)
+        is_unused = not any(value.is_used for value in node.outputs)
         if node.outputs and is_unused and node.op.overload and not node.has_effects:
             return  # It was kept since it may raise, as torch's own tests of its arguments do.
         is_fixed = not node.has_effects and self._fixed.issuperset(node.inputs)
@@ -122,8 +122,7 @@ class Lowering:
 
     def _tensor(self, value: Value) -> Any:
         if value.data is not None and value not in self._tensors:
-            data = value.data
-            self._tensors[value] = data if isinstance(data, Tensor) else data.evaluate()
+            self._tensors[value] = tensor_of(value)
         return self._tensors[value]
 
     # What is computed by the model
@@ -187,8 +186,8 @@ class Lowering:
             wired = self._promoted(node, wired, keeps_bools=form is op.formula)
         elif is_along_scalar := _is_along_a_scalar(op, wired):
             wired = map_leaves(_as_vector, wired)
-        call = functools.partial(builder, form) if isinstance(form, str) else None
-        found = call(*wired.values()) if call else form(builder, *wired.values())
+        operands = wired.values()
+        found = builder(form, *operands) if isinstance(form, str) else form(builder, *operands)
         if found is NotImplemented:
             raise NotImplementedError
         wires: list[Any] = []

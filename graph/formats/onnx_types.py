@@ -70,7 +70,7 @@ def running_dtype(operator: str, type_name: str, given: torch.dtype) -> torch.dt
     """For the inputs that the operator's schema gives this type, such as "T"."""
     constraints = {c.type_param_str: c for c in schema_of(operator).type_constraints}
     names = constraints[type_name].allowed_type_strs if type_name in constraints else [type_name]
-    allowed = {dtype for dtype in DTYPES if _spelling(dtype) in names}
+    allowed = {dtype for dtype in DTYPES if _type_text(dtype) in names}
     if len(allowed) > 1:
         allowed &= _KERNELS.get(operator, _USUAL)
     for dtype in given, *_wider_than(given):
@@ -85,5 +85,5 @@ def _wider_than(dtype: torch.dtype) -> list[torch.dtype]:
     return [torch.int64] if dtype is torch.int64 else [torch.int32, torch.int64]
 
 
-def _spelling(dtype: torch.dtype) -> str:
+def _type_text(dtype: torch.dtype) -> str:
     return f"tensor({TensorProto.DataType.Name(DTYPES[dtype]).lower()})"

@@ -11,7 +11,7 @@ from eagertrace.graph.formats import schema, tensors
 from eagertrace.graph.formats.files import FilePath, FormatError, place, replacing, standing_alone
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.inference import on_meta
-from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.nodes import Node, Value, tensor_of
 from eagertrace.graph.ir.printer import file_name
 from eagertrace.graph.ir.signature import PLAIN, Nest, Opaque, Slot
 from eagertrace.graph.ir.types import TensorType
@@ -23,9 +23,8 @@ def save(source: Graph, path: FilePath) -> None:
     import safetensors.torch
 
     try:
-        document, stored = _FileWriter(
-            standing_alone(source), source.lineage.origin is not None
-        ).document()
+        writer = _FileWriter(standing_alone(source), is_optimized=source.lineage.origin is not None)
+        document, stored = writer.document()
     except FormatError as error:
         raise FormatError(f"{source.name} cannot be saved: {error}") from None
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
@@ -51,7 +50,7 @@ class _FileWriter:
         counts = len(graph.inputs), len(graph.constants), len(graph.nodes)
         if max(counts) > schema.MAX_NODES or len(self.numbers) > schema.MAX_VALUES:
             raise FormatError("it has more nodes than a file may hold.")
-        held = {value: _current(value) for value in graph.constants}
+        held = {value: tensor_of(value) for value in graph.constants}
         held |= {v: v.default for v in graph.inputs if isinstance(v.default, Tensor)}
         stored, records = tensors.store([(value.name, tensor) for value, tensor in held.items()])
         record_of = {value: records[id(tensor)] for value, tensor in held.items()}
@@ -140,11 +139,6 @@ class _FileWriter:
             if is_argument or isinstance(part, (Slot, Nest, *PLAIN))
         }
         return {"kind": tree.kind, "class": tree.name, "items": items, "fields": fields}
-
-
-def _current(value: Value) -> Tensor:
-    assert value.data is not None
-    return value.data if isinstance(value.data, Tensor) else value.data.evaluate()
 
 
 def _type(type: TensorType) -> dict[str, Any]:

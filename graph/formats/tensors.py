@@ -10,8 +10,7 @@ from torch import Tensor
 
 from eagertrace.graph.formats.files import FormatError
 from eagertrace.graph.formats.schema import NAMED, field, integers, shown, torch_name
-from eagertrace.graph.ir.memory import extent
-from eagertrace.graph.ir.types import TensorType
+from eagertrace.graph.ir.memory import dense_strides, extent
 from eagertrace.ops.private.torch_tensors import storage_id
 
 
@@ -27,10 +26,10 @@ def strides_of(shape: Sequence[int], record: Any) -> tuple[int, ...]:
     order = integers(record, "order", list(range(len(shape))))
     if sorted(order) != list(range(len(shape))):
         raise FormatError(f"{order} is not an order of {len(shape)} dimensions")
-    strides = TensorType.contiguous(torch.uint8, [shape[dim] for dim in order], None).strides or ()
+    strides = dense_strides([max(size, 1) for size in shape], order)
     if any(stride >= 2**63 for stride in strides):
         raise FormatError(f"the shape {list(shape)} is too large")
-    return tuple(strides[order.index(dim)] for dim in range(len(shape)))
+    return strides
 
 
 def store(named: Sequence[tuple[str, Tensor]]) -> tuple[dict[str, Tensor], dict[int, Any]]:

@@ -15,7 +15,7 @@ from eagertrace.graph.ir.nodes import Node, Recipe, Value
 from eagertrace.graph.ir.signature import Signature
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.registry import Args, Op, map_leaves
-from eagertrace.ops.variables.expressions import same
+from eagertrace.ops.variables.expressions import Expr, Variable, same
 from eagertrace.ops.variables.scope import Scope
 
 
@@ -232,7 +232,7 @@ class Graph:
 
     def count_writers(self) -> None:
         """Set `writers` anew, after values were moved to other memory."""
-        for value in (*self.inputs, *self.constants, *(v for node in self for v in node.outputs)):
+        for value in (*self.constants, *values_of(self)):
             value.writers = 0
         for node in self:
             for value in node.written:
@@ -304,3 +304,18 @@ class Graph:
 
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
+
+
+def values_of(graph: Graph) -> list[Value]:
+    """Its inputs, and then the outputs of its nodes. Constants are left out."""
+    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
+
+
+def input_sizes(graph: Graph) -> dict[Expr, tuple[Value, int]]:
+    """For each variable that is the size of an input: the first such input, and the dimension."""
+    return {
+        size: (value, dim)
+        for value in reversed(graph.inputs)
+        for dim, size in enumerate(value.shape or ())
+        if type(size) is Variable
+    }

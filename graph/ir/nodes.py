@@ -164,7 +164,7 @@ class Node:
         self.module = ""  # The path of the module that ran it, such as "layer1.0.conv1".
         self.source: tuple[str, int] | None = None  # The user's file and line.
         self.note = ""  # What a pass did here.
-        self.kernel: str | None = None  # The label of the fused group that it belongs to.
+        self.kernel: str | None = None  # A label for readers, which `passes/fuse.py` sets.
         self.previous = self.next = self
         self._places: dict[Value, list[tuple[Any, Any]]] | None = None
 
@@ -284,6 +284,12 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<node {self.name}: {self.op.name}>"
+
+
+def tensor_of(constant: Value) -> Tensor:
+    """A constant's tensor as it is now. One that has a recipe is computed."""
+    data = constant.data
+    return data if isinstance(data, Tensor) else data.evaluate()
 
 
 def exact_key(item: object) -> Any:

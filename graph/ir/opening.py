@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from eagertrace import ops
-from eagertrace.graph.ir.graph import AnyGraph, Graph
+from eagertrace.graph.ir.graph import AnyGraph, Graph, input_sizes, values_of
 from eagertrace.graph.ir.nodes import Node, Value, exact_key
 from eagertrace.graph.ir.printer import quoted
 from eagertrace.graph.ir.signature import Slot, map_parts, parts
@@ -49,9 +49,9 @@ def opened(source: AnyGraph, *, checks_strides: bool) -> AnyGraph:
     writer.before = None
     _return_numbers(graph, writer)
     for node in reversed(graph.nodes):
-        if node.op in (ops.size, ops.calculate) and not (node.output.uses or node.output.is_output):
+        if node.op in (ops.size, ops.calculate) and not node.output.is_used:
             graph.remove(node)
-    for value in _values(graph):
+    for value in values_of(graph):
         value.type, value.defines = _named(value.type), None
     graph.scope = None
     if sizes_vary(source):
@@ -67,7 +67,7 @@ def _restore_input_sizes(graph: Graph, scope: Scope) -> None:
             shape: Any = tuple(restored.get(size, size) for size in value.shape)
             value.type = dataclasses.replace(value.type, shape=shape)
     # `h // 4` need then no longer be an input. Those follow the tensors, so no `Slot` moves.
-    sizes = {size for value in graph.inputs for size in value.shape or () if type(size) is Variable}
+    sizes = set(input_sizes(graph))
     graph.inputs = [v for v in graph.inputs if v.defines is None or v.defines.variables - sizes]
     if (signature := graph.interface.signature) is not None:
         names = [value.name for value in graph.inputs]
@@ -75,11 +75,7 @@ def _restore_input_sizes(graph: Graph, scope: Scope) -> None:
 
 
 def sizes_vary(graph: Graph) -> bool:
-    return graph.scope is not None and any(value.type.varies for value in _values(graph))
-
-
-def _values(graph: Graph) -> list[Value]:
-    return [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    return graph.scope is not None and any(value.type.varies for value in values_of(graph))
 
 
 def _named(type: TensorType) -> TensorType:
@@ -113,12 +109,7 @@ class _SizeWriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.before = next(iter(graph), None)
-        self.input_sizes: dict[Expr, tuple[Value, int]] = {
-            size: (value, dim)
-            for value in reversed(graph.inputs)
-            for dim, size in enumerate(value.shape or ())
-            if type(size) is Variable
-        }
+        self.input_sizes = input_sizes(graph)
         self._values: dict[Expr, Any] = {
             value.defines: value for value in graph.inputs if value.defines is not None
         }
@@ -158,7 +149,7 @@ class _SizeWriter:
             function = math.pow
         if function is operator.pow and type(operands[1]) is int and 0 < operands[1] < 9:
             return self._product(number.args[:1] * number.args[1], 1)
-        is_plain = all(type(hint(each)) in (bool, int, float) for each in number.args)
+        is_plain = all(map(_is_number, number.args))
         if is_plain and function in _SYMBOLS and (function is not round or len(operands) == 1):
             return self._calculate(_SYMBOLS[function], *operands)
         return self._add(_python_op(function, len(operands)), *operands).output

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.graph import Graph, values_of
+from eagertrace.graph.ir.nodes import Node, Value, tensor_of
 from eagertrace.ops.registry import REGISTRY, Op
 from eagertrace.ops.variables.expressions import Expr, same
 from eagertrace.ops.variables.text import text as expression_text
@@ -35,9 +35,7 @@ def namespace(graph: Graph) -> dict[str, Any]:
     found = {"ops": ops, "torch": torch} | dict(names.objects.values())
     for value, name in names.items():
         if value.data is not None:
-            found[name] = (
-                value.data if isinstance(value.data, torch.Tensor) else value.data.evaluate()
-            )
+            found[name] = tensor_of(value)
     return found
 
 
@@ -107,8 +105,7 @@ class Names(dict[Value, str]):
         self._taken = {"ops", "torch", "float", "complex"}
         self._counts = collections.Counter[str]()
         self.function = self._free(graph.name)
-        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
-        self.defined = {value.defines: value for value in values if value.defines is not None}
+        self.defined = {v.defines: v for v in values_of(graph) if v.defines is not None}
         self.objects: dict[int, tuple[str, Any]] = {}
 
     def __missing__(self, value: Value) -> str:

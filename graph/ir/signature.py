@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagertrace.graph.ir.stand_ins import Fields, NamedItems, Record
+from eagertrace.graph.ir.substitutes import Fields, NamedItems, Record
 from eagertrace.ops.containers import TooLarge, Walk, items_of
 
 PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
@@ -149,7 +149,7 @@ def map_parts(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def build(tree: Any, tensors: Sequence[Any]) -> Any:
-    """The reverse of `describe`. Where a class is not at hand, a stand-in takes its place."""
+    """The reverse of `describe`. Where a class is not at hand, a substitute takes its place."""
     if isinstance(tree, Slot):
         return tensors[tree.position]
     if not isinstance(tree, Nest):

@@ -45,8 +45,8 @@ class Changes(Page):
         self.after = self.before.copy()
         self._successors = dict(zip(self.before, self.after))
         self.changes = [change for each in passes for change in self._run(each)]
-        self._idle = list(dict.fromkeys(map(pass_name, passes)))
-        self._idle = [name for name in self._idle if all(name != c.by for c in self.changes)]
+        active = {change.by for change in self.changes}
+        self._idle = [name for name in dict.fromkeys(map(pass_name, passes)) if name not in active]
 
     def _run(self, each: Pass) -> list[Change]:
         graph, name, logged = self.after, pass_name(each), len(self.after.log)

@@ -132,7 +132,9 @@ def _em(character: str) -> float:
         return 0.3
     if character in "mwMW%…@" or unicodedata.east_asian_width(character) in "WF":
         return 0.9 if character.isascii() else 1
-    return 0.7 if character.isupper() else 0.38 if character in "r-" else 0.56
+    if character in "r-":
+        return 0.38
+    return 0.7 if character.isupper() else 0.56
 
 
 def _shortened(content: str) -> str:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.graph import Graph, values_of
 from eagertrace.graph.ir.signature import Nest, Slot
 from eagertrace.ops.variables.expressions import Variable, expressions_in
 
@@ -25,7 +25,7 @@ def legend(graph: Graph) -> list[str]:
 def _named_sizes(graph: Graph) -> dict[str, str]:
     """In an open graph: the first tensor that has each. Others are worked out from these."""
     origins: dict[str, str] = {}
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+    for value in values_of(graph):
         for dim, name in enumerate(value.type.names):
             if name is not None and name.isidentifier():
                 origins.setdefault(name, f"{value.name}.shape[{dim}]")

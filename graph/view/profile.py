@@ -183,7 +183,9 @@ def _kernel_name(timing: Timing, own: list[Node]) -> str:
     if not ops:
         return "entering and leaving native code"
     name = " + ".join(ops[:5]) + (f" + {len(ops) - 5} more" if len(ops) > 5 else "")
-    return f"{name} (torch)" if not timing.is_native else name if own else f"{name} (a part)"
+    if not timing.is_native:
+        return f"{name} (torch)"
+    return name if own else f"{name} (a part)"
 
 
 def _summary(row: Row) -> str:

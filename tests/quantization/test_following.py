@@ -91,7 +91,7 @@ def test_an_unchanged_model_is_not_recorded_again():
     for is_training in (True, False, True, False):
         prepared.model.train(is_training)
         prepared.model.layer.bias.data.neg_()
-        have_run.append(prepared.program(ModelCall((x,), {}))[1])
+        have_run.append(prepared.graph_function(ModelCall((x,), {}))[1])
     assert have_run[0] and have_run[2:] == [False, False]
 
 
@@ -176,7 +176,7 @@ def test_filling_a_cache_is_no_lasting_effect():
 
     prepared = prepare(Caching(3, 3), x := torch.randn(8, 3), quant_delay=99)
     assert_close([prepared(x) for _ in range(5)], [prepared.model(x)] * 5)
-    assert not prepared.program(ModelCall((x,), {}))[1]
+    assert not prepared.graph_function(ModelCall((x,), {}))[1]
 
 
 def test_ranges_keep_their_precision_in_a_narrower_model():

@@ -15,7 +15,7 @@ from eagertrace.graph.autodiff.limits import Refusal, StaysUnderAutograd
 from eagertrace.graph.autodiff.packing import Saves
 from eagertrace.graph.autodiff.segments import Edge
 from eagertrace.graph.autodiff.trial import Skeleton, Trial, on_the_side
-from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.graph import Graph, values_of
 from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.ir.types import NUMBER
 from eagertrace.ops.private import torch_autograd, torch_modes
@@ -69,7 +69,7 @@ class _JointRecording:
         self._graph, self._trial, self._requests = graph, trial, requests
         self._recorder = Recorder(Graph(graph.name), (self._run, (), {}), Lessons(), guards=False)
         self._tape = self._recorder.tape
-        values = *graph.inputs, *(value for node in graph for value in node.outputs)
+        values = values_of(graph)
         is_general = any(value.defines is not None for value in values)
         self._sizes = JointSizes(graph, inputs, self._recorder.follower) if is_general else None
 

@@ -1,1 +1,1 @@
-"""Graphs that take any size and stand alone: how they are captured, written as nodes, and run."""
+"""Graphs that take any size and stand alone: how they are captured, and how they are run."""

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from eagertrace import ops
+from eagertrace.graph.ir.graph import input_sizes, values_of
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import NUMBER, SIZE
 from eagertrace.ops.registry import Op, leaves, map_leaves
@@ -54,8 +55,7 @@ class Settling:
         if not self.scope.variables:
             return
         graph.scope = self.scope
-        values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-        found = {value: types.of(value) for value in values}
+        found = {value: types.of(value) for value in values_of(graph)}
         raw = {
             v: types.types[v].shape
             for results in types.opaque.values()
@@ -77,7 +77,7 @@ class Settling:
     def _resolve(self) -> None:
         """Write each size in the one way that all conditions together allow."""
         graph, resolve = self.graph, self.scope.resolve
-        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        for value in values_of(graph):
             value.type = value.type.mapped(resolve)
         for node in graph:
             if node.op not in (ops.check_size, ops.check_shape, ops.check_strides):
@@ -173,12 +173,7 @@ class Settling:
         self._resolve()
         self.scope.close(stage=1)
         graph, first = self.graph, next(iter(self.graph), None)
-        in_inputs: dict[Expr, tuple[Value, int]] = {
-            size: (value, dim)
-            for value in reversed(graph.inputs)
-            for dim, size in enumerate(value.shape or ())
-            if type(size) is Variable
-        }
+        in_inputs = input_sizes(graph)
         mentioned = [
             number for value in graph.inputs for number in expressions_in(value.type.numbers)
         ]
@@ -190,9 +185,8 @@ class Settling:
                 continue
             seen.add(number)
             if number in in_inputs:
-                self.define(
-                    number, self._add(ops.size, in_inputs[number], None, first, SIZE).output
-                )
+                read = self._add(ops.size, in_inputs[number], None, first, SIZE)
+                self.define(number, read.output)
             elif number.stage or type(number) is Polynomial or number.variables <= in_inputs.keys():
                 pending += expressions_in(number.operands)
             else:

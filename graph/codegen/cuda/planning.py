@@ -22,7 +22,7 @@ from eagertrace.graph.codegen.partition import (
     remove_unused_views,
     view_owners,
 )
-from eagertrace.graph.ir.graph import Graph
+from eagertrace.graph.ir.graph import Graph, values_of
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import NUMBER
 from eagertrace.graph.passes.batch_norm import fold_batch_norm
@@ -51,7 +51,7 @@ def _plan_device(graph: Graph, device: torch.device, sizes: Set[Expr]) -> None:
     owners = view_owners(graph, _is_view)
     regions, refused = _partition(graph, device, owners, sizes)
     positions = {node: position for position, node in enumerate(graph)}
-    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    values = values_of(graph)
     defined = {value.defines for value in values}
     for region, results in regions.items():
         _replace(graph, region, results, positions, defined)

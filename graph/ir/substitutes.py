@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Record:
-    """Stands in for a dataclass or another object: it has the same attributes."""
+    """In the place of a dataclass or another object: it has the same attributes."""
 
     __slots__ = ("_class_name", "_values")
 
@@ -21,7 +21,7 @@ class Record:
 
 
 class NamedItems(tuple[Any, ...]):
-    """Stands in for a named tuple."""
+    """In the place of a named tuple."""
 
     def __init__(self, class_name: str, values: dict[str, Any]) -> None:
         self._class_name, self._values, self._fields = class_name, values, tuple(values)
@@ -43,7 +43,7 @@ class NamedItems(tuple[Any, ...]):
 
 
 class Fields(dict[Any, Any]):
-    """Stands in for a dict with attributes. As in a Hugging Face output, positions work too."""
+    """In the place of a dict with attributes. As in a Hugging Face output, positions work too."""
 
     def __init__(self, items: Any = (), values: Any = ()) -> None:
         super().__init__(items)
