@@ -35,7 +35,8 @@ class NotingSaves(torch.autograd.graph.saved_tensors_hooks):
     @ignored
     def unpack(self, saved: tuple[bool, Any]) -> Tensor:
         is_packed, handle = saved
-        if is_packed and self._recorder is active_recorder():
+        is_recording = self._recorder is active_recorder()
+        if is_packed and is_recording:
             reason = "it runs a backward through a checkpoint that it has not made"
             self._recorder.attempt(refuse, reason, "Call backward outside.")
         return self._unpack(handle) if is_packed else handle

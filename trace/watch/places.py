@@ -255,7 +255,7 @@ def name_of(known: Known) -> str:
     while known.name is None and known.parent is not None:
         steps.append(known)
         known = known.parent
-    name = known.name if known.parent is not None else known.key
+    name: Any = known.name if known.parent is not None else known.key
     for step in reversed(steps):
         assert step.parent is not None
         name = step.name = _extend(name, step.parent, step.reader, step.key)

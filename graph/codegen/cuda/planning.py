@@ -51,8 +51,7 @@ def _plan_device(graph: Graph, device: torch.device, sizes: Set[Expr]) -> None:
     owners = view_owners(graph, _is_view)
     regions, refused = _partition(graph, device, owners, sizes)
     positions = {node: position for position, node in enumerate(graph)}
-    values = values_of(graph)
-    defined = {value.defines for value in values}
+    defined = {value.defines for value in values_of(graph)}
     for region, results in regions.items():
         _replace(graph, region, results, positions, defined)
     remove_unused_views(graph, lambda node: makes_views(node, owners))
