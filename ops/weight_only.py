@@ -60,7 +60,8 @@ def quantize_weight(weight: Tensor, bits: int, group_size: int) -> tuple[Tensor,
             len(rows), -1, group_size
         )
         chunks.append((_to_bytes if bits == 8 else _to_nibbles)(groups))
-    codes, scales = (torch.cat(parts).flatten(1) for parts in zip(*chunks))
+    # Neither is a view, since guards check those more slowly.
+    codes, scales = (torch.cat([part.flatten(1) for part in parts]) for parts in zip(*chunks))
     return codes, scales
 
 

@@ -9,6 +9,7 @@ from torch import randn
 
 from eagertrace import ops
 from eagertrace.graph.codegen.llvm import jit
+from eagertrace.ops.weight_only import quantize_weight
 
 
 @pytest.mark.parametrize(
@@ -37,3 +38,20 @@ def test_microkernels_keep_their_sums_in_registers(target, monkeypatch):
     lowered(ops.linear, randn(51, 512), randn(512, 512))
     lowered(ops.mm, randn(48, 512), randn(512, 512))
     assert len(spills) >= 4 and not any(spills)
+
+
+def test_narrow_weights_use_the_instructions_of_avx512(monkeypatch):
+    listings = []
+
+    def inspect(module, *rest):
+        listings.append(jit.assembly(module))
+        return mock.Mock(address=lambda name: 64)
+
+    lowered(ops.linear, randn(2, 3), randn(4, 3))
+    target = jit.Target("avx512", 64, 32, "x86_64-linux-gnu", "znver4", "+avx512bf16")
+    monkeypatch.setattr(jit, "_load", inspect)
+    monkeypatch.setattr(jit, "target", lambda: target)
+    lowered(ops.linear, randn(8, 256).bfloat16(), randn(16, 256).bfloat16())
+    lowered(ops.weight_only_linear, randn(1, 160), *quantize_weight(randn(5, 160), 4, 32), 160)
+    for instruction in ("vdpbf16ps", "vpmaddwd", "vpshufb"):
+        assert re.search(f"{instruction}.*zmm", "".join(listings))

@@ -11,14 +11,12 @@ and the matching run of a weight row is repeated across it. The lanes of a run a
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagertrace.graph.codegen.cpu.axes import steps_with_tail
 from eagertrace.graph.codegen.cpu.packing import transposed
-from eagertrace.graph.codegen.cpu.prefetching import STREAM_AHEAD, Pattern, Prefetch
+from eagertrace.graph.codegen.cpu.prefetching import Pattern, Prefetch
 from eagertrace.graph.codegen.cpu.shared import call_shared
 from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, WeightFormat, Weights
 from eagertrace.graph.codegen.llvm import jit
@@ -26,19 +24,12 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
 
 MOST_VECTORS = 3
-# Bytes of sums for each row of activations when the weight is read row after row. Each waits for
-# its last product, so fewer would be slower than the last-level cache.
-STREAM_BYTES = 128
+WIDENED_BYTES = 128  # A narrow weight is widened to so many at a time.
 
 
 def strip_rows(target: jit.Target) -> int:
     """With `MOST_VECTORS` sums for each, they fill three quarters of the registers."""
     return target.registers // 4
-
-
-def most_streamed(format: WeightFormat) -> int:
-    """Rows of activations. A narrow weight is too quickly read to hide a copy for tiles."""
-    return MOST_VECTORS + format.is_narrow
 
 
 def steps_in_a_turn(run: int, lanes: int) -> int:
@@ -52,8 +43,7 @@ class DotShape(NamedTuple):
     format: WeightFormat
     run: int
     vectors: int
-    is_ragged: bool  # Whether the depth may end within `STREAM_BYTES`.
-    is_streamed: bool  # Whether to read one weight row after another, and not all at once.
+    is_ragged: bool  # Whether the depth may end within `WIDENED_BYTES`.
     sums_stride: int
 
 
@@ -93,7 +83,7 @@ def _emit_packing(b: Builder, is_ragged: bool) -> None:
 def widen_strip(b: Builder, strip: Strip, most_bytes: int, is_ragged: bool) -> Strip:
     """A plain copy on the stack, for tiles that would otherwise each widen the same weights."""
     element, count = strip.start.element, strip_rows(b.target)
-    stride, size = (most_bytes + CACHE_LINE) // element.size, STREAM_BYTES // element.size
+    stride, size = (most_bytes + CACHE_LINE) // element.size, WIDENED_BYTES // element.size
     copy = b.stack(element, count * stride)
     with b.loop(count) as number:
         row, to = strip.row(number), copy + number * stride
@@ -123,11 +113,8 @@ def _emit(b: Builder, spec: tuple[DotShape, Pattern | None]) -> None:
     packed, stride, sums, adds, *sizes = b.arguments[:7]
     activations = Activations(packed, stride)
     strip = Strip(Weights.received(shape.format, b.arguments), *sizes)
-    if shape.is_streamed:
-        totals = _row_by_row(b, shape, activations, strip)
-    else:
-        ahead = Prefetch.received(pattern, iter(b.arguments[7:])) if pattern else None
-        totals = _all_rows_at_once(b, shape, activations, strip, ahead)
+    ahead = Prefetch.received(pattern, iter(b.arguments[7:])) if pattern else None
+    totals = _products(b, shape, activations, strip, ahead)
     lanes = b.target.lanes(strip.start.element)
     width, results = min(strip_rows(b.target), lanes), []
     for number, line in enumerate(totals):
@@ -140,7 +127,7 @@ def _emit(b: Builder, spec: tuple[DotShape, Pattern | None]) -> None:
             b.store(sums + offset, vector + b.load(sums + offset, width) if is_added else vector)
 
 
-def _all_rows_at_once(
+def _products(
     b: Builder, shape: DotShape, activations: Activations, strip: Strip, ahead: Prefetch | None
 ) -> list[list[Register]]:
     """For each vector of activations, its unsummed products with each row of the strip."""
@@ -158,7 +145,7 @@ def _all_rows_at_once(
             repeats = [lane % run for lane in range(lanes)]
             factor = b.shuffle(piece, repeats) if run > 1 else b.splat(piece, lanes)
             for vector, line in zip(vectors, totals):
-                line[column].value = b.fma(vector, factor, line[column].value)
+                line[column].value = shape.format.multiply_add(vector, factor, line[column].value)
 
     turn = steps_in_a_turn(run, lanes)
     whole = b.value(strip.depth) & -turn
@@ -170,50 +157,6 @@ def _all_rows_at_once(
         with b.loop(whole, strip.depth, run) as step:
             multiply(step, b.first_lanes(strip.depth - step, run) if run > 1 else None)
     return [[total.value for total in line] for line in totals]
-
-
-def _row_by_row(
-    b: Builder, shape: DotShape, activations: Activations, strip: Strip
-) -> list[list[Register]]:
-    """The same for whole vectors of one row. Memory is quickest when it is read front to back."""
-    element, count = strip.start.element, strip_rows(b.target)
-    lanes = b.target.lanes(element)
-    kept = [b.stack(element, count * lanes) for _ in range(shape.vectors)]
-    with b.loop(count) as column:
-        for place, sums in zip(
-            kept, _stream(b, shape, activations, strip.row(column), strip.depth)
-        ):
-            b.store(place + column * lanes, sums)
-    return [[b.load(place + i * lanes, lanes) for i in range(count)] for place in kept]
-
-
-def _stream(
-    b: Builder, shape: DotShape, activations: Activations, row: Weights, depth: Index
-) -> list[Register]:
-    """A vector of unsummed products for each row of activations."""
-    format, lanes = shape.format, b.target.lanes(row.element)
-    size = STREAM_BYTES // row.element.size
-    # Each row of activations has a few vectors of sums, as far as the registers go.
-    width = lanes if format.load_block else size // (1 + (shape.vectors > MOST_VECTORS))
-    totals = [b.variable(0, row.element.vector(width)) for _ in range(shape.vectors)]
-    for step, mask in steps_with_tail(b, depth, size, shape.is_ragged):
-        for line in range(0, size, format.per_line):
-            b.prefetch((row + (step + line)).address() + STREAM_AHEAD)
-        weights, scale = (row + step).load_block(size, mask)
-        for number, total in enumerate(totals):
-            vector = b.load(activations.start + (step + number * activations.stride), size, mask)
-            sums = total.value if scale is None else None
-            for x, weight in zip(_pieces(vector, width), _pieces(weights, width)):
-                sums = x * weight if sums is None else b.fma(x, weight, sums)
-            assert sums is not None
-            total.value = sums if scale is None else b.fma(sums, scale, total.value)
-    return [functools.reduce(operator.add, _pieces(total.value, lanes)) for total in totals]
-
-
-def _pieces(vector: Register, lanes: int) -> list[Register]:
-    return [
-        vector.builder.shuffle(vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)
-    ]
 
 
 def summed(b: Builder, columns: list[Register], run: int) -> list[Register]:

@@ -28,7 +28,7 @@ from eagertrace.graph.codegen.cpu.prefetching import Pacing
 from eagertrace.graph.codegen.cpu.shared import call_shared
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights, plain
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import BOOL, I64, Index, Register
+from eagertrace.graph.codegen.llvm.values import I64, Index, Register
 
 # The run of interleaved rows. A load repeats it across a vector at no cost, unlike a longer one.
 RUN_BYTES = 8
@@ -41,15 +41,15 @@ class Dots(NamedTuple):
 
     format: WeightFormat
     interleaved: tuple[int, ...]  # The numbers of vectors that a tile of interleaved rows may have,
-    single: tuple[int, ...]  # a tile of the rows that remain,
-    streamed: tuple[int, ...]  # and a tile that is the only one.
+    single: tuple[int, ...]  # and a tile of the rows that remain.
+    is_always_interleaved: bool
     prefetches: bool
     has_several_tiles: bool  # Of interleaved rows, which share the prefetching.
     has_ragged_depth: bool
 
-    def shape(self, run: int, vectors: int, is_streamed: bool = False) -> DotShape:
-        format = self.format if is_streamed else plain(self.format.dtype)
-        return DotShape(format, run, vectors, self.has_ragged_depth, is_streamed, PANEL)
+    def shape(self, run: int, vectors: int) -> DotShape:
+        format = plain(self.format.dtype) if self.format.is_narrow else self.format
+        return DotShape(format, run, vectors, self.has_ragged_depth, PANEL)
 
 
 class Block(NamedTuple):
@@ -73,24 +73,6 @@ def multiply_panel(b: Builder, spec: Dots, block: Block, panel: Weights) -> None
 def _emit(b: Builder, spec: Dots) -> None:
     block = Block(*b.arguments[: len(Block._fields)])
     panel = Weights.received(spec.format, b.arguments)
-    ways: Any = [bool(spec.streamed)]
-    if spec.streamed and spec.single:
-        ways = b.branches((block.vectors == 0) & (block.single_rows <= spec.streamed[-1]))
-    for is_streamed in ways:
-        (_emit_streamed if is_streamed else _emit_slabs)(b, spec, block, panel)
-
-
-def _emit_streamed(b: Builder, spec: Dots, block: Block, panel: Weights) -> None:
-    activations, stride = Activations(block.packed, block.row_stride), block.weight_stride
-    lanes, adds = b.target.lanes(panel.element), b.constant(False, BOOL)
-    with b.loop(0, block.columns, strip_rows(b.target)) as column:
-        strip = Strip(panel + column * stride, stride, block.columns - column, block.depth)
-        for size in cases(b, block.single_rows, spec.streamed):
-            shape = spec.shape(lanes, size, is_streamed=True)
-            multiply_strip(b, shape, activations, strip, block.sums + column, adds, None)
-
-
-def _emit_slabs(b: Builder, spec: Dots, block: Block, panel: Weights) -> None:
     stride, rows = block.weight_stride, strip_rows(b.target)
     kinds = [kind for kind, sizes in ((True, spec.interleaved), (False, spec.single)) if sizes]
     with b.loop(0, block.depth, block.slab) as step:
@@ -133,7 +115,7 @@ def _tiles(
     turn, sharers = steps_in_a_turn(run, lanes), 1 + (spec.has_several_tiles and is_interleaved)
     requests = ceil_div(strip_rows(b.target) * turn // sharers, spec.format.per_line)
     # If there are sure to be interleaved rows, their tiles do all the prefetching.
-    is_spared = not is_interleaved and spec.interleaved and not spec.streamed
+    is_spared = not is_interleaved and spec.is_always_interleaved
     pacing = None
     if spec.prefetches and not is_spared:
         size = panel.bytes(length * strip_rows(b.target))

@@ -15,7 +15,11 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.jit import Target
 from eagertrace.graph.codegen.llvm.values import I8, I16, I32, Register
 
-_PAIRWISE = {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"}
+_PAIRWISE = {  # Each instruction, and the lanes of its result.
+    "generic": ("sse2.pmadd.wd", 4),
+    "avx2": ("avx2.pmadd.wd", 8),
+    "avx512": ("avx512.pmaddw.d.512", 16),
+}
 
 
 def per_word(target: Target) -> int:
@@ -42,12 +46,18 @@ def add_products(b: Builder, codes: Register, weights: Register, sums: Register)
     if per_word(b.target) == 4:
         operands = [sums, weights.bitcast(I8), codes.bitcast(I8)]
         return b.call("llvm.aarch64.neon.sdot.v4i32.v16i8", operands, sums.type)
-    left, right = codes.bitcast(I16), weights.bitcast(I16)
+    return sums + pairwise_products(b, codes.bitcast(I16), weights.bitcast(I16))
+
+
+def pairwise_products(b: Builder, left: Register, right: Register) -> Register:
+    """Multiply 16-bit integers, and add each two neighbours in 32 bits."""
     if b.target.is_x86:
-        return sums + b.call(f"llvm.x86.{_PAIRWISE[size]}", [left, right], sums.type)
+        name, lanes = _PAIRWISE[b.target.isa]
+        pieces = zip(b.pieces(left, 2 * lanes), b.pieces(right, 2 * lanes))
+        return b.joined([b.call(f"llvm.x86.{name}", pair, I32.vector(lanes)) for pair in pieces])
     products = left.to(I32) * right.to(I32)
     even, odd = (b.shuffle(products, range(first, products.lanes, 2)) for first in (0, 1))
-    return sums + (even + odd)
+    return even + odd
 
 
 def packed_words(weight: torch.Tensor, count: int, groups: int, width: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, is_exactly, is_multiple, volume
+from eagertrace.graph.codegen.cpu.bfloat16_dot import add_paired_linear, suits_pairs
 from eagertrace.graph.codegen.cpu.gemm import add_gemm
 from eagertrace.graph.codegen.cpu.node_checks import quicker_in_half, unsupported_dtype
 from eagertrace.graph.codegen.cpu.packing import in_panels
@@ -56,6 +57,9 @@ def _has_tuned_blas() -> bool:
 
 @template(ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul, declines=_declines)
 def matrix_product(node: Node, plan: Planner) -> None:
+    if suits_pairs(node):
+        add_paired_linear(plan, node)
+        return
     left_value, right_value, bias = _operands(node)
     left, right = plan.read(left_value), plan.read_stored(right_value)
     *outer, columns = node.output.shape

@@ -13,8 +13,9 @@ from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I8, Index, Register, pointer
 
-# Bytes, in a stream that is read front to back: twice what memory delivers while one request waits.
-STREAM_AHEAD = 4096
+# Long runs of memory for a core to read at once. Four give 1.7 times as much as one, and eight no
+# more. Prefetching in software adds nothing to that.
+STREAMS = 4
 STREAMED = 256 << 10  # Bytes. A larger weight is taken to come from memory.
 _FRACTION = 32  # Bits after the point, in the number of a row.
 

@@ -1,11 +1,13 @@
 """The gemm for a few rows times a large weight that is [in, out], as in decoding with GPT-2.
 
-It is bound by memory, which is quickest when it is read front to back. So threads share the depth,
-and add a multiple of each weight row to partial sums. A second step adds those up. The chunks of
-the depth do not depend on the number of threads, and so neither does the rounding.
+It is bound by memory, which is quickest when it is read in a few long streams. So threads share the
+depth, and add a multiple of each weight row to partial sums. A second step adds those up. The
+chunks of the depth do not depend on the number of threads, and so neither does the rounding.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from eagertrace.graph.codegen.cpu.axes import (
     Axes,
@@ -17,22 +19,37 @@ from eagertrace.graph.codegen.cpu.axes import (
     loosened,
     merged,
     open_ended,
+    quotient,
     steps_with_tail,
     unravel,
     volume,
 )
-from eagertrace.graph.codegen.cpu.prefetching import STREAM_AHEAD
+from eagertrace.graph.codegen.cpu.prefetching import STREAMS
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights, plain
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, Result
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
+from eagertrace.graph.codegen.llvm.values import Register
 
-MOST_ROWS = 2  # Each loads and stores its sums once for every vector of the weight.
+MOST_ROWS = 3  # Each holds a factor for every stream in a register.
 # The partial sums are as many times smaller than the weight as a chunk is long. The number of
 # chunks is a multiple of a few, so that threads get equal shares.
 _LONGEST_CHUNK, _CHUNKS = 128, 4
 SHALLOWEST = 256  # With less depth, the chunks would be too short.
 _RUN_BYTES = 16 << 10  # Of a weight row, at most, so that the sums stay in the first-level cache.
+
+
+class _Place(NamedTuple):
+    """Where one run of columns finds its operands and its sums."""
+
+    left: Register
+    row_axes: Axes
+    along_left: Register
+    right: Weights
+    along_right: Register
+    sums: Register
+    stride: Register  # Of the rows of `sums`.
+    width: Register
 
 
 def add_row_gemm(plan: Planner, left: Operand, right: Operand, gemm: Gemm, result: Result) -> None:
@@ -72,19 +89,30 @@ def _emit_chunks(
         width, sums = b.minimum(columns - column, run), partial + (chunk * rows * stride + column)
         with b.loop(rows) as row, b.loop(0, width, lanes) as offset:
             b.store(sums + (row * stride + offset), b.constant(0, right.element.vector(lanes)))
-        # Runs that are not whole rows are far apart, and the next one is the place to prefetch.
-        ahead = b.select(runs > 1, right.bytes(along_right), STREAM_AHEAD)
-        with b.loop(first, b.minimum(first + length, depth)) as step:
-            line = right + (step * along_right + column)
-            for count in cases(b, rows, range(1, MOST_ROWS + 1)):
-                starts = [left + locate(row, row_axes).left for row in range(count)]
-                factors = [b.splat(start[step * along_left], lanes) for start in starts]
-                for offset, mask in steps_with_tail(b, width, lanes, is_ragged):
-                    b.prefetch((line + offset).address() + ahead)
-                    weights = (line + offset).load(lanes, mask)
-                    for number, factor in enumerate(factors):
-                        place = sums + (number * stride + offset)
-                        b.store(place, b.fma(factor, weights, b.load(place, lanes)))
+        place = _Place(left, row_axes, along_left, right + column, along_right, sums, stride, width)
+        count = b.maximum(b.minimum(length, depth - first), 0)
+        span = quotient(count, STREAMS)
+        for size in cases(b, rows, range(1, MOST_ROWS + 1)):
+            with b.loop(first, first + span) as step:
+                _add_rows(b, place, size, [step + i * span for i in range(STREAMS)], is_ragged)
+            with b.loop(first + STREAMS * span, first + count) as step:
+                _add_rows(b, place, size, [step], is_ragged)
+
+
+def _add_rows(b: Builder, place: _Place, rows: int, steps: list[Register], is_ragged: bool) -> None:
+    """Add the multiples of these rows of the weight to the partial sums."""
+    lanes = b.target.lanes(place.right.element)
+    starts = [place.left + locate(row, place.row_axes).left for row in range(rows)]
+    factors = [[b.splat(x[step * place.along_left], lanes) for step in steps] for x in starts]
+    lines = [place.right + step * place.along_right for step in steps]
+    for offset, mask in steps_with_tail(b, place.width, lanes, is_ragged):
+        weights = [(line + offset).load(lanes, mask) for line in lines]
+        for row, own in enumerate(factors):
+            to = place.sums + (row * place.stride + offset)
+            total = b.load(to, lanes)
+            for factor, weight in zip(own, weights):
+                total = b.fma(factor, weight, total)
+            b.store(to, total)
 
 
 def _emit_totals(

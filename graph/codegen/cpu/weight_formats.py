@@ -17,6 +17,24 @@ from eagertrace.graph.codegen.llvm.values import I8, Index, Register, Type, poin
 from eagertrace.graph.codegen.loops.primitives import TYPES, widened
 
 CACHE_LINE = 64  # Bytes.
+RUN = 8  # Consecutive elements.
+
+
+class Levels(NamedTuple):
+    """How `fixed_point.py` reads a format whose elements are small integers times scales."""
+
+    load: Callable[..., tuple[list[Register], Register]]
+    """Takes the parts, the index of a row, a step along it and, at its end, the count that remains.
+
+    Gives two vectors of bytes, which hold a `RUN` of levels in each 32-bit lane, and a vector of
+    the runs' scales.
+    """
+    order: Callable[[int], list[list[int]]]
+    """For vectors of so many lanes: which element each of those bytes is."""
+
+
+def _fma(activations: Register, weights: Register, sums: Register) -> Register:
+    return sums.builder.fma(activations, weights, sums)
 
 
 class WeightFormat(NamedTuple):
@@ -25,8 +43,9 @@ class WeightFormat(NamedTuple):
     dtype: torch.dtype  # What it is widened to.
     load: Callable[[Sequence[Register], Index, int, Register | None], Register]
     """Takes the parts, an index, a count of lanes and a mask. Masked-off lanes are zero."""
-    load_block: Callable[[Sequence[Register], Index], tuple[Register, Register]] | None = None
-    """If a block shares a scale: its levels and that, so that only their sum need be scaled."""
+    block: int = 1  # If it is more, that is the only count of lanes that `load` takes.
+    levels: Levels | None = None
+    multiply_add: Callable[[Register, Register, Register], Register] = _fma
 
     @property
     def is_narrow(self) -> bool:
@@ -83,12 +102,6 @@ class Weights:
 
     def load(self, lanes: int, mask: Register | None = None) -> Register:
         return self.format.load(self.parts, self.index, lanes, mask)
-
-    def load_block(self, lanes: int, mask: Register | None) -> tuple[Register, Register | None]:
-        """The same, and a scale that they have yet to be multiplied by, if the format has one."""
-        if self.format.load_block is None:
-            return self.load(lanes, mask), None
-        return self.format.load_block(self.parts, self.index)
 
     def address(self) -> Register:
         """Of a byte, to prefetch from."""

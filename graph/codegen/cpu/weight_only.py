@@ -8,17 +8,24 @@ from collections.abc import Sequence
 import torch
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, quotient
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, ceil_div, quotient
 from eagertrace.graph.codegen.cpu.dot_gemm import add_dot_gemm
 from eagertrace.graph.codegen.cpu.node_checks import unsupported_dtype
-from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat
+from eagertrace.graph.codegen.cpu.weight_formats import RUN, Levels, WeightFormat
 from eagertrace.graph.codegen.kernel import Planner, template
 from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.codegen.llvm.values import F32, I8, I32, Index, Register, pointer
+from eagertrace.graph.codegen.llvm.values import BF16, F32, I8, I32, Index, Register, pointer
 from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.variables.expressions import varies
 from eagertrace.ops.weight_only import BLOCK, LEVELS, padded_columns
+
+_WIDEST_LOOK_UP = {"neon": 16, "avx2": 32, "avx512": 64}  # Bytes.
+_LOOK_UPS = {
+    16: "llvm.aarch64.neon.tbl1.v16i8",
+    32: "llvm.x86.avx2.pshuf.b",
+    64: "llvm.x86.avx512.pshuf.b.512",
+}
 
 
 def _group_size(node: Node) -> int:
@@ -33,7 +40,7 @@ def _declines(node: Node) -> str | None:
         return f"its group size is neither a multiple nor a divisor of {BLOCK}"
     if torch.float64 in (input.dtype, scales.dtype):
         return "it computes in float64"
-    if codes.dtype is torch.uint8 and jit.target().isa == "generic":
+    if codes.dtype is torch.uint8 and jit.target().isa not in _WIDEST_LOOK_UP:
         return "this processor has no instruction to look up 4-bit codes"
     return unsupported_dtype(input, bias, node.output)
 
@@ -57,31 +64,119 @@ def add_linear(
     gemm = Gemm((), tuple(rows), (Axis(left.shape[-1], 1, 1),), Axis(columns, right=row_length))
     stored = [plan.read_stored(part, is_dense=True) for part in parts]
     result = plan.result(node.output, bias=node.args.get("bias"))
-    add_dot_gemm(plan, left, format, stored, gemm, result)
+    add_dot_gemm(plan, left, format, stored, gemm, result, node.args["input"].dtype)
 
 
 @functools.cache  # Kernels are shared only if their formats are equal.
 def grouped(codes: torch.dtype, scales: torch.dtype, group_size: int) -> WeightFormat:
     """It loads whole blocks. They need no mask, since rows are padded with zeros."""
 
-    def load_block(parts: Sequence[Register], index: Index) -> tuple[Register, Register]:
-        b, count = parts[0].builder, max(BLOCK // group_size, 1)
-        factors = b.load(parts[1] + quotient(index, group_size), count)
-        if count > 1:
-            factors = b.shuffle(factors, [lane // group_size for lane in range(BLOCK)])
-        if codes is torch.int8:
-            return b.load(parts[0] + index, BLOCK).to(F32), factors
-        return _levels(parts[0] + quotient(index, 2)), factors * 2.0**-24
-
     def load(parts: Sequence[Register], index: Index, lanes: int, _: Register | None) -> Register:
         assert lanes == BLOCK
-        levels, factors = load_block(parts, index)
-        return levels * factors
+        b, found = parts[0].builder, _scales(parts[1], group_size, index, 0, BLOCK, None)
+        if found.lanes > 1:
+            found = b.shuffle(found, [lane // group_size for lane in range(BLOCK)])
+        if codes is torch.int8:
+            return b.load(parts[0] + index, BLOCK).to(F32) * found
+        return _levels(parts[0] + quotient(index, 2)) * (found * 2.0**-24)
 
-    bits, shares_scale = 8 if codes is torch.int8 else 4, group_size >= BLOCK
-    return WeightFormat(
-        (codes, scales), bits, torch.float32, load, load_block if shares_scale else None
+    def load_levels(
+        parts: Sequence[Register], row: Index, step: Register, remaining: Register | None
+    ) -> tuple[list[Register], Register]:
+        b = step.builder
+        lanes, spacing = b.target.lanes(I32), min(group_size, BLOCK)
+        found = _scales(parts[1], group_size, row, step, RUN * lanes, remaining)
+        factors = _spread(found, [first // spacing for first in order(lanes)[0][::4]], scales)
+        if codes is torch.int8:
+            return _bytes(parts[0] + row + step, remaining), factors
+        return _nibbles(parts[0] + quotient(row, 2) + quotient(step, 2), remaining), factors
+
+    bits, order = (8, _byte_order) if codes is torch.int8 else (4, _nibble_order)
+    levels = Levels(load_levels, order) if group_size >= RUN else None
+    return WeightFormat((codes, scales), bits, torch.float32, load, BLOCK, levels)
+
+
+def _scales(
+    scales: Register,
+    group_size: int,
+    row: Index,
+    step: Index,
+    size: int,
+    remaining: Register | None,
+) -> Register:
+    """Of so many elements: one for each group, or for each block of a larger group."""
+    b, count = scales.builder, size // min(group_size, BLOCK)
+    if group_size <= BLOCK:
+        mask = None if remaining is None else b.first_lanes(ceil_div(remaining, group_size), count)
+        return b.load(scales + quotient(row, group_size) + quotient(step, group_size), count, mask)
+    offsets: list[Index] = [*range(0, size, BLOCK)]
+    if remaining is not None:
+        offsets = [b.minimum(offset, remaining - 1) for offset in offsets]
+    found = [scales[quotient(row + step + offset, group_size)] for offset in offsets]
+    vector = b.splat(found[0], count)
+    for number, scale in enumerate(found[1:], 1):
+        vector = b.insert(vector, number, scale)
+    return vector
+
+
+def _spread(scales: Register, places: list[int], dtype: torch.dtype) -> Register:
+    """A shuffle. For AVX2, one load repeats the scales, and one instruction widens them too."""
+    b = scales.builder
+    if scales.lanes == 1:
+        return b.splat(scales, len(places))
+    if b.target.vector_bytes != 32 or dtype is not torch.bfloat16:
+        return b.shuffle(scales, places)
+    bits = _in_both_halves(b.narrowed(scales, BF16), 16)
+    words = [at for lane, place in enumerate(places) for at in (16, lane // 4 * 8 + place)]
+    return b.shuffle(bits, words, b.constant(0, bits.type)).bitcast(F32)
+
+
+def _in_both_halves(piece: Register, lanes: int) -> Register:
+    """Repeat it over 32 bytes. A load does so for free, but LLVM would rather shuffle later."""
+    b = piece.builder
+    whole = b.shuffle(piece, [lane % piece.lanes for lane in range(lanes)])
+    if not b.target.is_x86:
+        return whole
+    return b.emit(whole.type, f'call {whole.type} asm "", "=x,0"({whole}) memory(none)')
+
+
+def _words(address: Register, count: Index | None) -> Register:
+    """A vector of codes as 32-bit words, of which at most so many are read."""
+    b = address.builder
+    lanes = b.target.lanes(I32)
+    mask = None if count is None else b.first_lanes(count, lanes)
+    return b.load(address.to(pointer(I32)), lanes, mask)
+
+
+def _byte_runs(lanes: int) -> list[int]:
+    """The run that each lane gets. x86 moves words cheaply only within 16 bytes."""
+    return [lane // 4 * 2 + lane % 2 + lane % 4 // 2 * (lanes // 2) for lane in range(lanes)]
+
+
+def _byte_order(lanes: int) -> list[list[int]]:
+    return [
+        [RUN * run + half + i for run in _byte_runs(lanes) for i in range(4)] for half in (0, 4)
+    ]
+
+
+def _bytes(codes: Register, remaining: Register | None) -> list[Register]:
+    b = codes.builder
+    lanes = b.target.lanes(I32)
+    first, second = (
+        _words(codes + 4 * at, None if remaining is None else ceil_div(remaining, 4) - at)
+        for at in (0, lanes)
     )
+    return [b.shuffle(first, [2 * x + half for x in _byte_runs(lanes)], second) for half in (0, 1)]
+
+
+def _nibble_order(lanes: int) -> list[list[int]]:
+    return [[*range(first, RUN * lanes, 2)] for first in (0, 1)]
+
+
+def _nibbles(codes: Register, remaining: Register | None) -> list[Register]:
+    count = None if remaining is None else ceil_div(remaining, RUN)
+    words = _words(codes, count)
+    return [_looked_up(x.bitcast(I8) & 15) for x in (words, words.shift_right_unsigned(4))]
 
 
 def _levels(address: Register) -> Register:
@@ -99,9 +194,7 @@ def _levels(address: Register) -> Register:
         for i in range(4)
         for j in (0, 2)
     ]
-    twice = b.joined([b.load(address.to(pointer(I8)), BLOCK // 2)] * 2)
-    if b.target.is_x86:  # Loading into both halves is free, but LLVM would rather shuffle across.
-        twice = b.emit(twice.type, f'call {twice.type} asm "", "=x,0"({twice}) memory(none)')
+    twice = _in_both_halves(b.load(address.to(pointer(I8)), BLOCK // 2), BLOCK)
     packed = b.shuffle(twice, [lane // 16 * 16 + place // 2 for lane, place in enumerate(places)])
     shifts = b.constant([4 * (place % 2) for place in places[::4]], I32)
     levels = _looked_up(packed.bitcast(I32).shift_right_unsigned(shifts).bitcast(I8) & 15)
@@ -123,7 +216,6 @@ def _levels(address: Register) -> Register:
 
 def _looked_up(codes: Register) -> Register:
     b = codes.builder
-    if b.target.is_x86:
-        return b.call("llvm.x86.avx2.pshuf.b", [b.constant(LEVELS * 2, I8), codes], codes.type)
-    table, halves = b.constant(LEVELS, I8), (b.shuffle(codes, range(i, i + 16)) for i in (0, 16))
-    return b.joined([b.call("llvm.aarch64.neon.tbl1.v16i8", [table, x], x.type) for x in halves])
+    size = min(codes.lanes, _WIDEST_LOOK_UP[b.target.isa])
+    table = b.constant(LEVELS * (size // len(LEVELS)), I8)
+    return b.joined([b.call(_LOOK_UPS[size], [table, x], x.type) for x in b.pieces(codes, size)])

@@ -164,6 +164,10 @@ class Builder:
         pairs = zip(vectors[::2], vectors[1::2])
         return self.joined([self.shuffle(x, range(2 * x.lanes), y) for x, y in pairs])
 
+    def pieces(self, vector: Register, lanes: int) -> list[Register]:
+        """The reverse of `joined`."""
+        return [self.shuffle(vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+
     def iota(self, lanes: int, type: Type = I32) -> Register:
         return self.constant(range(lanes), type)
 
@@ -424,6 +428,10 @@ class Builder:
             self.module.globals[symbol] = f"@{symbol} = external global i8"
         return Register(self, pointer(I8), f"@{symbol}")
 
+    def declare(self, name: str, returns: Type | None, parameters: Sequence[Type | str]) -> None:
+        types = ", ".join(map(str, parameters))
+        self.module.globals[name] = f"declare {returns or 'void'} @{name}({types})"
+
     def call(
         self,
         callee: Builder | Register | str,
@@ -437,8 +445,7 @@ class Builder:
             callee = self.address_of(callee)
         values = [self.value(argument) for argument in arguments]
         if isinstance(callee, str):
-            types = ", ".join(str(value.type) for value in values)
-            self.module.globals[callee] = f"declare {returns or 'void'} @{callee}({types})"
+            self.declare(callee, returns, [value.type for value in values])
             callee = Register(self, pointer(I8), f"@{callee}")
         listed = ", ".join(map(str, values))
         call = f"call {returns or 'void'} {callee.name}({listed})"
