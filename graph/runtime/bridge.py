@@ -91,20 +91,36 @@ def _emit_stamp(b: Builder, table: Register) -> None:
     b.ret(_python(b, "PyBool_FromLong", 1))
 
 
+def _handle(tensor: Register) -> Register:
+    return (tensor + torch_layout.HANDLE_OFFSET).to(_WORDS)
+
+
+def _emit_type_checks(b: Builder, kinds: Register, operands: Register, count: Register) -> None:
+    """A model's hundreds of tensors are out of cache, so this also fetches them all at once."""
+    with b.loop(count) as i, b.when(kinds[i] != NUMBER):
+        base = b.imported("TensorBase", id(torch_catalog.TensorBase))
+        cls = (operands[i] + cpython_private.TYPE_OFFSET).to(_WORDS)[0]
+        with b.when(_python(b, "PyType_IsSubtype", cls, base, returns=I32) == 0):
+            _python(b, "PyErr_BadArgument", returns=I32)
+            b.ret(0)
+        for offset in range(0, torch_layout.TENSOR_BYTES, 64):
+            b.prefetch((_handle(operands[i])[0] + offset).to(_WORDS))
+    with b.loop(count) as i, b.when(kinds[i] != NUMBER):
+        storage = (_handle(operands[i])[0] + torch_layout.STORAGE_OFFSET).to(_WORDS)[0]
+        for offset in range(0, torch_layout.STORAGE_BYTES, 64):
+            b.prefetch((storage + offset).to(_WORDS))
+
+
 def _emit_enter(b: Builder, table: Register) -> None:
     _, arguments, count = b.arguments
     frame = _python(b, "PyLong_AsVoidPtr", arguments[0], returns=_WORDS)
     slots, getters = frame + FIRST_FREE_SLOT, torch_layout.data_getters()
     assert getters is not None
+    _emit_type_checks(b, table + 1, arguments + 1, count - 1)
     # Asking to write may move memory that is shared copy-on-write, so it comes first.
     for kind, getter in ((WRITTEN, "mutable"), (READ, "const")):
         with b.loop(count - 1) as i, b.when(table[1 + i] == kind):
-            tensor, base = arguments[1 + i], b.imported("TensorBase", id(torch_catalog.TensorBase))
-            cls = (tensor + cpython_private.TYPE_OFFSET).to(_WORDS)[0]
-            with b.when(_python(b, "PyType_IsSubtype", cls, base, returns=I32) == 0):
-                _python(b, "PyErr_BadArgument", returns=I32)
-                b.ret(0)
-            handle = (tensor + torch_layout.HANDLE_OFFSET).to(_WORDS)
+            handle = _handle(arguments[1 + i])
             get = b.imported(f"get_{getter}_data", getters[getter])
             with b.when(b.call(get, [handle, slots + i], I32) != 0):
                 b.ret(_python(b, "PyErr_NoMemory"))

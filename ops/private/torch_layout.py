@@ -17,6 +17,9 @@ from eagertrace.ops.private.assumptions import Mismatch, assumption, expect
 
 Words = list[tuple[int, int]]  # Addresses, and what each holds.
 HANDLE_OFFSET = object.__basicsize__  # Where a tensor holds what torch's C interface takes.
+# Only for prefetching, where a wrong guess costs time alone. A TensorImpl has its StorageImpl after
+# a table of methods and the reference counts.
+TENSOR_BYTES, STORAGE_OFFSET, STORAGE_BYTES = 192, 16, 128
 _INLINE_RANK = 5  # Longer shapes lie outside the TensorImpl.
 _SEARCHED = 256  # Bytes of an object, at most.
 
