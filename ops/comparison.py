@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import torch
 from torch import Tensor
 
 from eagertrace.ops.formula import Array, Math
 from eagertrace.ops.onnx import Onnx, Wire, aten_exports
-from eagertrace.ops.registry import POINTWISE, Operand, aten, op
+from eagertrace.ops.registry import OTHER, POINTWISE, Operand, aten, op
 from eagertrace.ops.samples import binary, bools, call, floats, integers, logical, unary
+from eagertrace.ops.variables.expressions import typical
+
+_MEMBERS = 256  # Comparing with more takes longer than sorting.
 
 
 @op(POINTWISE, "eq.Tensor eq.Scalar", samples=binary(), formula=lambda math, a, b: a == b)
@@ -175,6 +180,15 @@ def _(onnx: Onnx, x: Wire, nan: float | None, high: float | None, low: float | N
     y = onnx.where(x == torch.inf, largest if high is None else high, x)
     y = onnx.where(x == -torch.inf, -largest if low is None else low, y)
     return onnx.where(x != x, nan or 0.0, y)
+
+
+@aten(OTHER, "isin.Tensor_Tensor")
+def _(math: Math, x: Array, members: Array, assume_unique: bool, invert: bool) -> Array:
+    """It compares every pair. Torch sorts where the members are many."""
+    if assume_unique or x.stored is not members.stored or typical(prod(members.shape)) > _MEMBERS:
+        return NotImplemented
+    is_member = (x.unsqueeze(-1) == members.reshape([-1])).amax(-1)
+    return ~is_member if invert else is_member
 
 
 @aten(POINTWISE, "isinf")

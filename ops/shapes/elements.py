@@ -32,7 +32,7 @@ shape_rule("where.self masked_fill.Scalar masked_fill.Tensor floor_divide hardsw
 @shape_rule("""
     _to_copy clone empty_like zeros_like ones_like full_like rand_like randn_like bernoulli
     bernoulli_.float uniform_ normal_ exponential_ zero_ fill_.Scalar fill_.Tensor fill.Scalar flip
-    tril triu tril_ triu_
+    tril triu tril_ triu_ isin.Tensor_Tensor
 """)
 def _(x: Layout, *options: Any) -> Shape:
     return x.shape

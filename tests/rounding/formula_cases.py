@@ -97,6 +97,7 @@ def _others():
     row, other, ids = floats(3, 64), floats(3, 64), integers(3, 3, 64)
     yield "threshold", lambda x: F.threshold(x, 0.1, 2), [row]
     yield "isinf", torch.isinf, [row]
+    yield "isin", lambda x: (torch.isin(x, x[1, :9]), torch.isin(x, x[0, 0], invert=True)), [row]
     yield "xlogy", torch.xlogy, [row, positives(3, 64)]
     yield "logistic_loss", aten.binary_cross_entropy_with_logits, [row, other, other, positives(64)]
     yield "safe_softmax", lambda x: aten._safe_softmax(x, 1), [row]
