@@ -22,6 +22,7 @@ from eagertrace.ops.symbolic import slot
 from eagertrace.tracing.entry import Entry
 from eagertrace.tracing.graph import Graph
 from eagertrace.tracing.parts.caches import Whole
+from eagertrace.tracing.parts.methods import Methods
 from eagertrace.tracing.record.ignored import ignored
 from eagertrace.tracing.traced import TRACING, Traced, tracing_of
 from eagertrace.tracing.watch.interpreter import WATCHERS
@@ -48,6 +49,7 @@ class ModuleTracing(Traced):
         self._cache = self.last_used = cache
         self.plain: Any = cache.function
         self._forward: Whole | None = None
+        self.methods = Methods(cache, _is_followed)
 
     @property
     def _latest(self) -> Entry | None:
@@ -116,6 +118,8 @@ class TracedModule:
             cache.rest -= 1
             cache.stats.eager_calls += 1
             return tracing.plain(*args, **kwargs)
+        if cache.stats.replays >= tracing.methods.due:
+            return tracing.methods.call(self, args, kwargs)
         return cache.call(args, kwargs)
 
     @property  # type: ignore[misc]

@@ -51,3 +51,28 @@ def test_padded_batches_give_eagers_tokens(name):
 
     assert torch.equal(tokens(traced), tokens(model))
     assert traced.stats.replays >= 10 and not left_to_torch(traced)
+
+
+class Streamer(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+@pytest.mark.parametrize("make", [llama, translator])
+def test_the_code_around_the_model_replays_and_a_streamer_gets_each_token(make):
+    model = make().eval()
+    traced = et.trace(model)
+
+    def streamed(model, ids):
+        torch.manual_seed(1)
+        options = {"min_new_tokens": 20, "max_new_tokens": 20, "do_sample": True, "top_k": 9}
+        model.generate(ids, streamer=(streamer := Streamer()), **options)
+        return streamer
+
+    for length in (5, 5, 5, 7):
+        ids = torch.randint(3, 99, (1, length))
+        assert streamed(traced, ids) == streamed(model, ids)
+    assert traced.stats.part_replays >= 20

@@ -50,6 +50,7 @@ class Parts:
         self.callees: dict[Hashable, Callee] = {}
         self.diverted: tuple[Callee, ...] = ()
         self.blamed: dict[Line, int | None] = {}
+        self.around: int | None = None  # The id of a traced module whose method these are parts of.
         self.losses = 0  # Each may have uncovered functions which no survey has reported.
         self.modules = 0  # That Python has called in long calls, while no survey was running.
         self.calls = 0  # Of the whole, with functions diverted.

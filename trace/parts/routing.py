@@ -16,7 +16,7 @@ from eagertrace.ops.private.torch_checkpoints import is_checkpointing, wrap_reco
 from eagertrace.ops.private.torch_modes import is_below_autograd
 from eagertrace.ops.symbolic import is_observed
 from eagertrace.tracing.parts.diversions import Diversion, diversion_of, undiverted
-from eagertrace.tracing.parts.survey import Survey
+from eagertrace.tracing.parts.survey import LOOP_CALLS, Survey
 from eagertrace.tracing.record.ignored import ignored
 
 PATIENCE = 64  # Calls of a part before its capture, while the whole may still come to replay.
@@ -142,13 +142,20 @@ def route(code: CodeType, like: FunctionType, first: Any) -> Callable[..., Any]:
     callee.is_used = True
     if not part.stats.replays:
         part.sightings += 1
-        if part.sightings <= (1 if parts.blamed else PATIENCE):
+        if part.sightings <= _patience(parts, part):
             return callee.plain
     if call is not call.outermost and call.is_within(part):
         part.leave()  # It is recursive, and our frames would use up the stack.
         return callee.plain
     traced = part if call.survey is None else functools.partial(call.survey.past, part)
     return functools.partial(_closure_first, traced) if callee.is_step else traced
+
+
+def _patience(parts: Any, part: Any) -> int:
+    """Around a traced module, only other modules and what a loop calls repay a capture."""
+    if parts.around is not None:
+        return LOOP_CALLS if part.owner in (None, parts.around) else 1
+    return 1 if parts.blamed else PATIENCE
 
 
 def _closure_first(step: Callable[..., Any], optimizer: Any, closure: Any) -> Any:

@@ -29,6 +29,7 @@ _PLUMBING = {id(code) for code in torch_catalog.PLUMBING}
 
 class Client(Protocol):
     blamed: dict[Line, Any]  # The lines of obstacles, each with the id of the model that met it.
+    around: int | None  # The id of a traced module that no part is to call.
 
     def may_trace(self, function: FunctionType, owner: Any) -> bool: ...
 
@@ -136,6 +137,8 @@ class Survey:
             facts = _FACTS.get(id(code)) or _learn(frame)
             if facts.is_ours:
                 self._ours = frame
+                if self._stack and id(owner_of(frame)) == self._client.around:
+                    self._stack[-1].has_obstacle = True
             else:
                 self._stack.append(_Running(frame, facts))
 
@@ -146,7 +149,7 @@ class Survey:
         if facts.operators and done.ops < MIN_OPS and _has_tensor([result, *_locals(frame)]):
             done.ops += facts.operators
         if done.ops >= MIN_OPS and facts.may_be_part:
-            function, owner = cpython_private.function_of(frame), _owner(frame)
+            function, owner = cpython_private.function_of(frame), owner_of(frame)
             # Another module of the same class may never come to that line.
             is_clear = not blamed or (owner is not None and id(owner) not in blamed)
             if is_clear and not done.has_obstacle and self._client.may_trace(function, owner):
@@ -227,7 +230,7 @@ def _content(value: Any) -> Any:
         return None
 
 
-def _owner(frame: FrameType) -> Any:
+def owner_of(frame: FrameType) -> Any:
     """The module or optimizer that it takes first, if any. Each of those is a part of its own."""
     code, values = frame.f_code, _locals(frame)
     first = values[0] if code.co_argcount else None
