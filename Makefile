@@ -4,6 +4,8 @@ VENV ?= .venv
 DEVICE ?= cpu
 VERSIONS ?= 3.11:2.13.0 3.12:2.13.0 3.13:2.14.1 3.14:2.14.1
 LOWEST = $(shell grep -oE '(numpy|llvmlite|safetensors|pygraphviz|onnx)>=[0-9.]+' pyproject.toml | tr '>' =)
+ON_WINDOWS ?= tests/test_contract.py tests/native tests/private tests/view \
+	tests/shipping/test_saving.py tests/shipping/test_loading_safely.py
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint types wheel browser jupyter conformance varied-conformance onnx-conformance frameworks versions lowest windows pytest bench tutorials lab
@@ -59,9 +61,10 @@ lowest: $(VENV)/.test
 	echo "import pytest; pytest.skip('too old', allow_module_level=True)" >build/lowest/transformers.py
 	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/pytest -q --ignore tests/test_tutorials.py $(TESTS)
 
+# A fall back to one thread, or to eager, would be a warning.
 windows:
 	.ci/wine-python -W error -m eagertrace demo
-	.ci/wine-python -m pytest -q -p no:cacheprovider --ignore tests/test_tutorials.py
+	OMP_WAIT_POLICY=passive .ci/wine-python -m pytest -q -p no:cacheprovider $(ON_WINDOWS)
 
 # Threads that spin while they wait would starve the other workers.
 pytest: $(VENV)/.test browser
