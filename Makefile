@@ -6,9 +6,10 @@ VERSIONS ?= 3.11:2.13.0 3.12:2.13.0 3.13:2.14.1 3.14:2.14.1
 LOWEST = $(shell grep -oE '(numpy|llvmlite|safetensors|pygraphviz|onnx)>=[0-9.]+' pyproject.toml | tr '>' =)
 ON_WINDOWS ?= tests/test_contract.py tests/native tests/private tests/view \
 	tests/shipping/test_saving.py tests/shipping/test_loading_safely.py
+ON_ARM ?= tests/native/test_halves.py tests/native/test_grouped_weights.py
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint types wheel browser jupyter conformance varied-conformance onnx-conformance frameworks versions lowest windows pytest bench tutorials lab
+.PHONY: demo test lint types wheel browser jupyter conformance varied-conformance onnx-conformance frameworks versions lowest windows arm null-gpu pytest bench tutorials lab
 
 demo: $(VENV)/.base
 	$(BIN)/python -m eagertrace demo
@@ -65,6 +66,12 @@ lowest: $(VENV)/.test
 windows:
 	.ci/wine-python -W error -m eagertrace demo
 	OMP_WAIT_POLICY=passive .ci/wine-python -m pytest -q -p no:cacheprovider $(ON_WINDOWS)
+
+arm:
+	.ci/arm-python -m pytest -q -p no:cacheprovider $(ON_ARM)
+
+null-gpu: $(VENV)/.test
+	VENV=$(VENV) .ci/null-gpu-python -m pytest -q tests/cuda/on_null_gpu.py
 
 # Threads that spin while they wait would starve the other workers.
 pytest: $(VENV)/.test browser

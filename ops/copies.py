@@ -125,6 +125,9 @@ def _(
     return to.bind(input, dtype or input.dtype) if stays else None
 
 
+aten(OTHER, "_to_copy")(None)  # It cannot fail, so no write before it needs a copy to undo it.
+
+
 @aten(OTHER, "copy_ fill_.Scalar fill_.Tensor zero_")
 def _(math: Math, target: Array, source: Array = 0, non_blocking: bool = False) -> None:
     math.write(target, source)

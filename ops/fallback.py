@@ -20,7 +20,7 @@ from eagertrace.ops.registry import (
     Op,
     leaves,
 )
-from eagertrace.ops.shapes import elements, layers  # noqa: F401 - they declare their rules.
+from eagertrace.ops.shapes import elements, gpu, layers  # noqa: F401 - they declare their rules.
 
 # Writes that the schema does not admit to.
 _UNDECLARED_WRITES = {

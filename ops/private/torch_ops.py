@@ -36,6 +36,14 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
+def gives_size(overload: Any, position: int) -> bool:
+    """Whether that one of several results is a number which the operands' sizes alone decide."""
+    by_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*overload.tags}
+    kinds = [result.real_type.kind() for result in schema_of(overload).returns]
+    is_size = len(kinds) > 1 and kinds[position] == "SymIntType"
+    return is_size and overload.namespace == "aten" and not by_values
+
+
 def kernel_of(overload: Any) -> Any:
     """What calling an overload comes down to, without the Python frame around it."""
     return overload._op

@@ -206,7 +206,7 @@ class StandIn(Tensor):
         return made
 
 
-def gradients_of(roots: Any, seeds: Any, leaves: Any, create_graph: bool) -> Any:
+def gradients_of(roots: Any, seeds: Any, leaves: Any, keep_graph: bool, create_graph: bool) -> Any:
     """What `torch.autograd.grad` comes down to, without its Python's questions about sizes."""
     engine = torch.autograd.Variable._execution_engine
-    return engine.run_backward(roots, seeds, True, create_graph, leaves, True, False)
+    return engine.run_backward(roots, seeds, keep_graph, create_graph, leaves, True, False)

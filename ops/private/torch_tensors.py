@@ -11,6 +11,7 @@ from torch import Tensor
 from eagertrace.ops.private.torch_modes import without_torch_function
 
 _C: Any = torch._C
+copy_all = torch._foreach_copy_  # On a GPU it is one launch.
 
 read_pointer: Callable[[Tensor], int] = _C.TensorBase.const_data_ptr
 bump_versions: Callable[[Sequence[Tensor]], None] = _C._increment_version
@@ -70,3 +71,12 @@ def metadata_check(tensors: Sequence[Tensor], varying: Sequence[bool] = ()) -> C
     return _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     ).check
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """A tensor on the same memory, which does not keep that from being freed."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), tensor.device, owner.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,9 +1,10 @@
 """What a shape rule is, and what the rules share.
 
 A rule takes the overload's arguments, each tensor as a `Layout`. It returns a shape, or a `View` of
-its first argument, or a list of those; None stands for a result that is missing. It is asked only
-about a call that has succeeded, and must state all that the op demands of sizes: native code relies
-on it. Comparing sizes is enough for that, since the answer becomes a condition of the graph.
+its first argument, or a list of those. There None stands for a result that is missing, and a number
+for one that is a size. It is asked only about a call that has succeeded, and must state all that
+the op demands of sizes: native code relies on it. Comparing sizes is enough for that, since the
+answer becomes a condition of the graph.
 
 An op with no rule runs on torch's kernel, and the sizes of its results are read afterwards.
 """
@@ -22,6 +23,8 @@ UNKNOWN_SHAPE: Any = object()  # For a result that only another of torch's kerne
 class Layout(Protocol):
     @property
     def dtype(self) -> Any: ...
+    @property
+    def device(self) -> Any: ...
     @property
     def shape(self) -> Any: ...
     @property

@@ -140,26 +140,27 @@ def _(grad: Layout, size: Sequence[Any], input_size: Sequence[Any], *options: An
     return tuple(input_size)
 
 
-def _row_statistics(x: Layout, row: Sequence[Any], *parameters: Layout | None) -> Shape:
+def row_statistics(x: Layout, row: Sequence[Any], *parameters: Layout | None) -> Shape:
     have_shape(alike(x.shape[-len(row) :], row), *parameters)
     return (*x.shape[: -len(row)], *[1] * len(row))
 
 
 @shape_rule("native_layer_norm")
 def _(x: Layout, row: Sequence[Any], weight: Any, bias: Any, eps: float) -> Shapes:
-    return [x.shape, *[_row_statistics(x, row, weight, bias)] * 2]
+    return [x.shape, *[row_statistics(x, row, weight, bias)] * 2]
 
 
 @shape_rule("native_layer_norm_backward")
 def _(grad: Layout, x: Layout, row: Sequence[Any], mean: Any, scale: Any, *rest: Any) -> Shapes:
-    have_shape(_row_statistics(x, row, *rest[:2]), mean, scale)
+    have_shape(row_statistics(x, row, *rest[:2]), mean, scale)
     return [alike(x.shape, grad.shape), tuple(row), tuple(row)]
 
 
 @shape_rule("native_batch_norm")
 def _(x: Layout, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Shapes:
     have_shape(x.shape[1:2], weight, bias, mean, variance)
-    return [x.shape, *[x.shape[1:2] if options[0] else (0,)] * 2]
+    has_statistics = options[0] or x.device.type != "cpu"
+    return [x.shape, *[x.shape[1:2] if has_statistics else (0,)] * 2]
 
 
 @shape_rule("native_batch_norm_backward")

@@ -60,6 +60,12 @@ class Gpu:
     def download(self, tensor):
         return tensor.clone()
 
+    def empty_cache(self):
+        return 0
+
+    def free_bytes(self):
+        return 1 << 30
+
     def capture(self, work, buffers):
         with Capture() as captured:
             results = work()

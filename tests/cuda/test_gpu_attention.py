@@ -94,14 +94,17 @@ def test_layers_of_varying_length_are_one_graph_for_each(monkeypatch):
     assert (traced.stats.captures, gpu.captures, gpu.launches) == (1, 2, 7)
 
 
-@pytest.mark.filterwarnings("ignore::eagertrace.TraceWarning")
-def test_the_lengths_that_flash_attention_hands_to_its_backward_are_current():
+@pytest.mark.parametrize("lengths", [[4] * 5, [3, 4, 5] * 5], ids=["fixed", "varying"])
+def test_the_lengths_that_flash_attention_hands_to_its_backward_are_current(monkeypatch, lengths):
     def function(x):
-        x = x.detach().requires_grad_()
-        return torch.autograd.grad(aten._scaled_dot_product_flash_attention(x, x, x)[0].sum(), x)
+        y = x = x.detach().requires_grad_()
+        for _ in range(2):
+            y = aten._scaled_dot_product_flash_attention(y, y, y)[0].sin()
+        return torch.autograd.grad(y.sum(), x)
 
-    traced = et.trace(function)
-    for length in [3, 4, 5, 6, 6, 6]:
+    gpu, traced = simulate(monkeypatch), et.trace(function, strict=True)
+    for length in lengths:
         x = torch.randn(1, 2, length, 4)
         assert_close(traced(x), function(x))
-    assert traced.stats.replays
+    assert traced.stats.captures <= 2 and gpu.captures == len(set(lengths))
+    assert "left out" not in traced.explain()

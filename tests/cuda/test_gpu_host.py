@@ -62,6 +62,7 @@ def test_a_capture_begins_with_an_idle_device_and_an_empty_cache(monkeypatch):
     cuda = mock.MagicMock(stream=contextlib.nullcontext)
     for name in ("Stream", "current_stream", "CUDAGraph", "stream", "synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
     Gpu(torch.device("cuda", 0)).capture(cuda.work, [])
     order = ["synchronize", "empty_cache", "CUDAGraph().capture_begin", "work"]
     assert [name for name, *_ in cuda.mock_calls if name in order] == order

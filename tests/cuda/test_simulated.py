@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import eagertrace as et
 from eagertrace import trace
 from eagertrace.graph.codegen.cuda import planning
 from eagertrace.graph.passes.pipeline import optimize
-from eagertrace.graph.runtime.cuda import segment
+from eagertrace.graph.runtime.cuda import captured, segment
 from eagertrace.graph.runtime.python import generate
 from eagertrace.ops.registry import leaves
 
@@ -92,6 +93,9 @@ OWN = torch.Generator()
 BARRIERS = {
     "it reads a value on the host": lambda x: x if x.sum() > 0 else -x,
     "its size depends on values": lambda x: x.masked_select(x > 0),
+    "masked_fill left out, because it reads a value on the host": lambda x: x.masked_fill(
+        x > 1, x[0]
+    ),
     "it draws from a generator of its own": lambda x: x + torch.rand(5, generator=OWN) * 0,
 }
 
@@ -145,6 +149,40 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again(gpu, monkeypatch):
     with pytest.warns(et.TraceWarning, match="tried again after 3 calls"):
         replays_like_eager(lambda x: busy(x.add_(torch.rand(3))), floats(3), calls=8)
     assert (gpu.captures, gpu.launches) == (1, 3)
+
+
+def test_a_capture_that_would_leave_too_little_memory_is_put_off(gpu):
+    gpu.empty_cache = lambda: gpu.free_bytes() // 2
+    with pytest.warns(et.TraceWarning, match="too little memory.*tried again"):
+        replays_like_eager(lambda x: busy(x.add_(torch.rand(3))), floats(3))
+    assert gpu.captures == 0
+
+
+def test_a_launch_with_no_memory_for_its_results_changes_nothing(gpu, monkeypatch):
+    traced, x = replays_like_eager(lambda x: busy(x.add_(1)), floats(3)), torch.zeros(3)
+    monkeypatch.setattr(captured, "_alike", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.warns(et.TraceWarning, match="no memory for its results"):
+        assert_close((traced(x), x), (busy(torch.ones(3)), torch.ones(3)))
+
+
+def test_memory_that_nothing_has_written_is_not_compared(gpu):
+    def function(x):
+        y, mask = busy(x), torch.empty(5)
+        return busy(y * mask.bernoulli_(1.0, generator=OWN))
+
+    torch.use_deterministic_algorithms(True)  # New memory then holds NaN,
+    launch = gpu.capture
+
+    def capture(work, buffers):
+        run, results = launch(work, buffers)
+        return lambda: (run(), [x.nan_to_num_() for x in results]), results  # but not in a graph.
+
+    try:
+        gpu.capture = capture
+        replays_like_eager(function, floats(5))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert gpu.launches == 8
 
 
 def test_what_a_capture_keeps_of_written_tensors_is_on_the_host(gpu, monkeypatch):

@@ -125,6 +125,10 @@ def test_gradients_for_pictures_of_any_size(make):
     assert not left_to_torch(sweep(gradients_of(model), pictures, PICTURES, twin=twin))
 
 
+def test_gradients_of_a_convolution_without_a_bias_for_pictures_of_any_size():
+    sweep(gradients_of(nn.Conv2d(32, 4, 3, bias=False)), pictures, PICTURES)
+
+
 def test_a_minimum_that_gives_back_its_operand_does_not_follow_that_operand():
     def function(x):
         return x * min(len(x), 16) if len(x) >= 16 else x

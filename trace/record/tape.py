@@ -13,7 +13,7 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import fallback_op, pure_twin
-from eagertrace.ops.private import torch_tensors
+from eagertrace.ops.private import torch_ops, torch_tensors
 from eagertrace.ops.private.torch_tensors import storage_id
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing.sources import user_line
@@ -46,6 +46,7 @@ class Tape:
         self.outside: dict[Value, Tensor] = {}  # The tensors that were there before the call.
         self.versions: dict[Value, int] = {}  # Theirs, when they were first seen.
         self.nodes: list[Node] = []
+        self.sizes: dict[Value, int] = {}  # Results that are sizes, as attention has on a GPU.
         self.source: tuple[str, int] | None = None  # For the next nodes.
         self.module: Any = None
         self.modules: list[Any] = []  # For each node.
@@ -151,13 +152,15 @@ class Tape:
             for tensor, value in reversed(pairs)
             if isinstance(tensor, Tensor)
         }
-        for item, value in zip(results, node.outputs):
+        for position, (item, value) in enumerate(zip(results, node.outputs)):
             if isinstance(item, Tensor):
                 holder, source = holders.setdefault(storage_id(item), (item, value))
                 if source is not value:
                     _share_memory(item, value, holder, source)
                 if self.find(item) is None:
                     self.bind(item, value)
+            elif type(item) is int and torch_ops.gives_size(op.overload, position):
+                self.sizes[value] = item
             elif isinstance(item, int | float | complex):
                 self.check(value, item)
             elif item is not None:

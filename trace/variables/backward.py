@@ -29,10 +29,11 @@ class Backward:
         roots: Sequence[Value],
         seeds: Sequence[Value | None],
         wanted: Sequence[Value],
+        keeps_graph: bool,
         creates_graph: bool,
     ) -> None:
         self.types, self.roots, self.seeds, self.wanted = types, roots, seeds, wanted
-        self.creates_graph = creates_graph
+        self.keeps_graph, self.creates_graph = keeps_graph, creates_graph
         self.nodes = _history(types.tape.nodes, roots)
 
     def numbers(self) -> list[Any]:
@@ -73,7 +74,7 @@ class Backward:
         shadow.known = None
         roots, seeds = tuple(map(stand_in, self.roots)), tuple(map(stand_in, self.seeds))
         wanted = tuple(map(stand_in, self.wanted)) or tuple(made_leaves)
-        shadow.run(gradients_of, roots, seeds, wanted, self.creates_graph)
+        shadow.run(gradients_of, roots, seeds, wanted, self.keeps_graph, self.creates_graph)
 
 
 def _history(nodes: Sequence[Node], roots: Sequence[Value]) -> list[Node]:

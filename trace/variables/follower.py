@@ -80,10 +80,10 @@ class Follower:
         return call
 
     def _backward(
-        self, roots: Any, seeds: Any, _: Any, creates: bool, *rest: Any, **named: Any
+        self, roots: Any, seeds: Any, keeps: bool, creates: bool, *rest: Any, **named: Any
     ) -> Backward:
         wanted = rest[0] if rest else named.get("inputs", ())
-        return Backward(self.types, roots, seeds, wanted, creates)
+        return Backward(self.types, roots, seeds, wanted, keeps, creates)
 
     def _abstract(self, item: Any, call: TorchCall) -> Any:
         if isinstance(item, Tensor):

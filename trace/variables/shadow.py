@@ -15,7 +15,7 @@ from torch import Tensor
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.fallback import fallback_op
 from eagertrace.ops.private import torch_ops
-from eagertrace.ops.private.torch_symbols import StandIn, number_of
+from eagertrace.ops.private.torch_symbols import StandIn, number_of, symbol
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing.variables.events import Event, Unfollowed
 from eagertrace.tracing.variables.typing import VaryingTypes, with_numbers
@@ -121,6 +121,8 @@ class Shadow(torch_ops.DispatchMode):
         return _undetached(tensor.value) is _undetached(value)
 
     def _merged(self, seen: Any, shown: Any) -> Any:
+        if shown is None and seen == [0]:  # Autograd notes a missing bias's sizes in either way.
+            return seen
         items = seen if isinstance(seen, list | tuple) else [seen]
         has_values = any(type(item) is Value for item in items)
         return (
@@ -146,5 +148,7 @@ class Shadow(torch_ops.DispatchMode):
         return results if len(torch_ops.schema_of(op.overload).returns) == 1 else tuple(results)
 
     def _stand_in(self, value: Value) -> Any:
+        if value in self.types.tape.sizes:
+            return symbol(self.types.size(value))
         type = self.types.of(value)
         return StandIn.of(type, value) if type.has_layout else None

@@ -91,7 +91,8 @@ class VaryingTypes:
         except NoRule:
             tensors = [value for value in node.outputs if value.type.has_layout]
             is_dense = all(value.base is None and value.type.is_dense for value in tensors)
-            if not is_dense or node.op.name.endswith(_CUTTING):
+            gives_sizes = any(value in self.tape.sizes for value in node.outputs)
+            if not is_dense or gives_sizes or node.op.name.endswith(_CUTTING):
                 return self.pin(*event.values, *numbers)
             has_sizes = any(type(each.hint) is int for each in numbers) or self.may_differ(event)
             return self.read_after(
@@ -99,6 +100,16 @@ class VaryingTypes:
             )
         self.types.update(types)
         return None
+
+    def size(self, value: Value) -> Any:
+        """For a result that is a size."""
+        node = value.node
+        assert node is not None
+        if not any(map(self.varies, node.inputs)):
+            return self.tape.sizes[value]
+        if (rule := shape_rule_of(node.op)) is None:
+            raise NoRule
+        return rule(*map_leaves(self._layout, node.args).values())[node.outputs.index(value)]
 
     def _follow_reading(self, event: Event) -> None:
         if event.values and self.varies(event.values[0]):  # It has to have just one element.

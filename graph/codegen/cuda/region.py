@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Set
 
 import torch
@@ -14,6 +15,19 @@ from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.private import torch_ops
 from eagertrace.ops.registry import holds, leaves
 from eagertrace.ops.variables.expressions import Expr
+
+# These wait for the GPU, which no capture allows, and have no tag that says so.
+_WAITING = re.compile(
+    r"_?linalg_(?!vector_norm|cross).*|cholesky.*|_ctc_loss.*|histc|mode|segment_reduce"
+    r"|masked_scatter_backward"
+)
+_WAITING_FOR_TENSORS = {
+    "masked_fill": ["value"],
+    "index_fill": ["value"],
+    "normal": ["std"],
+    "linspace": ["start", "end"],
+    "logspace": ["start", "end"],
+}
 
 
 class CudaRegion:
@@ -66,7 +80,7 @@ class CudaRegion:
             return "its forward and its backward would not be in one graph"
         if node.op.foreign:
             return "its effects are unknown"
-        if node.defines_variable or not (node.outputs or node.written):
+        if node.defines_variable or not (node.outputs or node.written) or _waits(node):
             return "it reads a value on the host"
         if _is_sized_by_values(node):
             return "its size depends on values"
@@ -111,6 +125,12 @@ def is_seed(value: Value) -> bool:
 
 def _devices(node: Node) -> set[torch.device]:
     return {value.device for value in (*node.inputs, *node.outputs) if value.device is not None}
+
+
+def _waits(node: Node) -> bool:
+    read = _WAITING_FOR_TENSORS.get(node.op.name.removesuffix("_"), [])
+    reads_tensor = any(type(node.args.get(name)) is Value for name in read)
+    return reads_tensor or bool(_WAITING.fullmatch(node.op.name))
 
 
 def _is_sized_by_values(node: Node) -> bool:

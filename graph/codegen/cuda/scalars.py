@@ -57,4 +57,5 @@ def can_upload(value: Value, node: Node) -> bool:
     is_wide = all(each.dtype in WIDE for each in on_device)
     is_scalar = value.shape == () and value.device == HOST
     is_read = value.node is not node and value not in node.written
-    return op.kind is POINTWISE and bool(on_device) and is_wide and is_scalar and is_read
+    is_same = node.op.name in ("fill_", "copy_") or (op.kind is POINTWISE and is_wide)
+    return is_same and bool(on_device) and is_scalar and is_read

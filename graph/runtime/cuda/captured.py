@@ -11,12 +11,14 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.memory import stretch, strided_copy
+from eagertrace.graph.ir.nodes import Value
 from eagertrace.graph.runtime.cuda.device import Gpu
 from eagertrace.graph.runtime.python import Run
 from eagertrace.graph.runtime.undo import Journal
-from eagertrace.ops.private.torch_tensors import bump_versions, read_pointer
+from eagertrace.ops.private.torch_tensors import bump_versions, copy_all, read_pointer
 
 MOST_COMPARED = 1 << 16  # Elements of each tensor, evenly spread.
+HEADROOM = 1.25  # For the gaps that the allocator leaves.
 
 
 class Passing(enum.Enum):
@@ -57,11 +59,14 @@ class CapturedGraph:
         buffers = [buffer for _, buffer in (*self.copied, *self.uploaded)]
         self.launch: Callable[[], Any]
         self.launch, self.results = gpu.capture(lambda: run(*stand_ins), buffers)
+        self._copied_out = _memory_of(self.results)
 
     def fits(self, inputs: Sequence[Any]) -> bool:
         return [read_pointer(inputs[n]) for n in self.live] == self.pointers
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
+        """If memory runs out, it does before anything has changed."""
+        results = [_alike(x) if isinstance(x, Tensor) else x for x in self.results]
         for n, buffer in self.copied:
             buffer.copy_(stretch(inputs[n]))
         for group, buffer in self.uploaded:
@@ -72,7 +77,17 @@ class CapturedGraph:
             stretch(inputs[n]).copy_(buffer)
         if self.written_live:
             bump_versions([inputs[n] for n in self.written_live])
-        return [strided_copy(x) if isinstance(x, Tensor) else x for x in self.results]
+        if self._copied_out:
+            copy_all(_memory_of(results), self._copied_out)
+        return results
+
+
+def _alike(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _memory_of(results: Sequence[Any]) -> list[Tensor]:
+    return [stretch(x) for x in results if isinstance(x, Tensor)]
 
 
 def capture_and_check(
@@ -94,13 +109,19 @@ def capture_and_check(
             stretch(tensor).copy_(original)
 
     def samples(results: Sequence[Any]) -> list[Tensor]:
-        return [gpu.download(_sample(x)) for x in (*results, *written) if isinstance(x, Tensor)]
+        compared = [x for x, value in zip(results, graph.outputs) if _has_set_contents(value)]
+        return [gpu.download(_sample(x)) for x in (*compared, *written)]
 
+    cached = gpu.empty_cache()
     try:
         expected = samples(run(*inputs))
     finally:
         undo()
     try:
+        # The graph keeps its working memory for good, and all else has to fit as it did before.
+        working = gpu.empty_cache()
+        if gpu.free_bytes() < HEADROOM * (working + max(working, cached)):
+            raise torch.OutOfMemoryError("it would leave too little memory for other work")
         captured = CapturedGraph(gpu, graph, run, passing, inputs)
         undo()
         results = captured.replay(inputs)
@@ -112,6 +133,14 @@ def capture_and_check(
         undo()
         raise CaptureFailed("its first replay differed from the plain one")
     return captured, results
+
+
+def _has_set_contents(value: Value) -> bool:
+    """What a kernel keeps for its backward, such as a random state, it may leave unwritten."""
+    node = value.node
+    if node is None or value.dtype is None or "empty" in node.op.name:
+        return False
+    return value is node.outputs[0] or value.dtype.is_floating_point
 
 
 def _sample(tensor: Tensor) -> Tensor:

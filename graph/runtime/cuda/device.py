@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagertrace.ops.private.torch_tensors import borrowed
 from eagertrace.ops.settings import COLLECTOR
 
 
@@ -51,13 +52,24 @@ class Gpu:
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu")
 
+    def empty_cache(self) -> int:
+        """Give back what the allocator keeps for reuse, and say how many bytes that was."""
+        torch.cuda.synchronize(self.device)
+        before = torch.cuda.memory_reserved(self.device)
+        torch.cuda.empty_cache()
+        return before - torch.cuda.memory_reserved(self.device)
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def capture(
         self, work: Callable[[], Any], buffers: Sequence[Tensor]
     ) -> tuple[Callable[[], None], Any]:
-        """A function that launches what `work` would, and the tensors that it will fill."""
-        # A pool cannot take what the allocator has cached, nor free it while a capture is on.
-        torch.cuda.synchronize(self.device)
-        torch.cuda.empty_cache()
+        """A function that launches what `work` would, and the tensors that it will fill.
+
+        Those do not own their memory, which the next capture is free to use as well.
+        """
+        self.empty_cache()  # A pool cannot take that memory, nor free it while a capture is on.
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._pool), None)
         try:
             with self._capturing(graph, sibling):
@@ -72,7 +84,7 @@ class Gpu:
             raise
         self._pool.add(graph)
         self._buffers[graph] = buffers
-        return graph.replay, results
+        return graph.replay, [borrowed(x) if isinstance(x, Tensor) else x for x in results]
 
     @contextlib.contextmanager
     def _capturing(
@@ -86,8 +98,11 @@ class Gpu:
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 yield
-            finally:
-                graph.capture_end()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # It would only hide the cause.
+                    graph.capture_end()
+                raise
+            graph.capture_end()
         self._stream.wait_stream(self._side)
 
 

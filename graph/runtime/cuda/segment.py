@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import OutOfMemoryError
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import exact_key
@@ -60,17 +61,24 @@ class CudaSegment:
         key = exact_key([inputs[n] for n in self._frozen])
         if key in self._graphs:
             if self._graphs[key].fits(inputs):
-                return self._graphs[key].replay(inputs)
+                return self._launch(key, inputs)
             self._follow_weights()
         if not self._may_capture(key):
             return None
         try:
             captured, results = capture_and_check(gpu, self.graph, self._bare, self.passing, inputs)
         except CaptureFailed as failure:
-            self._give_up(failure)
+            self._give_up(str(failure), is_for_now=isinstance(failure.__cause__, OutOfMemoryError))
             return None
         self._graphs[key] = captured
         return results
+
+    def _launch(self, key: Hashable, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        try:
+            return self._graphs[key].replay(inputs)
+        except OutOfMemoryError:
+            self._give_up("there is no memory for its results", is_for_now=True)
+            return None
 
     def _follow_weights(self) -> None:
         self._graphs, self._addresses = {}, self._addresses + 1
@@ -88,13 +96,12 @@ class CudaSegment:
         self._calls[key] += 1
         return not self._frozen or self._calls[key] >= CALLS_TO_EARN
 
-    def _give_up(self, failure: CaptureFailed) -> None:
-        message = f"The ops from here on run one by one and not as a CUDA graph, because {failure}."
-        if isinstance(failure.__cause__, torch.OutOfMemoryError):
+    def _give_up(self, reason: str, *, is_for_now: bool) -> None:
+        message = f"The ops from here on run one by one and not as a CUDA graph, because {reason}."
+        self._graphs, self._is_refused = {}, not is_for_now
+        if is_for_now:
             self._wait, self._next_wait = self._next_wait, 2 * self._next_wait
             message += f" It is tried again after {self._wait} calls."
-        else:
-            self._is_refused, self._graphs = True, {}
         file, line = next((node.source for node in self.graph if node.source), ("<graph>", 0))
         warnings.warn_explicit(message, TraceWarning, file, line)
 
