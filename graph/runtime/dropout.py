@@ -64,11 +64,11 @@ def _bernoulli(dtype: torch.dtype, target: jit.Target) -> Op | None:
     if torch_layout.generator_fields() is None:
         return None
     code = jit.compile(("bernoulli", dtype), functools.partial(_define, dtype), target)
-    prototype = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)
+    fill = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(code.address("fill"))
+    fill.code = code  # type: ignore[attr-defined]  # That keeps it loaded.
 
     def bernoulli_(input: Tensor, p: float, *, generator: torch.Generator | None = None) -> None:
         source = torch_layout.generator_address(generator or torch.default_generator)
-        fill = prototype(code.address("fill"))
         fill(source, input.data_ptr(), input.numel(), math.ceil(p * 2**53))
 
     def outcome(draw: Callable[..., object]) -> list[object]:
@@ -94,29 +94,26 @@ def _define(dtype: torch.dtype, module: Module) -> None:
     mutex = generator + fields.mutex
     # As in torch's own draws, so that no two threads get the same words.
     b.call(b.imported("lock", system.c_function(system.LOCK_MUTEX)), [mutex], I32)
-    words, drawn = b.stack(I32, 2 * _WORDS), b.stack(I32, _WORDS + 2 * _LANES)
+    # An element takes two words, so one may be left over. It waits just before the next round's.
+    words = b.stack(I32, 2 * _WORDS + _LANES) + _LANES
     with b.loop(0, _WORDS, _LANES) as i:
         b.store(words + i, b.load(saved + i, _LANES))
 
-    # An element takes two words, so one may be left over from one round for the next.
-    position, done, spare = b.variable(_WORDS + 1 - left[0].to(I64)), b.variable(0), b.variable(0)
+    position, done = b.variable(_WORDS + 1 - left[0].to(I64)), b.variable(0)
     with b.forever() as rounds:
         b.leave(rounds, done.value == count)
-        with b.when(position.value == _WORDS):
+        with b.when(position.value >= _WORDS - 1):
+            words[-1] = words[_WORDS - 1]
             _twist(b, words)
-            position.value = 0
-        taken = b.minimum(_WORDS - position.value, 2 * (count - done.value) - spare.value)
-        with b.loop(0, taken, _LANES) as i:
-            b.store(drawn + spare.value + i, _tempered(b.load(words + position.value + i, _LANES)))
-        pairs = (spare.value + taken) // 2
-        with b.loop(0, pairs, _LANES // 2) as i:
-            pair = b.load(drawn.to(pointer(I64)) + i, _LANES // 2)
-            fraction = (pair & 2**21 - 1) << 32 | pair.shift_right_unsigned(32)
-            is_inside = b.first_lanes(pairs - i, _LANES // 2)
-            b.store(mask + done.value + i, (fraction < threshold).to(TYPES[dtype]), is_inside)
-        drawn[0] = drawn[2 * pairs]
-        spare.value = (spare.value + taken) % 2
-        position.value += taken
+            position.value -= _WORDS
+        pairs = b.minimum((_WORDS - position.value) // 2, count - done.value)
+        with b.loop(0, pairs, _LANES) as i:
+            drawn = _is_below(b, words + position.value + 2 * i, threshold).to(TYPES[dtype])
+            room = count - done.value - i  # What goes past the pairs, the next round overwrites.
+            for is_whole in b.branches(room >= _LANES):
+                is_inside = None if is_whole else b.first_lanes(room, _LANES)
+                b.store(mask + done.value + i, drawn, is_inside)
+        position.value += 2 * pairs
         done.value += pairs
 
     with b.loop(0, _WORDS, _LANES) as i:
@@ -124,6 +121,18 @@ def _define(dtype: torch.dtype, module: Module) -> None:
     left[0] = (_WORDS + 1 - position.value).to(I32)
     following[0] = position.value.to(I32)
     b.call(b.imported("unlock", system.c_function(system.UNLOCK_MUTEX)), [mutex], I32)
+
+
+def _is_below(b: Builder, pairs: Register, threshold: Register) -> Register:
+    """Each pair is a fraction of 53 bits. Its first word has the top 21, which nearly always tell."""
+    both = b.load(pairs, 2 * _LANES)
+    top = _tempered(b.shuffle(both, range(0, 2 * _LANES, 2))) & 2**21 - 1
+    limit = (threshold >> 32).to(I32)
+    is_below = b.variable(top < limit)
+    with b.when(b.reduce("or", top == limit)):
+        rest = _tempered(b.shuffle(both, range(1, 2 * _LANES, 2))).to(I64) & 2**32 - 1
+        is_below.value = (top.to(I64) << 32 | rest) < threshold
+    return is_below.value
 
 
 def _twist(b: Builder, words: Register) -> None:

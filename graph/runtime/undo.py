@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node
+from eagertrace.ops.private import torch_layout
 from eagertrace.ops.private.torch_modes import default_generator
 
 
@@ -72,5 +73,7 @@ class Journal:
 
 
 def _state_bytes(generator: torch.Generator) -> bytes:
+    if words := torch_layout.twister_bytes(generator):
+        return words
     state = generator.get_state()
     return ctypes.string_at(state.data_ptr(), state.nbytes)  # No op, which a recorder would see.

@@ -211,3 +211,11 @@ def generator_fields() -> GeneratorFields:
     is_held = take(impl + mutex) != 0
     expect(release(impl + mutex) == 0 and is_held, what)
     return GeneratorFields(mutex, twister)
+
+
+def twister_bytes(generator: torch.Generator) -> bytes | None:
+    """The place and first words of the default generator, which change with each word drawn."""
+    fields = generator_fields() if generator is torch.default_generator else None
+    if fields is None:
+        return None
+    return ctypes.string_at(generator_address(generator) + fields.twister, TWISTER_FIELDS[2] + 16)
