@@ -30,6 +30,7 @@ from eagertrace.graph.autodiff.rebuild import (
     Remains,
     Rerun,
     alias_with_history,
+    with_version_of,
 )
 from eagertrace.graph.autodiff.recompute import passing_sources, results_to_compare
 from eagertrace.graph.autodiff.segments import accumulated
@@ -104,10 +105,17 @@ class Differentiable:
         for port in self._compared:
             kept.results[port] = memories[port].clone()
         ports: list[Any] = [*sources, *outputs[:count], *self._hidden]
-        for wiring in self._wirings:
-            part = _Part(wiring, call, kept, memories)
-            call.parts.append(weakref.ref(part))
-            _apply(part, ports, *map(ports.__getitem__, wiring.segment.exits))
+        parts = [_Part(wiring, call, kept) for wiring in self._wirings]
+        for part in parts:
+            segment = part.wiring.segment
+            _apply(part, ports, *map(ports.__getitem__, segment.exits))
+            for port in segment.apart:
+                ports[port] = result = torch_autograd.with_node_of_its_own(ports[port])
+                is_whole = memories[port] is outputs[port - len(sources)]
+                memories[port] = result if is_whole else with_version_of(result, memories[port])
+        for part in parts:
+            part.take(memories)
+        call.parts = [*map(weakref.ref, parts)]
         return ports[self._results]
 
 
@@ -150,11 +158,13 @@ class _Call:
 class _Part:
     """One segment of one call."""
 
-    def __init__(self, wiring: Wiring, call: _Call, kept: _Kept, memories: list[Any]) -> None:
+    def __init__(self, wiring: Wiring, call: _Call, kept: _Kept) -> None:
         self.wiring, self.call = wiring, call
         self.freed = 0  # Bits, as in `Segment.needs`.
         self.kept: _Kept | None = kept
-        at = memories.__getitem__
+
+    def take(self, memories: list[Any]) -> None:
+        wiring, at = self.wiring, memories.__getitem__
         self.whole = [*map(at, wiring.whole)]
         # An alias keeps its shape and its memory whatever becomes of the original.
         self.aliases = [*map(Tensor.detach, map(at, wiring.aliased))]

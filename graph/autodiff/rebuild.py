@@ -175,7 +175,7 @@ class _SavedTensors:
         if slot.index in self._skeleton.whole:
             return live.detach()
         if port in self._results and torch.allclose(live, self._results[port], 0, 0, True):
-            return _with_version_of(live, slot.tensor)
+            return with_version_of(live, slot.tensor)
         return _same_view(slot.tensor, live, _start(live) - self.starts.get(port, 0))
 
 
@@ -183,10 +183,10 @@ def _same_view(view: Tensor, other: Tensor, shift: int) -> Tensor:
     """The like of a view, in the memory of another tensor."""
     offset = (_start(view) + shift) // view.itemsize
     moved = view.data.set_(other.untyped_storage(), offset, view.shape, view.stride())
-    return _with_version_of(other, moved)
+    return with_version_of(other, moved)
 
 
-def _with_version_of(other: Tensor, tensor: Tensor) -> Tensor:
+def with_version_of(other: Tensor, tensor: Tensor) -> Tensor:
     result = other.detach()
     result.data = tensor
     return result

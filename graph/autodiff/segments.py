@@ -38,6 +38,7 @@ class Segment(NamedTuple):
     exits: list[int]  # Those where they leave, in the order in which eager finishes them.
     needs: list[int]  # For each exit, a bit for each node on the way that can run only once.
     slots: list[int]
+    apart: list[int]  # Results that get a node of torch's in front, so as to be reached alone.
 
     def wanted(self, unwanted: Collection[int]) -> set[int]:
         return set(self.exits).difference(unwanted)
@@ -56,8 +57,11 @@ class AutogradGraph:
         self._results = results  # They keep the nodes alive.
         ends = [*map(edge_of, results)]
         self.edges: list[Any] = [*sources, *ends]  # By port.
+        self._first_hidden = len(self.edges)
         self.nodes = _in_order_of_execution(ends, sources)
-        self._groups = _from_the_results_back(_grouped(self.nodes, ends, sources, per_weight))
+        groups = _grouped(self.nodes, ends, sources, per_weight)
+        groups, self._guests = _with_guests(self.nodes, groups, ends)
+        self._groups = _from_the_results_back(groups)
         self._ports = {edge: port for port, edge in enumerate(self.edges) if edge is not None}
         self._borders = [self._border(group) for group in self._groups]
         owned = {slot for node in self.nodes for slot in _slots_of(node)}
@@ -92,7 +96,9 @@ class AutogradGraph:
             slots += hidden
         inside = set(group)
         entries = sorted(port for (node, _), port in self._ports.items() if node in inside)
-        return Segment(entries, [*needs], [*needs.values()], [slot.index for slot in slots])
+        results = [port for port in entries if port < self._first_hidden]
+        apart = [port for port in results if self.edges[port][0] in self._guests]
+        return Segment(entries, [*needs], [*needs.values()], [slot.index for slot in slots], apart)
 
     def backward(
         self,
@@ -194,6 +200,30 @@ def _grouped(
         for following in _following(node):
             reached_from[following] |= reached_from[node]
     return list(groups.values())
+
+
+def _with_guests(
+    nodes: list[Any], groups: list[list[Any]], results: Sequence[Edge | None]
+) -> tuple[list[list[Any]], set[Any]]:
+    """A group that saves nothing and leads into just one other joins that, as a cached key does.
+
+    Each segment costs as much as a dozen ops. Gives the groups, and the nodes that have moved.
+    """
+    home = {node: number for number, group in enumerate(groups) for node in group}
+    saves = [any(map(torch_autograd.runs_only_once, group)) for group in groups]
+    hosts = {}
+    for number, group in enumerate(groups):
+        edges = [edge for node in group for edge in node.next_functions if edge[0] is not None]
+        exits = [edge for edge in edges if home.get(edge[0]) != number]
+        host, *others = {home.get(node) for node, _ in exits} or {None}
+        if saves[number] or others or host is None or not saves[host]:
+            continue
+        if not any(edge in results for edge in exits):  # Their hooks have to see the gradient.
+            hosts[number] = host
+    joined = collections.defaultdict(list)
+    for node in nodes:
+        joined[hosts.get(home[node], home[node])].append(node)
+    return [joined[n] for n in sorted(joined)], {node for n in hosts for node in groups[n]}
 
 
 def _from_the_results_back(groups: list[list[Any]]) -> list[list[Any]]:

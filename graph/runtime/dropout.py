@@ -124,7 +124,7 @@ def _define(dtype: torch.dtype, module: Module) -> None:
 
 
 def _is_below(b: Builder, pairs: Register, threshold: Register) -> Register:
-    """Each pair is a fraction of 53 bits. Its first word has the top 21, which nearly always tell."""
+    """A pair is a fraction of 53 bits. Its first word has the top 21, which nearly always tell."""
     both = b.load(pairs, 2 * _LANES)
     top = _tempered(b.shuffle(both, range(0, 2 * _LANES, 2))) & 2**21 - 1
     limit = (threshold >> 32).to(I32)

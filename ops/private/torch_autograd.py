@@ -13,6 +13,7 @@ from eagertrace.ops.private.torch_catalog import FunctionBase
 
 _C: Any = torch._C
 _ACCUMULATOR, _WRITE_TO_A_VIEW = _C._functions.AccumulateGrad, _C._functions.CopySlices
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default._op
 _FIRST = 2**64 - 1  # The sequence number of an accumulator.
 
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
@@ -71,6 +72,14 @@ def run_backward(starts: Sequence[Any], seeds: Sequence[Tensor], ends: Sequence[
 def plain_apply(function: type) -> Callable[..., Any]:
     """The `apply` of an autograd function, less its loop in Python that serves `torch.func`."""
     return vars(FunctionBase)["apply"].__get__(None, function)
+
+
+def with_node_of_its_own(tensor: Tensor) -> Tensor:
+    """The same memory behind a node that passes gradients on. It is no view, and counts anew."""
+    result = _UNSAFE_VIEW(tensor, tensor.shape)
+    if result.stride() != tensor.stride():  # Those of a dimension of size 1.
+        result.data = tensor
+    return result
 
 
 def gradient_type(node: Any, position: int) -> tuple[Sequence[int], torch.dtype]:

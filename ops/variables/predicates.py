@@ -1,5 +1,6 @@
 """Functions that conditions are made of, besides Python's comparisons."""
 
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,13 @@ def has_type(value: Any, cls: type) -> bool:
 
 def fits(number: Any, dtype: torch.dtype) -> bool:
     """Torch raises for a scalar that its tensor's dtype cannot hold."""
-    if dtype.is_floating_point:
-        return not torch.finfo(dtype).max < abs(number) < math.inf
-    return dtype is torch.bool or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+    if dtype is torch.bool:
+        return True
+    least, most = _limits(dtype)
+    return not most < abs(number) < math.inf if dtype.is_floating_point else least <= number <= most
+
+
+@functools.cache
+def _limits(dtype: torch.dtype) -> tuple[Any, Any]:
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min, limits.max

@@ -192,3 +192,32 @@ def test_a_language_model_with_its_cache():
             optimizer.step()
     assert_close(losses[:5], losses[5:])
     assert has_native_backward(model)
+
+
+def keys_and_values(net, x):
+    key, value = (each.t().clone() for each in net[0](x).tanh().chunk(2, -1))
+    return (key.t() @ value * net[1].weight[:5, :5]).sum(), key, value
+
+
+def test_results_that_save_nothing_share_a_node_and_are_still_reached_alone():
+    def scenario(function, x):
+        loss, key, value = function(x)
+        seen = []
+        key.register_hook(seen.append)
+        value.sum().backward(retain_graph=True)
+        assert not seen and not key._is_view()
+        (loss + key.square().sum()).backward()
+        return seen, key.stride(), key.detach_()
+
+    assert "autograd takes it as 2 nodes" in agrees(keys_and_values, scenario).explain()
+
+
+def test_a_write_to_such_a_result_is_noticed_by_the_backward():
+    def scenario(function, x):
+        loss, key, _ = function(x)
+        loss.backward(retain_graph=True)
+        key.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+
+    agrees(keys_and_values, scenario, rounds=2, is_native=False)

@@ -124,7 +124,7 @@ class VaryingTypes:
         assert event.node is not None
         dtypes = [v.dtype for v in (*event.node.outputs, *event.node.written) if v.dtype]
         for name in event.op.scalars:
-            if dtypes and not dtypes[0].is_complex:
+            if dtypes and not dtypes[0].is_complex and dtypes[0] is not torch.bool:
                 for number in expressions_in([args[name]]):
                     self.scope.require(self.scope.applied(fits, (number, dtypes[0]), True))
 
