@@ -89,7 +89,7 @@ def cache(clear: bool) -> None:
         disk.clear()
     sizes = disk.sizes()
     used, most = sum(sizes) / 2**20, disk_cache.MOST_BYTES / 2**20
-    print(f"{printable(str(folder))}: {amount(len(sizes), 'kernel')}, {used:.1f} of {most:.0f} MiB")
+    print(f"{printable(str(folder))}: {amount(len(sizes), 'file')}, {used:.1f} of {most:.0f} MiB")
     if reason := disk_cache.why_unusable(folder):
         print(f"It is not used, because {reason}.")
 

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eagertrace.graph.codegen.kernel import Kernel
+from eagertrace.graph.codegen.kernel import Kernel, KernelCall
+from eagertrace.graph.codegen.llvm.builder import Module
+from eagertrace.graph.codegen.llvm.values import I64, pointer
 from eagertrace.ops.variables.expressions import Expr
 
 
@@ -35,6 +37,11 @@ def with_loose_numbers(kernel: Kernel, arguments: Sequence[Any]) -> tuple[Kernel
         return _Word(len(words) - 1)
 
     return kernel._replace(spec=_mapped(moved, kernel.spec)), words
+
+
+def define_kernel(kernel: Kernel, module: Module) -> None:
+    builder = module.function("kernel", [pointer(I64), I64, I64, I64])
+    kernel.emit(builder, KernelCall(builder), *filled_in(kernel, builder.arguments[0]))
 
 
 def filled_in(kernel: Kernel, words: Any) -> tuple[Any, ...]:

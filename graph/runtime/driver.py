@@ -15,7 +15,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from eagertrace.graph.codegen.kernel import Kernel, KernelCall
+from eagertrace.graph.codegen.kernel import Kernel
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder, Module
 from eagertrace.graph.codegen.llvm.values import BOOL, I8, I32, I64, Register, pointer
@@ -29,7 +29,7 @@ from eagertrace.graph.codegen.program import (
     TABLE,
     THREADS,
 )
-from eagertrace.graph.codegen.specs import filled_in
+from eagertrace.graph.codegen.specs import define_kernel
 from eagertrace.ops.private import system
 from eagertrace.ops.private.assumptions import Mismatch, assumption
 
@@ -42,14 +42,9 @@ _SOURCE_PLACE = (ctypes.c_uint64 * 3)(2 << 32, 0, ctypes.addressof(_NO_SOURCE))
 
 
 def compile_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, jit.Code]:
-    definitions: dict[Any, jit.Define] = {x: functools.partial(_define_kernel, x) for x in kernels}
+    definitions: dict[Any, jit.Define] = {x: functools.partial(define_kernel, x) for x in kernels}
     codes = jit.compile_all(definitions)
     return {kernel: codes[kernel] for kernel in definitions}
-
-
-def _define_kernel(kernel: Kernel, module: Module) -> None:
-    builder = module.function("kernel", [_WORDS, I64, I64, I64])
-    kernel.emit(builder, KernelCall(builder), *filled_in(kernel, builder.arguments[0]))
 
 
 @assumption("Native code runs on one thread.")

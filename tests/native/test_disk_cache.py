@@ -16,6 +16,7 @@ import torch
 
 from eagertrace.__main__ import main
 from eagertrace.graph.codegen.llvm import disk_cache, jit, object_code
+from eagertrace.graph.codegen.llvm import keys as cache_keys
 from eagertrace.graph.codegen.llvm.builder import Module
 from eagertrace.graph.codegen.llvm.disk_cache import DiskCache
 from eagertrace.graph.codegen.llvm.values import I8, I64, pointer
@@ -86,6 +87,18 @@ def test_a_second_process_compiles_nothing(folder):
     assert first.stderr == second.stderr
 
 
+def test_a_second_process_finds_its_kernels_by_their_manifests(folder):
+    """So no recipe's key depends on an address, or on the order of a set."""
+    program = JOB.replace("object_code._compile", "object_code.cache_key")  # Once for each text.
+    counts = []
+    for seed in "12":
+        variables = os.environ | {"PYTHONHASHSEED": seed}
+        counts.append(
+            int(subprocess.check_output([sys.executable, "-c", program, seed], env=variables))
+        )
+    assert counts[0] > 8 and counts[1] <= 4  # Those that import addresses, such as the driver.
+
+
 def test_an_address_cannot_be_written_into_code():
     with pytest.raises(TypeError, match="an address cannot be a constant"):
         Module(jit.target()).function("f", []).constant(4096, pointer(I8))
@@ -108,7 +121,7 @@ def test_the_key_covers_all_that_shapes_the_code(monkeypatch):
     keys = [object_code.cache_key(text, host) for text in "ab"]
     for field in ("triple", "cpu", "features"):
         keys.append(object_code.cache_key("a", host._replace(**{field: "other"})))
-    monkeypatch.setattr(object_code, "_versions", object_code._versions.__wrapped__)
+    monkeypatch.setattr(cache_keys, "_versions", cache_keys._versions.__wrapped__)
     for name, other in {
         "importlib.metadata.version": lambda name: "9",
         "llvmlite.__version__": "9",
@@ -243,7 +256,7 @@ def test_the_command_shows_and_clears_only_its_own_files(folder, capsys):
         path.write_text("mine")
     assert main(["cache"]) == main(["cache", "--clear"]) == 0
     assert capsys.readouterr().out.splitlines() == [
-        f"{folder}: {count} kernels, 0.0 of 128 MiB" for count in (2, 0)
+        f"{folder}: {count} files, 0.0 of 128 MiB" for count in (2, 0)
     ]
     assert files(folder) == others
 

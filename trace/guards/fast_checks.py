@@ -201,10 +201,12 @@ class PinnedPlaces:
         content = WORDS[word]  # Read first, in case another thread writes.
         behind = self.behind[word]
         values = [place.reader(place.owner.value, place.key) for place in behind]
-        if not all(map(same, values, [place.value for place in behind])):
+        expected = [place.value for place in behind]
+        is_identical = all(map(operator.is_, values, expected))  # The places keep those alive.
+        if not is_identical and not all(map(same, values, expected)):
             return False
         self.fast = _never  # What the old stamp's words point to is about to be let go.
-        self.kept[word], self.verified[word] = values, content
+        self.kept[word], self.verified[word] = None if is_identical else values, content
         changes = self.changes[word] = self.changes.get(word, 0) + is_frequent
         if not has_version or changes > 2:
             self.each_time += behind

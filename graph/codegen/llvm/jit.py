@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -13,9 +13,10 @@ import torch
 
 from eagertrace.graph.codegen.llvm import object_code
 from eagertrace.graph.codegen.llvm.builder import Module, SharedFunction
+from eagertrace.graph.codegen.llvm.manifests import Manifests
 from eagertrace.graph.codegen.llvm.signals import signals_deferred
 from eagertrace.graph.codegen.llvm.target import Target
-from eagertrace.graph.stages import show
+from eagertrace.graph.stages import is_shown, show
 from eagertrace.ops.private import llvmlite_private, system
 
 Define = Callable[[Module], object]  # Adds functions to a module.
@@ -60,9 +61,11 @@ def _target(isa: str) -> Target:
 class Code:
     """The machine code of one module. Its addresses are valid while this object lives."""
 
-    def __init__(self, engine: llvm.ExecutionEngine, module: Module, callees: list[Code]) -> None:
+    def __init__(
+        self, engine: llvm.ExecutionEngine, functions: Iterable[str], callees: list[Code]
+    ) -> None:
         self._engine, self._callees = engine, callees
-        self._addresses = {name: engine.get_function_address(name) for name in module.functions}
+        self._addresses = {name: engine.get_function_address(name) for name in functions}
         weakref.finalize(self, _close, engine).atexit = False
 
     def address(self, name: str) -> int:
@@ -74,6 +77,7 @@ def _close(engine: llvm.ExecutionEngine) -> None:
     engine.close()
 
 
+# By target and spec, and also by target and the key of a manifest.
 _compiled: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
@@ -100,6 +104,9 @@ def compile_all(
     isa = isa or target()
     codes: dict[Hashable, Code] = {}
     modules: dict[Hashable, Module] = {}  # Each comes after those that it calls.
+    defines: dict[Hashable, Define] = {}
+    wants_text = is_shown("llvm") or isa not in available_targets().values()
+    manifests = None if wants_text else Manifests.open(isa)
 
     def require(spec: Hashable, define: Define) -> None:
         if code := _compiled.get((spec, isa)):
@@ -108,9 +115,11 @@ def compile_all(
             define(module := Module(isa))
             for callee in module.shared_functions:
                 require(callee, callee.define)
-            modules[spec] = module
+            modules[spec], defines[spec] = module, define
 
     with _lock:
+        if manifests is not None:
+            codes |= _restore_all(definitions, manifests)
         for spec, define in definitions.items():
             require(spec, define)
         if modules:
@@ -120,7 +129,38 @@ def compile_all(
             with signals_deferred():
                 for (spec, module), image in zip(modules.items(), images):
                     codes[spec] = _compiled[spec, isa] = _load(module, image, codes)
+            for (spec, module), text in zip(modules.items(), texts):
+                if manifests is not None and (key := manifests.write(defines[spec], module, text)):
+                    _compiled[key, isa] = codes[spec]
     return codes
+
+
+@signals_deferred()
+def _restore_all(
+    definitions: Mapping[Hashable, Define], manifests: Manifests
+) -> dict[Hashable, Code]:
+    """Link what the disk has all of, and this process does not have yet."""
+    isa, codes = manifests.target, {}
+    for spec, define in definitions.items():
+        key = None if (spec, isa) in _compiled else manifests.key(define)
+        if key is not None and (code := _restore(key, manifests)):
+            codes[spec] = _compiled[spec, isa] = code
+    return codes
+
+
+def _restore(key: bytes, manifests: Manifests) -> Code | None:
+    isa = manifests.target
+    if code := _compiled.get((key, isa)):
+        return code
+    if (manifest := manifests.read(key)) is None:
+        return None
+    callees: dict[str, Code | int] = {}
+    for symbol, callee in manifest.callees.items():
+        if (found := _restore(callee, manifests)) is None:
+            return None
+        callees[symbol] = found
+    code = _compiled[key, isa] = _link(manifest.image, manifest.functions, callees, isa)
+    return code
 
 
 def _titled(spec: Hashable, text: str) -> str:
@@ -136,14 +176,23 @@ def assembly(module: Module) -> str:
 
 
 def _load(module: Module, image: bytes, codes: Mapping[Hashable, Code]) -> Code:
-    """Bind the module's symbols and link its object file. LLVM has one table for all symbols."""
-    for symbol, meaning in module.imports.items():
-        address = codes[meaning].address("shared") if type(meaning) is SharedFunction else meaning
-        llvm.add_symbol(symbol, address)
+    imports = {
+        symbol: codes[meaning] if isinstance(meaning, SharedFunction) else meaning
+        for symbol, meaning in module.imports.items()
+    }
+    return _link(image, module.functions, imports, module.target)
+
+
+def _link(
+    image: bytes, functions: Iterable[str], imports: Mapping[str, Code | int], isa: Target
+) -> Code:
+    """Bind an object file's symbols, and link it. LLVM has one table for all symbols."""
+    for symbol, meaning in imports.items():
+        llvm.add_symbol(symbol, meaning if isinstance(meaning, int) else meaning.address("shared"))
     # An engine owns its pages. It has to start with a module, which it would go on to compile.
     with llvm.parse_assembly("") as empty:
-        engine = llvm.create_mcjit_compiler(empty, object_code.new_machine(module.target.triple))
+        engine = llvm.create_mcjit_compiler(empty, object_code.new_machine(isa.triple))
         engine.remove_module(empty)
     engine.add_object_file(llvm.ObjectFileRef.from_data(image))
     engine.finalize_object()
-    return Code(engine, module, [codes[callee] for callee in module.shared_functions])
+    return Code(engine, functions, [each for each in imports.values() if not isinstance(each, int)])

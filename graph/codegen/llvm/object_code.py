@@ -5,16 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import hashlib
-import importlib.metadata
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-import llvmlite
 import llvmlite.binding as llvm
 import torch
 
 from eagertrace.graph.codegen.llvm.disk_cache import DiskCache
+from eagertrace.graph.codegen.llvm.keys import text_key
 from eagertrace.graph.codegen.llvm.signals import signals_deferred
 from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.graph.progress import counted
@@ -50,17 +48,7 @@ def object_code(texts: Sequence[str], target: Target) -> list[bytes]:
 
 
 def cache_key(text: str, target: Target) -> bytes:
-    """Sizes of caches, dtypes and options all reach the code through its text."""
-    surroundings = _versions(), _PASSES, _OPTIMISATION_LEVEL, tuple(target)
-    return hashlib.sha256(f"{surroundings}\n{text}".encode()).digest()
-
-
-@functools.cache
-def _versions() -> tuple[object, ...]:
-    own = None
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        own = importlib.metadata.version("eagertrace")
-    return own, llvmlite.__version__, llvm.llvm_version_info, torch.__version__
+    return text_key(text, target, (_PASSES, _OPTIMISATION_LEVEL))
 
 
 def assembly(text: str, target: Target) -> str:

@@ -14,7 +14,10 @@ class Element(Protocol):
 
 
 class Target(NamedTuple):
-    """An instruction set, and what kernels need to know about it."""
+    """An instruction set, and what kernels need to know about it.
+
+    Code that emits a kernel learns of the host only here, since the disk cache goes by these facts.
+    """
 
     isa: str  # "avx512", "avx2", "neon" or "generic"
     vector_bytes: int

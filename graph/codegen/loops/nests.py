@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -316,17 +317,11 @@ class _Total:
         return self.b.reduce(self.how, value) if self.nest.reduces_lanes else value
 
 
+@dataclass(unsafe_hash=True)
 class Chain:
     """An epilogue. Its code is filled in once the work that follows the template is known."""
 
-    def __init__(self) -> None:
-        self.code: tuple[Instruction, ...] = ()
-
-    def __hash__(self) -> int:
-        return hash(self.code)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Chain) and self.code == other.code
+    code: tuple[Instruction, ...] = ()
 
     @property
     def cost(self) -> int:
