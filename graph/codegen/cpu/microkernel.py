@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, walk
@@ -108,6 +109,18 @@ def _emit(b: Builder, shape: _Microkernel) -> None:
                 b.store(address, result + b.load(address, lanes) if is_added else result)
 
 
+@contextmanager
+def _in_periods(
+    b: Builder, depth: Sequence[Axis], period: int, prefetch: Callable[[], None]
+) -> Iterator[Axis]:
+    *outer, inner = depth
+    with walk(b, outer) as at, b.loop(0, inner.size, period) as first:
+        prefetch()
+        steps = b.loop(first, b.minimum(first + period, inner.size)) if period > 1 else None
+        with steps or nullcontext(first) as step:
+            yield Axis(1, at.left + step * inner.left, at.right + step * inner.right)
+
+
 def multiply_in_registers(
     b: Builder,
     rows: Sequence[Register],
@@ -134,9 +147,11 @@ def multiply_in_registers(
         for _ in range(max(min(_SUMS_IN_FLIGHT // count, steps), 1))
     ]
     source = b.variable(0)
-    with walk(b, outer if is_short else depth) as at:
+    period = ahead.pattern.period if ahead else 1
+    with walk(b, outer) if is_short else _in_periods(b, depth, period, prefetch) as at:
         for step in range(steps):
-            prefetch()
+            if is_short and step % period == 0:
+                prefetch()
             line, totals = panel + at.right + step * inner.right, iter(copies[step % len(copies)])
             if unpacked:
                 vectors = [(unpacked.start + source.value + first).load(lanes) for first in columns]

@@ -30,7 +30,7 @@ from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
 from eagertrace.graph.ir.memory import dense_strides
-from eagertrace.ops.variables.expressions import hint, same
+from eagertrace.ops.variables.expressions import hint, same, typical
 
 _CHUNK = 128  # Steps of the depth that a thread packs in one go.
 # Vector instructions for each vector that is packed.
@@ -127,6 +127,16 @@ def transposed(b: Builder, vectors: list[Register], unit: int = 1) -> list[Regis
 def part(b: Builder, total: Index, start: Register, size: int) -> Index:
     """How much of `total` lies in the piece of `size` at `start`."""
     return size if is_multiple(total, size) else b.minimum(total - start, size)
+
+
+def row_sharers(gemm: Gemm) -> int:
+    """Up to so many threads, each had better keep to its own rows and pack all of the weight.
+
+    Sharing the columns instead sends the rows of both activations from core to core.
+    """
+    depth, columns = typical(volume(gemm.depth)), typical(gemm.columns.size)
+    channels = typical(gemm.depth[-1].size) if gemm.depth else 1
+    return 1 + 2 * volume(gemm.rows) * (channels + columns) // max(3 * depth * columns, 1)
 
 
 def with_packed_strides(gemm: Gemm, width: int) -> Gemm:

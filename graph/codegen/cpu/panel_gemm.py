@@ -23,8 +23,9 @@ from eagertrace.graph.codegen.cpu.axes import (
     volume,
 )
 from eagertrace.graph.codegen.cpu.microkernel import tile_height, tile_width
-from eagertrace.graph.codegen.cpu.packing import Packer, Panels, in_panels
+from eagertrace.graph.codegen.cpu.packing import Packer, Panels, in_panels, row_sharers
 from eagertrace.graph.codegen.cpu.panel_kernel import Sizes, Source, Tiling, emit_gemm
+from eagertrace.graph.codegen.cpu.prefetching import period_for
 from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, WeightFormat, plain
 from eagertrace.graph.codegen.kernel import Banding, Kernel, Operand, Planner, Reach, Result
 from eagertrace.graph.codegen.llvm import jit
@@ -35,7 +36,7 @@ from eagertrace.ops.variables.expressions import is_one, maximum, minimum, typic
 # A short slab is soon there when it comes from memory. A long one lets rows be read in long runs.
 _SLAB_BYTES, _LONG_SLAB_BYTES, _LONGEST_SLAB = 32 << 10, 128 << 10, 512
 # Steps in a slab that is copied. Each is a stream of its own, which few tiles would wait for.
-_COPIED_STEPS_A_TILE, _FEWEST_COPIED, _MOST_COPIED = 24, 32, 128
+_COPIED_STEPS_A_TILE, _FEWEST_COPIED, _LONG_COPY = 24, 32, 128
 _MOST_TAPS = 64  # A slab has a cache line of channels for each.
 # Tiles in a block, whose partial sums stay in cache. One that packs its own slabs needs more to
 # repay that.
@@ -117,6 +118,7 @@ def add_panel_gemm(
         width if has_few_tiles or not is_fixed(columns) else _last_tile(columns, width, lanes),
         not is_fixed(columns) or columns >= width,
         _requests(source, gemm, dtype, width, typical(tiles)) if is_large else 0,
+        period_for(width * dtype.itemsize, min(typical(tiles), _BLOCK)) if is_large else 1,
         is_shallow,
         batch_axes,
         row_axes,
@@ -185,7 +187,8 @@ def _slabs(gemm: Gemm, source: Source, format: WeightFormat, width: int, tiles: 
     )
     most = short + minimum(tiles // (2 * _BLOCK + 1), 1) * (long - short)
     if source is Source.COPIED:
-        most = minimum(maximum(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), _MOST_COPIED)
+        longest = max(short // 2, _LONG_COPY)
+        most = minimum(maximum(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), longest)
     taps = _taps(depth) if source is Source.PACKED else 1
     fitting = most if is_fixed(most) else short
     inner_sizes = [volume(depth[i + 1 :]) for i in range(len(depth))]
@@ -252,7 +255,8 @@ def _sharing(
         height = minimum(maximum(tiles, 1), _PACKING_BLOCK)
         fitting = jit.target().cache_bytes * 3 // 8 // (height * tile_bytes)
         span = minimum(maximum(fitting, 1), panels) if source is Source.COPIED else 1
-        return _PACKING_BLOCK, span, 1, tiles // (_PACKING_BLOCK // 2)
+        sharers = maximum(tiles // (_PACKING_BLOCK // 2), minimum(row_sharers(gemm), tiles))
+        return _PACKING_BLOCK, span, 1, sharers
     panels = panels if is_fixed(panels) else 1  # A group has to divide them.
     panel_bytes = typical(panel_bytes)
     fitting = min(jit.target().cache_bytes // 3 // max(panel_bytes, 1), panels // 2)

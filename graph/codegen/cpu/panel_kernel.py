@@ -67,7 +67,8 @@ class Tiling(NamedTuple):
     last_width: int | None  # Of a partial panel at the end, or 0. None if that varies.
     last_tile: int  # The width of the tiles in that panel.
     has_whole_panels: bool
-    requests: int  # To prefetch, in each step of a tile.
+    requests: int  # To prefetch, in each step of a tile,
+    period: int  # or else once in so many steps.
     is_shallow: bool  # Each tile is done in one go.
     batch: Axes
     rows: Axes
@@ -195,7 +196,9 @@ class _Loops:
                     sums = self.sums + (panel * block.tiles + index) * sums_stride
                     ahead = None
                     if pacing:
-                        ahead = pacing.share(following.address(), index, tiling.requests)
+                        ahead = pacing.share(
+                            following.address(), index, tiling.requests, period=tiling.period
+                        )
                     self._emit_tile(block, slab, index, sums, ahead)
 
     def _is_whole(self, column: Register) -> Register:

@@ -17,6 +17,7 @@ from eagertrace.graph.codegen.llvm.values import I8, Index, Register, pointer
 # more. Prefetching in software adds nothing to that.
 STREAMS = 4
 STREAMED = 256 << 10  # Bytes. A larger weight is taken to come from memory.
+_LONGEST_PERIOD = 8
 _FRACTION = 32  # Bits after the point, in the number of a row.
 
 
@@ -26,6 +27,7 @@ class Pattern(NamedTuple):
     has_gaps: bool
     requests: int  # In each step, for consecutive lines.
     level: int  # Of the cache.
+    period: int = 1  # Only every so many steps make requests.
 
 
 class Prefetch(NamedTuple):
@@ -48,20 +50,26 @@ class Prefetch(NamedTuple):
         return Prefetch(pattern, start, *numbers)
 
     def stepper(self, b: Builder) -> Callable[[], None]:
-        """Call what it gives once in each step of a loop."""
-        has_gaps, requests, level = self.pattern
+        """Call what it gives once in each period of a loop."""
+        has_gaps, requests, level, period = self.pattern
+        pace, row_pace = self.pace * period, self.row_pace * period
         cursor, row = b.variable(self.start), b.variable(self.row)
 
         def step() -> None:
             address = cursor.value
             if has_gaps:
                 address += (row.value >> _FRACTION) * self.gap
-                row.value += self.row_pace
+                row.value += row_pace
             for request in range(requests):
                 b.prefetch(address + request * CACHE_LINE, level)
-            cursor.value += self.pace
+            cursor.value += pace
 
         return step
+
+
+def period_for(step_bytes: int, tiles: int) -> int:
+    """Asking for a line more than once costs a microkernel several percent."""
+    return 1 << min(max(CACHE_LINE * tiles // step_bytes, 1), _LONGEST_PERIOD).bit_length() - 1
 
 
 class Pacing:
@@ -80,12 +88,14 @@ class Pacing:
         self._pace = ceil_div(size, b.maximum(steps * tiles, 1))
         self._row_pace = self._pace * ceil_div(1 << _FRACTION, rows[0]) if rows else 0
 
-    def share(self, slab: Register, tile: Index, requests: int = 1, level: int = 2) -> Prefetch:
+    def share(
+        self, slab: Register, tile: Index, requests: int = 1, level: int = 2, period: int = 1
+    ) -> Prefetch:
         b, done = slab.builder, tile * self._steps
-        pattern = Pattern(self._rows is not None, requests, level)
+        pattern = Pattern(self._rows is not None, requests, level, period)
         start = slab.to(pointer(I8)) + done * self._pace
         if self._rows is None:
-            return Prefetch(pattern, start, b.minimum(self._pace, requests * CACHE_LINE))
+            return Prefetch(pattern, start, b.minimum(self._pace, requests * CACHE_LINE // period))
         length, stride = self._rows
         start += CACHE_LINE - 1  # A row may end within a line.
         row = done * self._row_pace

@@ -31,7 +31,7 @@ from eagertrace.graph.codegen.cpu.axes import (
     volume,
 )
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE
-from eagertrace.graph.codegen.cpu.packing import Destination, Packer
+from eagertrace.graph.codegen.cpu.packing import Destination, Packer, row_sharers
 from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, WeightFormat, Weights, plain
 from eagertrace.graph.codegen.kernel import Epilogue, Kernel, KernelCall, Operand, Planner, Result
 from eagertrace.graph.codegen.llvm import jit
@@ -43,7 +43,8 @@ from eagertrace.graph.ir.nodes import Value
 from eagertrace.ops.variables.expressions import hint, is_one, varies
 
 _SLAB = 64  # Channels, whose bits make one word.
-_VECTORS = 8  # In a tile. With fewer, each sum would wait for its last product.
+_VECTORS = range(8, 13)  # In a tile. With fewer, each sum would wait for its last product.
+_SLAB_BYTES = 32 << 10
 _FEWEST_ROWS = 32  # Fewer do not repay the packing.
 _BLOCK = 256  # Rows, whose partial sums stay in the second-level cache.
 _MOST_TAPS = 9  # The slabs of all taps have to fit there too.
@@ -52,18 +53,22 @@ _AHEAD = 4  # Rows of the left operand, to prefetch.
 
 def skipping_pays(left: Value, rows: int, channels: int, taps: int, columns: int) -> bool:
     """Elsewhere than on x86, a core loads too few vectors for the products that it can make."""
-    target = jit.target()
-    width = _VECTORS * target.vector_bytes // widened(left.dtype).itemsize
     return (
-        target.isa in ("avx2", "avx512")
+        jit.target().isa in ("avx2", "avx512")
         and _is_rectified(left)
         and not varies(channels, taps, columns)
         and hint(rows) >= _FEWEST_ROWS
         and channels >= _SLAB
         and channels % 8 == 0
         and taps in range(1, _MOST_TAPS + 1, 2)  # An even stride would keep to a few cache sets.
-        and 8 * (-columns % width) <= columns
+        and 8 * (-columns % _width(widened(left.dtype), columns)) <= columns
     )
+
+
+def _width(dtype: torch.dtype, columns: int) -> int:
+    lanes = jit.target().vector_bytes // dtype.itemsize
+    fitting = [n for n in _VECTORS if n * jit.target().vector_bytes * _SLAB <= _SLAB_BYTES]
+    return lanes * min(fitting, key=lambda n: ceil_div(columns, n * lanes) * n)
 
 
 def _is_rectified(value: Value) -> bool:
@@ -100,6 +105,7 @@ class _SparseLayer(NamedTuple):
     """What shapes the code. The numbers of the axes are arguments."""
 
     format: WeightFormat
+    width: int
     taps: int
     is_ragged: bool  # Whether the columns end within a panel.
     rows: Axes
@@ -111,7 +117,7 @@ def add_sparse_gemm(
     plan: Planner, left: Operand, right: Operand, gemm: Gemm, result: Result
 ) -> None:
     lanes = jit.target().vector_bytes // left.dtype.itemsize
-    (outside, channels, window), width = _split(gemm.depth), _VECTORS * lanes
+    (outside, channels, window), width = _split(gemm.depth), _width(left.dtype, gemm.columns.size)
     extent = 1 + sum((axis.size - 1) * axis.left for axis in (*gemm.rows, *gemm.depth))
     bits = plan.scratch(torch.int8, extent // 8)
     plan.step(Kernel(_emit_bits, (left.dtype,)), [left, bits, extent], 3 * extent // lanes)
@@ -119,10 +125,10 @@ def add_sparse_gemm(
     loops = (merged(gemm.rows), outside, window)
     axes = [tuple(Axis(*map(Loose, axis[:4])) for axis in each) for each in loops]
     columns, taps = gemm.columns.size, volume(window)
-    layer = _SparseLayer(plain(right.dtype), taps, columns % width != 0, *axes)
+    layer = _SparseLayer(plain(right.dtype), width, taps, columns % width != 0, *axes)
     packed = plan.scratch(left.dtype, taps * _SLAB * width, per_thread=True)
     sums = plan.scratch(left.dtype, _BLOCK * width, per_thread=True)
-    sizes = (channels.size, columns, gemm.columns.right)
+    sizes = (channels.size, columns, gemm.columns.right, row_sharers(gemm))
     plan.step(
         Kernel(_emit, (layer, result.epilogue)),
         [left, bits, right, packed, sums, *sizes, *result.arguments],
@@ -150,8 +156,9 @@ class _Channels(NamedTuple):
 def _emit(b: Builder, call: KernelCall, layer: _SparseLayer, epilogue: Epilogue) -> None:
     loops = _SparseLoops(b, call, layer, epilogue)
     rows, panels = volume(layer.rows), ceil_div(loops.columns, loops.width)
-    blocks = ceil_div(rows, _BLOCK)
-    height, located = ceil_div(rows, b.maximum(blocks, 1)), b.variable(-1)
+    teams = b.select(call.threads <= loops.sharers, call.threads, 1)
+    blocks = ceil_div(rows, _BLOCK * teams) * teams
+    height, located = ceil_div(rows, blocks), b.variable(-1)
     with pieces(b, *call.share(blocks * panels * height), height, height) as (unit, first, count):
         block, panel = unravel(unit, [panels])
         with b.when(located.value != block):
@@ -172,10 +179,11 @@ class _SparseLoops:
         self.right = Weights.take(layer.format, call)
         self.packed, self.sums = call.pointer(dtype), call.pointer(dtype)
         self.channels, self.columns, self.column_stride = (call.integer() for _ in range(3))
+        self.sharers = call.integer()
         self.store = epilogue.bind(b, call)
         self.is_unrolled = epilogue.cost <= CHEAP_EPILOGUE and not layer.is_ragged
         self.lanes = b.target.lanes(self.right.element)
-        self.width = _VECTORS * self.lanes
+        self.width = layer.width
         # For each row of the block: where it starts in the left operand, and its row of the result.
         self.starts, self.places = (b.stack(I64, _BLOCK + _AHEAD) for _ in range(2))
 
@@ -211,16 +219,18 @@ class _SparseLoops:
 
     def _pack(self, source: Weights, column: Register) -> Register:
         """As [channel, tap, column]. Gives whether it is finite, or too large to tell."""
-        b, width = self.b, self.width
+        b, width, lanes = self.b, self.width, self.lanes
         packer, run = Packer(self.layer.format, "depth", is_ragged=False), Axis(_SLAB, right=1)
         across = Axis(b.minimum(self.columns - column, width), right=self.column_stride)
-        total = b.variable(0, source.element.vector(width))
+        totals = [b.variable(0, source.element.vector(lanes)) for _ in range(width // lanes)]
         with b.loop(0, _SLAB * self.layer.taps, _SLAB) as step:
             lines = self.packed + step * width
             packer.pack(b, source + step, run, across, Destination(lines, width, width))
             with b.loop(_SLAB) as line:
-                total.value += b.load(lines + line * width, width)
-        return abs(b.reduce("add", total.value)) < math.inf
+                for n, total in enumerate(totals):
+                    total.value += b.load(lines + (line * width + n * lanes), lanes)
+        first, *others = (total.value for total in totals)
+        return abs(b.reduce("add", sum(others, first))) < math.inf
 
     def _prefetch(self, source: Weights, first: Register, count: Register) -> None:
         b, size = self.b, _SLAB * self.layer.format.bits // 8
@@ -231,7 +241,9 @@ class _SparseLoops:
     def _multiply(self, row: Register, wanted: Register, lines: Register) -> list[Local]:
         """The sums over the channels whose bits are set."""
         b, lanes, remaining = self.b, self.lanes, self.b.variable(wanted)
-        totals = [b.variable(0, self.right.element.vector(lanes)) for _ in range(_VECTORS)]
+        totals = [
+            b.variable(0, self.right.element.vector(lanes)) for _ in range(self.width // lanes)
+        ]
         with b.when(wanted != 0), b.forever() as loop:
             channel = b.call("llvm.cttz.i64", [remaining.value, b.constant(True, BOOL)], I64)
             factor = b.splat(row[channel], lanes)
