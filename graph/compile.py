@@ -8,6 +8,7 @@ Each stage is a function from one kind of data to the next. `EAGERTRACE_PRINT=al
 from collections.abc import Callable, Sequence
 
 from eagertrace.graph.codegen.cpu.bands import in_bands
+from eagertrace.graph.codegen.cpu.replication import replicate_small_steps
 from eagertrace.graph.codegen.cuda.planning import plan_cuda_graphs
 from eagertrace.graph.codegen.loops.fusion import checks_come_first, fuse
 from eagertrace.graph.codegen.loops.printer import loops_text
@@ -61,7 +62,7 @@ def lower(graph: Graph, instrument: Instrument = lambda region, steps: steps) ->
 def generate_program(region: Region, instrument: Instrument) -> Program:
     loops = fuse(region.statements)
     show("loops", lambda: loops_text(loops))
-    steps = instrument(region, in_bands(steps_of(loops)))
+    steps = instrument(region, in_bands(replicate_small_steps(steps_of(loops))))
     outputs = list(region.results.values())
     program = assemble(steps, region.inputs, outputs, fails_first=checks_come_first(loops))
     show("program", program.listing)

@@ -171,8 +171,12 @@ class Planner(Protocol):
         arguments: Sequence[Operand | int],
         work: int,
         banding: Banding | None = None,
+        is_replicated: bool = False,
     ) -> None:
-        """Run `kernel` next. `work` counts vector instructions; a small step gets one thread."""
+        """Run `kernel` next. `work` counts vector instructions; a small step gets one thread.
+
+        Each thread does all of a replicated step, which may write only `per_thread` scratch.
+        """
 
 
 class Template(NamedTuple):

@@ -29,6 +29,7 @@ FAILURE_OFFSET, BARRIER_OFFSET, ARENA_HEAD = 0, 128, 256
 WORK_PER_THREAD = 6000  # Less does not pay for a barrier and for sharing data between cores.
 WORK_FOR_A_TEAM = 24_000  # Less does not pay for waking other threads.
 WORK_WITHOUT_GIL = 100_000  # For less, getting the lock back could take longer than the work.
+EACH_ALONE = -1  # In the place of a count of threads: each does the whole step for itself.
 _MOST_PENDING = 16  # Steps between two barriers, which keeps planning linear.
 
 
@@ -92,7 +93,8 @@ class Program:
                 + (symbols[addend] if isinstance(addend, Kernel) else f"{addend!s:.40}")
                 for slot, addend in arguments
             ]
-            most = threads if isinstance(threads, Expr) else max(threads, 1)
+            named = {0: 1, EACH_ALONE: "each alone"}
+            most = threads if isinstance(threads, Expr) else named.get(threads, threads)
             if waits:
                 lines.append("barrier")
             lines.append(f"{symbols[kernel]}({', '.join(words)})  # threads: {most!s:.40}")
@@ -102,7 +104,7 @@ class Program:
 def assemble(
     steps: Sequence[Step], inputs: Collection[Buffer], outputs: Sequence[Buffer], fails_first: bool
 ) -> Program:
-    touched = [_buffers(step) for step in steps]
+    touched = [buffers_of(step) for step in steps]
     named = {buffer for buffers in touched for buffer in buffers}
     inputs = [buffer for buffer in inputs if buffer in named]
     shared, shared_bytes = arena.plan(_only(touched, Storage.ARENA), ARENA_HEAD)
@@ -118,8 +120,8 @@ def assemble(
         slot, start = places[given.memory.alias or given.memory]
         return Argument(slot, arena.added(start, given.offset * given.dtype.itemsize))
 
-    teams = [step.work // WORK_PER_THREAD for step in steps]
-    threads, holds_gil = _team(steps)
+    teams = [EACH_ALONE if step.is_replicated else step.work // WORK_PER_THREAD for step in steps]
+    threads, holds_gil = _team([step for step in steps if not step.is_replicated])
     is_single = not isinstance(threads, Expr) and threads == 1
     waits = [False] * len(steps) if is_single else _waits(steps, teams, touched, shared)
     table = tuple(
@@ -138,7 +140,7 @@ def assemble(
     )
 
 
-def _buffers(step: Step) -> dict[Buffer, None]:
+def buffers_of(step: Step) -> dict[Buffer, None]:
     operands = (argument for argument in step.arguments if isinstance(argument, Operand))
     return {operand.memory.alias or operand.memory: None for operand in operands}
 
@@ -187,7 +189,7 @@ def _waits(
     waits: list[bool] = []
     pending: list[tuple[bool, set[Any], set[Any]]] = []  # The steps since the last barrier.
     for step, team, buffers in zip(steps, teams, touched):
-        is_shared, seen = isinstance(team, Expr) or team > 1, memory(buffers)
+        is_shared, seen = step.is_replicated or isinstance(team, Expr) or team > 1, memory(buffers)
         written = memory([x.alias or x for x in step.writes or ()]) & seen
         # Steps for one thread all run on the first, so nothing need separate them.
         clashes = any(

@@ -310,8 +310,10 @@ class RegionBuilder:
         arguments: Sequence[Operand | int],
         work: int,
         banding: Banding | None = None,
+        is_replicated: bool = False,
     ) -> None:
-        self._template_steps.steps.append(Step(kernel, arguments, work, banding=banding))
+        step = Step(kernel, arguments, work, banding=banding, is_replicated=is_replicated)
+        self._template_steps.steps.append(step)
 
 
 def _rounded_operand(writer: StatementWriter, op: Op, name: str, x: Any, half: torch.dtype) -> Any:

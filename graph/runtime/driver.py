@@ -22,6 +22,7 @@ from eagertrace.graph.codegen.llvm.values import BOOL, I8, I32, I64, Register, p
 from eagertrace.graph.codegen.program import (
     ARENA,
     BARRIER_OFFSET,
+    EACH_ALONE,
     FAILURE_OFFSET,
     PRIVATE,
     PRIVATE_BYTES,
@@ -126,7 +127,9 @@ def _emit_walk(b: Builder) -> None:
 
     with b.loop(table[0]):
         step = cursor.value
-        team, count = b.minimum(b.maximum(word(step + 3), 1), threads), step[2]
+        wanted, count = word(step + 3), step[2]
+        is_alone = wanted == EACH_ALONE
+        team = b.select(is_alone, threads, b.minimum(b.maximum(wanted, 1), threads))
         is_owed.value |= step[1] != 0
         with b.when(is_owed.value & (has_shared.value | (team > 1))):
             arrivals.value += threads
@@ -138,7 +141,8 @@ def _emit_walk(b: Builder) -> None:
         with b.when((thread < team) & ~has_failed):
             with b.loop(count) as i:
                 words[i] = word(step + 6 + 3 * i)
-            b.call(step[0].to(pointer(I8)), [words, thread, team, 1])
+            share = [b.select(is_alone, 0, thread), b.select(is_alone, 1, team), 1]
+            b.call(step[0].to(pointer(I8)), [words, *share])
         cursor.value = step + (6 + 3 * count)
 
 

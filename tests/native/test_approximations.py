@@ -96,3 +96,11 @@ def test_float64_keeps_its_bound(name, isa):
 @pytest.mark.parametrize("lanes", [1, None])
 def test_special_values(name, dtype, lanes):
     check(name, np.array(SPECIAL, dtype), jit.target().isa, lanes)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_normal_exp_equals_exp_in_its_range(dtype, isa):
+    lowest = np.log(np.finfo(dtype).tiny) * 0.9999
+    x = np.append(np.linspace(lowest, 0, 10_001), [-1e-30, -0.0, math.nan]).astype(dtype)
+    np.testing.assert_array_equal(apply("normal_exp", x, isa), apply("exp", x, isa))

@@ -61,7 +61,8 @@ class Softmax(NamedTuple):
     def exp(self, exponent: Register) -> Register:
         """Subnormal weights are slow and change no sum. Torch drops them too."""
         is_negligible = exponent < math.log(torch.finfo(self.dtype).tiny)
-        return elementary.exp(exponent.builder.select(is_negligible, -math.inf, exponent))
+        select = exponent.builder.select
+        return select(is_negligible, 0, elementary.normal_exp(select(is_negligible, 0, exponent)))
 
 
 def normaliser(peak: Register, total: Register) -> Register:

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from eagertrace.graph.codegen.cpu.axes import (
     Axes,
     Axis,
@@ -32,6 +34,7 @@ from eagertrace.graph.codegen.llvm.values import I64, Index, Register
 from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.ops.variables.expressions import hint, same, typical
 
+_BRIEF = 96_000  # Vector instructions, of all threads together.
 _CHUNK = 128  # Steps of the depth that a thread packs in one go.
 # Vector instructions for each vector that is packed.
 _COPYING, _TRANSPOSING = 4, 10
@@ -167,17 +170,21 @@ def in_panels(plan: Planner, right: Operand, gemm: Gemm, width: int) -> tuple[Pa
         run = Axis(run.size * taps.size, run.left, taps.right)
     packer = Packer.of(plain(right.dtype), width, run, gemm.columns, taps.size)
     count = volume(batch) * ceil_div(gemm.columns.size, width) * stride
-    panels = plan.scratch(packer.format.dtype, count)
+    cost = _COPYING if packer.contiguous == "columns" else _TRANSPOSING
+    work = count * packer.format.dtype.itemsize // jit.target().vector_bytes * cost
+    is_replicated = right.memory.outlives_call and is_fixed(work) and _is_brief(work)
+    panels = plan.scratch(packer.format.dtype, count, per_thread=is_replicated)
     spec = [loosened(open_ended(merged(axes)), kept=1) for axes in (batch, outer)]
     sizes = [volume(batch), volume(outer), *run[:3], taps.size, taps.left]
     sizes += [gemm.columns.size, gemm.columns.right, width]
-    cost = _COPYING if packer.contiguous == "columns" else _TRANSPOSING
-    plan.step(
-        Kernel(_emit_step, (packer, *spec)),
-        [right, panels, *sizes],
-        count * panels.dtype.itemsize // jit.target().vector_bytes * cost,
-    )
+    kernel = Kernel(_emit_step, (packer, *spec))
+    plan.step(kernel, [right, panels, *sizes], work, is_replicated=is_replicated)
     return Panels(panels, stride), packed
+
+
+def _is_brief(work: int) -> bool:
+    """Whether each thread packs its own copy sooner than it would get the others' parts."""
+    return work <= max(_BRIEF // torch.get_num_threads(), _BRIEF // 8)
 
 
 def _moves(source: Axes, packed: Axes) -> Iterator[Axis]:

@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, quotient, unravel
+from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, ceil_div, is_fixed, quotient, unravel
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
 from eagertrace.graph.codegen.cpu.node_checks import unsupported_variables
-from eagertrace.graph.codegen.cpu.packing import Destination, Packer
-from eagertrace.graph.codegen.cpu.weight_formats import Weights, plain
+from eagertrace.graph.codegen.cpu.packing import in_panels
 from eagertrace.graph.codegen.kernel import (
     Banding,
     Epilogue,
@@ -253,11 +252,12 @@ def add_narrow_groups(
     """
     count, channels, work = window_work(images, spans)
     lanes, taps = jit.target().vector_bytes // images.dtype.itemsize, math.prod(weight.shape[2:])
-    packed = plan.scratch(
-        images.dtype, _tap_stride(channels, lanes) * members * taps, per_thread=True
+    depth, columns = Axis(members * taps, right=1), Axis(channels, right=members * taps)
+    packed, _ = in_panels(
+        plan, weight, Gemm((), (), (depth,), columns), _tap_stride(channels, lanes)
     )
     kernel = Kernel(_emit_groups, (images.dtype, spans, channels, members, result.epilogue))
-    arguments = [images, weight, packed, count, *result.arguments]
+    arguments = [images, packed.operand, count, *result.arguments]
     plan.step(kernel, arguments, (members + 1) * work, window_flow(count, channels, spans))
 
 
@@ -275,14 +275,10 @@ def _emit_groups(
     members: int,
     epilogue: Epilogue,
 ) -> None:
-    source, weight = call.pointer(dtype), Weights.take(plain(dtype), call)
-    weights, images = call.pointer(dtype), call.integer()
+    source, weights, images = call.pointer(dtype), call.pointer(dtype), call.integer()
     store, element = epilogue.bind(b, call), element_type(dtype.itemsize)
     lanes, taps = b.target.lanes(element), math.prod(span.kernel for span in spans)
-    # The weight is so small that each thread packs its own, rather than wait for another's.
-    stride, packer = _tap_stride(channels, lanes), Packer(weight.format, "depth", is_ragged=True)
-    depth, columns = Axis(members * taps, right=1), Axis(channels, right=members * taps)
-    packer.pack(b, weight, depth, columns, Destination(weights, stride - lanes, stride))
+    stride = _tap_stride(channels, lanes)
 
     def step(member: int, state: list[Register], tap: Tap) -> list[Register]:
         """Spread one input of each group over the lanes of that group's outputs."""

@@ -63,6 +63,13 @@ def exp(x: Register) -> Register:
     return _scale(x.builder.select(x < -limit, 0, fraction + 1), n)
 
 
+def normal_exp(x: Register) -> Register:
+    """The same, more quickly, for NaN and where the result is a normal number of at most 1."""
+    n, fraction = _split_exponential(x)
+    power = _power_of_two(n.to(I32), x.type)
+    return (fraction + 1) * power
+
+
 def expm1(x: Register) -> Register:
     """Within 2.5 ULP."""
     b = x.builder

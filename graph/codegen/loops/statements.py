@@ -180,6 +180,7 @@ class Step(NamedTuple):
     nodes: Sequence[Any] = ()  # Those that it computes, in whole or in part.
     writes: Collection[Buffer] | None = None  # If unknown, barriers go before and after it.
     banding: Banding | None = None
+    is_replicated: bool = False  # Then each thread does all of it, in private memory.
 
 
 @dataclass(eq=False)
