@@ -89,10 +89,11 @@ def _sweep(
     streams: int,
     dots: Callable[[list[Weights]], Totals],
 ) -> None:
-    """If the spans are uneven, the last column is computed more than once."""
+    """The last spans overlap if the columns do not divide evenly."""
     span = ceil_div(panel.columns, streams)
-    with b.loop(span) as first:
-        columns = [b.minimum(first + i * span, panel.columns - 1) for i in range(streams)]
+    starts = [b.minimum(i * span, panel.columns - span) for i in range(streams)]
+    with b.loop(span) as offset:
+        columns = [start + offset for start in starts]
         totals = dots([weights + column * panel.weight_stride for column in columns])
         for row, vectors in enumerate(totals):
             for column, total in zip(columns, _sums_of_lanes(b, vectors)):
