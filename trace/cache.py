@@ -41,6 +41,7 @@ LEADING_CALLS = 4  # In a row, after which a graph is the first of those.
 MAX_VARIANTS = 8  # Graphs recorded with the same sizes and numbers, which are tried in turn.
 SETTLING_CALLS = 3  # Captures in a row that may be wasted before giving up on a kind of call.
 MAX_WAIT = 50_000  # Calls between two attempts after giving up.
+DEAR_ATTEMPT = 500  # Nodes. One that records more before its obstacle is repeated more rarely.
 HOPELESS_CALLS = 32  # After so many eager calls in a row, most calls skip even the lookup.
 MAX_SKIP = 1023  # It takes some 40,000 eager calls in a row to come to that.
 
@@ -66,8 +67,9 @@ class Attempts:
         self.wasted = 0  # Captures since one of them last led to a replay.
         self.wait = 0  # Calls to go before the next attempt.
 
-    def give_up(self) -> None:
-        self.wait = min(3 ** min(self.wasted, 10), MAX_WAIT)
+    def give_up(self, nodes: int = 0) -> None:
+        """`nodes` were recorded in vain."""
+        self.wait = min(3 ** min(self.wasted, 10) * (1 + nodes // DEAR_ATTEMPT), MAX_WAIT)
 
 
 class Bucket(Variants[Entry]):
@@ -325,10 +327,11 @@ class GraphCache:
             recording = finish(recorder, result, standalone=False)
             result = untracked
             obstacle = recorder.watch.obstacle
-            self._budget.charge_capture(len(recorder.tape.nodes), has_learnt=lessons.count > known)
+            nodes = len(recorder.tape.nodes)
+            self._budget.charge_capture(nodes, has_learnt=lessons.count > known)
         if recording is None:
             assert obstacle is not None
-            self._meet(bucket.obstacles, obstacle)
+            self._meet(bucket.obstacles, obstacle, nodes)
             return result
         attempts = bucket.attempts(numbers)
         attempts.calls = 0
@@ -341,13 +344,13 @@ class GraphCache:
         edited = self._replay_edited(entry, args, kwargs)
         return result if edited is MISS else edited
 
-    def _meet(self, attempts: Attempts, obstacle: Obstacle) -> None:
+    def _meet(self, attempts: Attempts, obstacle: Obstacle, nodes: int) -> None:
         self.stats.eager_calls += 1
         attempts.wasted += 1
         if obstacle.may_settle and attempts.wasted < SETTLING_CALLS:
             self.reporter.tell(message(self.reporter.name, obstacle, "ran eagerly once"))
         else:
-            attempts.give_up()
+            attempts.give_up(nodes)
             self._give_up(obstacle)
 
     def _replay_edited(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from eagertrace.tracing.parts.callees import LONG_LIFE, LOSSES, Callee, Parts
 from eagertrace.tracing.parts.routing import PythonCall, innermost
 from eagertrace.tracing.parts.survey import MIN_OPS
 from eagertrace.tracing.record.ignored import ignored
+from eagertrace.tracing.record.long_loops import LongLoops
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import Obstacle
@@ -65,6 +66,7 @@ class _WithParts(GraphCache):
         if self.reporter.strict:
             return recorder.run()
         call = PythonCall(self.parts, self)
+        recorder.long_loops = LongLoops(recorder.tape)
         recorder.on_step_aside = functools.partial(self._go_on_as_python, call, recorder)
         return call.run(recorder.run, (), {})
 

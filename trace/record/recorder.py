@@ -30,6 +30,7 @@ from eagertrace.tracing.record.compounds import Compounds
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.ignored import IGNORED, ignored
 from eagertrace.tracing.record.intercepts import Intercepts
+from eagertrace.tracing.record.long_loops import LongLoops
 from eagertrace.tracing.record.modules import Modules
 from eagertrace.tracing.record.python_data import Arrays
 from eagertrace.tracing.record.restored_settings import check_settings
@@ -79,6 +80,7 @@ class Recorder(torch_ops.DispatchMode):
         self.paused = 0
         self.inference: set[bool] = set()  # Whether the ops ran in inference mode.
         self.on_step_aside: Callable[[], None] = lambda: None  # The rest of the call is Python.
+        self.long_loops: LongLoops | None = None  # If parts can take such a loop's place.
         self._reads_data = False
         self._running = 0  # Ops, one inside the other.
         self._backward = torch_autograd.backward_number()
@@ -217,6 +219,8 @@ class Recorder(torch_ops.DispatchMode):
         elif _gives_number(op) and len(args) == 1:
             if not self.bypass.only_validates:
                 self.tape.check(args["input"], result)
+                if self.long_loops is not None:
+                    self.long_loops.value_is_read()
             self._follow(Event(op, args, None, result))
         else:
             node = self.tape.call(op, given, args, result)
