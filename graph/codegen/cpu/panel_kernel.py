@@ -274,12 +274,17 @@ class _Loops:
             for is_whole in self._panel_kinds(slab, has_two_widths):
                 filled = tiling.width if is_whole else self._last_width(slab)
                 first = sums if is_whole else sums + self.overlap
+                lanes = self._epilogue_lanes(filled)
+                is_unrolled = self.is_cheap and is_fixed(filled)
                 with b.loop(height) as i:
-                    for turn in b.turns(
-                        ceil_div(filled, self.lanes), self.is_cheap and is_fixed(filled)
-                    ):
-                        at = turn * self.lanes
-                        finish(b.load(first + (i * tiling.width + at), self.lanes), i, at, filled)
+                    for turn in b.turns(ceil_div(filled, lanes), is_unrolled):
+                        at = turn * lanes
+                        finish(b.load(first + (i * tiling.width + at), lanes), i, at, filled)
+
+    def _epilogue_lanes(self, filled: Index) -> int:
+        """A long chain, such as GELU's, waits less with a second one beside it."""
+        is_long = not self.is_cheap and self.right.element.kind == "float"
+        return self.lanes * (2 if is_long and is_multiple(filled, 2 * self.lanes) else 1)
 
     def _last_width(self, slab: _Slab) -> Index:
         return self.tiling.last_width or self.sizes.columns - slab.column

@@ -29,6 +29,7 @@ MOST_INSTRUCTIONS = 96  # Compile time and register pressure grow faster than th
 MOST_AXES = 8
 WIDE_ENOUGH = 8  # Fusion may not cut the innermost axis shorter than this,
 SMALL = 128  # unless the whole loop is no longer than this.
+LONG_COLUMN, LITTLE_WORK = 64, 8  # Rows, and the instructions that may go down them with a sum.
 
 
 class Instruction(NamedTuple):
@@ -86,6 +87,8 @@ class Loop:
         """Add the statement if it can run in step with those already here."""
         aligned = self._aligned(statement)
         if aligned is None or self.size >= MOST_INSTRUCTIONS:
+            return False
+        if self.size > LITTLE_WORK and not self.is_reduction and _goes_down_columns(statement):
             return False
         cuts = self._cut_by(_cuts(aligned))
         if cuts is None or self.clashes(aligned):
@@ -376,6 +379,11 @@ def _needed(statements: Sequence[Statement | KernelSteps]) -> list[Statement | K
             read.update(statement.read)
         kept.append(statement)
     return kept[::-1]
+
+
+def _goes_down_columns(statement: Statement) -> bool:
+    """As the gradient of a bias does. That order uses a fraction of the cache."""
+    return typical(statement.depth) > LONG_COLUMN and typical(statement.inner) >= WIDE_ENOUGH
 
 
 def _cuts(statement: Statement) -> set[int]:

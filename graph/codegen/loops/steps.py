@@ -164,7 +164,7 @@ def _loop_step(loop: Loop, instructions: list[Instruction]) -> Step:
     is_cheap, is_short = cost <= _CHEAP, _CHEAP < cost <= _SHORT
     if loop.is_reduction and is_cheap and itemsize > 1 and typical(sizes[vector]) >= 16 * lanes:
         lanes *= 4  # Independent accumulators hide the latency of each.
-    elif is_short and floats and target.registers >= 32 and typical(sizes[vector]) >= 32 * lanes:
+    elif is_short and floats and typical(sizes[vector]) >= 32 * lanes:
         lanes *= 2  # Two chains side by side keep the processor busy while each waits.
     turns = math.prod(sizes[cut] for cut in inside)
     turns *= (sizes[vector] + lanes - 1) // lanes if reduces_lanes else 1
