@@ -8,13 +8,17 @@ from eagertrace.graph import compile as pipeline
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.runtime import driver
 
-TARGETS = {
+ARM_TARGETS = {
     "linux-arm64": jit.Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon"),
     "apple-arm64": jit.Target("neon", 16, 32, "arm64-apple-darwin23", "apple-m1", "+neon,+dotprod"),
 }
+TARGETS = ARM_TARGETS | {
+    "windows-sse2": jit.Target("generic", 16, 16, "x86_64-pc-windows-msvc-elf", "x86-64", "")
+}
 # What compiled code may call by name: functions that each system's C library has.
 _MATH = "pow|fmod|tan|atan|atan2|log2|erf|sin|cos|exp|log|exp2|tanh|log1p|expm1"
-_KNOWN = re.compile(rf"_?(memcmp|memcpy|memmove|memset|bzero|({_MATH})f?)")
+_MATH += "|rint|floor|ceil|trunc|fma"
+_KNOWN = re.compile(rf"_?(memcmp|memcpy|memmove|memset|bzero|__chkstk|({_MATH})f?)")
 
 
 class Listings(dict):
@@ -25,6 +29,7 @@ class Listings(dict):
         listing = jit.assembly(module)
         called = set(re.findall(r"\t(?:bl|adrp\tx\d+,)\s(?::got:)?([a-z_]\w*)", listing))
         called |= set(re.findall(r":abs_g0_nc:([a-z_]\w*)", listing))
+        called |= set(re.findall(r"\tmovabsq\t\$([a-z_]\w*)", listing))
         own = {prefix + name for name in module.functions for prefix in ("", "_")}
         unknown = [name for name in called - own if not name.startswith(("lCPI", "lJTI"))]
         unknown = [name for name in unknown if name.lstrip("_") != "eagertrace"]  # Its imports.

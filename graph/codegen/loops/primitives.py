@@ -74,7 +74,7 @@ PRIMITIVES = {
     "minimum": Primitive(_method("minimum"), _ANY, 3),
     "maximum": Primitive(_method("maximum"), _ANY, 3),
     "sqrt": _intrinsic("sqrt", 12),
-    "round": _intrinsic("roundeven"),
+    "round": _intrinsic("rint"),  # Where that takes a call, not every C library has `roundeven`.
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "copysign")},
     **{name: Primitive(getattr(elementary, name), "float", 30) for name in _APPROXIMATED},
     **{name: Primitive(partial(elementary.per_lane, name), "float", BY_LANE) for name in _FROM_C},
