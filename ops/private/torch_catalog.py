@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
@@ -21,6 +22,8 @@ PLUMBING += [torch.autograd.grad.__code__, torch.autograd.graph._engine_run_back
 # It runs whenever a hook of `register_backward_hook` is put on a result.
 OLD_BACKWARD_HOOK = torch.nn.Module._maybe_warn_non_full_backward_hook
 CAPTURE_CHECK = torch.optim.Optimizer._accelerator_graph_capture_health_check
+DEFAULT_DEVICE = DeviceContext.__torch_function__.__code__
+SIZE_METHODS = (TensorBase.size, TensorBase.numel)
 GRAD_NAMES = ("grad", "_grad")
 GRAD_FN_NAMES = ("grad_fn", "_grad_fn")
 # Attributes of a tensor that its metadata does not decide.

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import floats, replays_like_eager
+from sweeping import sweep
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import eagertrace as et
@@ -61,3 +62,17 @@ def test_the_choice_of_an_attention_kernel_replays():
             return F.scaled_dot_product_attention(x, x, x)
 
     replays_like_eager(attend, floats(1, 2, 3, 4))
+
+
+UNDER_A_DEVICE = {
+    "layers": torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.GELU()).requires_grad_(False),
+    "shape": lambda x: x.view(x.shape[0] * 3),
+    "size": lambda x: torch.arange(x.size(0)) * x.numel() + x.size()[0],
+    "len": lambda x: torch.ones(len(x)),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_A_DEVICE)
+def test_sizes_vary_under_a_default_device(name):
+    with torch.device("cpu"):
+        sweep(UNDER_A_DEVICE[name], lambda rows: torch.randn(rows, 3), range(2, 8))

@@ -51,6 +51,13 @@ class TorchCall:
     backward: Backward | None = None
     has_other_containers: bool = False  # Than lists and tuples. Stand-ins cannot be put in those.
     is_lost: bool = False  # Python has run inside it, and has seen tensors before they were typed.
+    # A mode, such as that of a default device, makes the call again. This is what that has given.
+    relayed: list[Any] | None = None
+
+    def is_relayed_by(self, inner: TorchCall) -> bool:
+        is_untouched = self.relayed is None and self.backward is None and not self.events
+        is_same = [*map(id, self.numbers)] == [*map(id, inner.numbers)]
+        return is_untouched and is_same and self.gradients == inner.gradients
 
 
 class FinishedCall(NamedTuple):
@@ -71,10 +78,14 @@ class Follower:
         self._remembered: dict[Hashable, Any] = {}
 
     def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall:
-        self.lose(self.running)
-        call = self.running = TorchCall(function, (), {})
+        outer, call = self.running, TorchCall(function, (), {})
         call.args = self._abstract(args, call)
         call.kwargs = {key: self._abstract(value, call) for key, value in kwargs.items()}
+        if outer is not None and outer.is_relayed_by(call):
+            outer.relayed = []
+        else:
+            self.lose(outer)
+        self.running = call
         if getattr(function, "__name__", "") == "run_backward":
             call.backward = self._backward(*call.args[1:], **call.kwargs)
         return call
@@ -167,6 +178,12 @@ class Follower:
             results = [self.tape.value(tensor) for tensor in tensors_in(result)]
             nodes = [event.node for event in call.events if event.node is not None]
             self.on_finish(FinishedCall(call.function, call.args, call.kwargs, results, nodes))
+        if outer is not None and outer.relayed is not None:
+            outer.relayed.append(result)
+        if call.relayed is not None:
+            if call.events or result is RAISED or not any(x is result for x in call.relayed):
+                self.lose(call)
+            return True
         is_foreign = any(event.op.foreign for event in call.events)
         if call.is_lost or call.has_other_containers or result is RAISED or is_foreign:
             self.lose(call)

@@ -28,6 +28,7 @@ _DISPATCHING |= {"contiguous", "t", "squeeze", "unsqueeze"}
 def tensor_function(notes: Notes, call: Call) -> None:
     notes.activity += 1
     call.consumes = True
+    call.keeps = call.function in torch_catalog.SIZE_METHODS  # They hand on what a mode gives.
     # The recorder sees to the numbers that vary.
     args = _without_index_arrays(notes, call)[_follows_array(notes, call) :]
     notes.hand(*args, *call.kwargs.values(), pins=False)

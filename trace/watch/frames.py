@@ -139,10 +139,17 @@ class Activation:
         notes = self.watcher.notes
         if call is not None and call.function is len and call.keeps:
             call.returned = result
-        elif self.frame.f_code.co_name in _CONVERSIONS:
+        elif self.frame.f_code.co_name in _CONVERSIONS and not self._answers_a_mode():
             notes.tracked.pin(result)
         if call is not None and call.consumes:
             notes.hand(result, pins=not call.keeps or notes.tracked.has_hidden_work)
+
+    def _answers_a_mode(self) -> bool:
+        """A mode calls a tensor's `__len__` as any other function, with no C code in between."""
+        parent = self.parent
+        if parent is None or not parent.calls_python:
+            return False
+        return parent.frame.f_code is torch_catalog.DEFAULT_DEVICE
 
     def raised(self, error: BaseException) -> None:
         self.watcher.notice(error)
