@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from eagertrace.graph.codegen.cpu.bands import in_bands
 from eagertrace.graph.codegen.cpu.replication import replicate_small_steps
 from eagertrace.graph.codegen.cuda.planning import plan_cuda_graphs
+from eagertrace.graph.codegen.llvm.jit import may_execute
 from eagertrace.graph.codegen.loops.fusion import checks_come_first, fuse
 from eagertrace.graph.codegen.loops.printer import loops_text
 from eagertrace.graph.codegen.loops.statements import Step
@@ -49,6 +50,8 @@ def compile_graph(graph: Graph, passes: Sequence[Pass]) -> Graph:
 def lower(graph: Graph, instrument: Instrument = lambda region, steps: steps) -> None:
     """Compile an optimised graph in place. A profile adds steps that read the clock."""
     plan_cuda_graphs(graph)
+    if not may_execute():
+        return
     decompose_lstms(graph)
     decompose_encoders(graph)
     use_quick_draws(graph)  # Dropout's masks get a kernel of their own.

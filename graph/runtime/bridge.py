@@ -8,6 +8,7 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -29,6 +30,9 @@ def stamp(
 
     It stops at the first difference, so a pointer may be followed by what it points to.
     """
+    if not jit.may_execute():
+        expected = [*((at, word.to_bytes(8, sys.byteorder)) for at, word in words), *spans]
+        return lambda: all(ctypes.string_at(at, len(held)) == held for at, held in expected)
     pairs = [each for pair in words for each in pair]
     bounds = [each for address, content in spans for each in (address, len(content))]
     table = array.array("Q", [len(pairs) // 2, len(spans), *pairs, *bounds]).tobytes()

@@ -4,6 +4,7 @@ import array
 import ctypes
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import eagertrace as et
+from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.runtime import bridge, driver, dropout
 from eagertrace.ops.private import cpython_checks, cpython_private, system, torch_layout
 
@@ -24,6 +26,7 @@ ASSUMPTIONS = {
     "metadata": torch_layout._metadata_fields,
     "generator": torch_layout.generator_fields,
     "threads": driver._team,
+    "code": jit.may_execute,
 }
 
 
@@ -56,6 +59,7 @@ MISMATCHES = [
     (system, "MUTEX_BYTES", 8, "generator"),
     (system, "c_function", without("data_ptr"), "data"),
     (system, "c_function", without("omp_"), "threads"),
+    (jit.llvm, "check_jit_execution", mock.Mock(side_effect=PermissionError), "code"),
 ]
 
 
@@ -78,7 +82,7 @@ def test_after_a_mismatch_it_runs_without(owner, attribute, wrong, name, forget,
         traced = follows_every_change()
     (warning,) = caught
     assert warning.category is et.TraceWarning and "it does not know" in str(warning.message)
-    assert bool(native_programs(traced)) == (name != "frames")
+    assert bool(native_programs(traced)) == (name not in ("frames", "code"))
 
 
 def follows_every_change():

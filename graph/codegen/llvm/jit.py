@@ -18,6 +18,7 @@ from eagertrace.graph.codegen.llvm.signals import signals_deferred
 from eagertrace.graph.codegen.llvm.target import Target
 from eagertrace.graph.stages import is_shown, show
 from eagertrace.ops.private import llvmlite_private, system
+from eagertrace.ops.private.assumptions import Mismatch, assumption
 
 Define = Callable[[Module], object]  # Adds functions to a module.
 
@@ -56,6 +57,17 @@ def _target(isa: str) -> Target:
     if isa and isa not in targets:
         raise ValueError(f"EAGERTRACE_ISA is {isa!r}, but this machine runs {', '.join(targets)}")
     return targets[isa or next(iter(targets))]
+
+
+@assumption("Graphs run on torch's kernels.")
+def may_execute() -> bool:
+    """A system's policy can forbid new machine code. Calling it would end the process."""
+    try:
+        with signals_deferred():
+            llvm.check_jit_execution()
+    except OSError:
+        raise Mismatch("how to get executable memory on this system") from None
+    return True
 
 
 class Code:
