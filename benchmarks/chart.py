@@ -51,13 +51,14 @@ def duration(result):
 
 def race_table(race):
     names = ["eager", *PEERS, "eagertrace"]
-    titles = [PEERS.get(name, name) for name in names]
-    yield f"| Workload | {' | '.join(titles)} | Over the best peer | Set-up, s | torch.compile's |"
-    yield "| --- |" + " ---: |" * (len(names) + 3)
+    titles = [*(PEERS.get(name, name) for name in names), "Over the best peer", "Of peak"]
+    yield f"| Workload | {' | '.join(titles)} | Set-up, s | torch.compile's |"
+    yield "| --- |" + " ---: |" * (len(names) + 4)
     for workload, results in race.items():
         cells = [duration(results.get(name, {})) for name in names]
         setups = [f"{results[name]['setup']:.1f}" for name in ("eagertrace", "compile")]
-        yield f"| {' | '.join([workload, *cells, f'{gain(results):.2f}×', *setups])} |"
+        share = f"{results['eagertrace']['peak']:.0%}" if "peak" in results["eagertrace"] else ""
+        yield f"| {' | '.join([workload, *cells, f'{gain(results):.2f}×', share, *setups])} |"
     for title, is_real in ("real models", True), ("small workloads", False):
         gains = [
             gain(results) for name, results in race.items() if (name in REAL_MODELS) == is_real

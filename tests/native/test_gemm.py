@@ -8,7 +8,7 @@ from tiled import check, isa, lowered, reason_for_declining  # noqa: F401
 from torch import randn
 
 from eagertrace import ops, trace
-from eagertrace.graph.codegen.cpu import dot_gemm, matmul
+from eagertrace.graph.codegen.cpu import dot_gemm, matmul, panel_gemm
 from eagertrace.graph.codegen.llvm import jit
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -31,6 +31,12 @@ def test_every_remainder_of_rows(depth, columns):
 def test_weights_that_are_streamed_from_memory(dtype):
     for rows in (1, 2, 3, 4, 9, 35):
         linear(rows, 1100 + rows % 2, 261, dtype)
+
+
+def test_many_rows_meet_several_spans_and_slabs(monkeypatch):
+    monkeypatch.setattr(panel_gemm, "_MANY_TILES_BYTES", 64)
+    monkeypatch.setattr(panel_gemm, "_TALL_BLOCK", 8)
+    linear(163, 1030, 421)
 
 
 def test_long_rows_of_a_streamed_weight_are_cut():

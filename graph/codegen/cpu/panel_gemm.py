@@ -40,7 +40,9 @@ _COPIED_STEPS_A_TILE, _FEWEST_COPIED, _LONG_COPY = 24, 32, 128
 _MOST_TAPS = 64  # A slab has a cache line of channels for each.
 # Tiles in a block, whose partial sums stay in cache. One that packs its own slabs needs more to
 # repay that.
-_BLOCK, _PACKING_BLOCK = 32, 64
+_BLOCK, _PACKING_BLOCK, _TALL_BLOCK = 32, 64, 256
+# With a tile for each so many bytes of a panel's width, tiles are many enough to go by rows.
+_MANY_TILES_BYTES = 4
 # With this many tiles to use it, a slab arrives from memory in the time that the last one takes.
 _FEWEST_TILES = 12
 _STREAMS = 8
@@ -98,7 +100,8 @@ def add_panel_gemm(
         else:
             right = Panels(right, width * gemm.columns.right)
     format = plain(right.operand.dtype)
-    slabs = _slabs(gemm, source, format, width, tiles)
+    is_by_rows = source.packs and typical(tiles) * _MANY_TILES_BYTES >= width * dtype.itemsize
+    slabs = _slabs(gemm, source, format, width, tiles, is_by_rows)
     is_shallow = is_fixed(depth) and depth <= _SHALLOW and is_one(volume(slabs.outside))
     is_shallow = is_shallow and has_many_tiles and not source.packs
 
@@ -119,6 +122,7 @@ def add_panel_gemm(
         not is_fixed(columns) or columns >= width,
         _requests(source, gemm, dtype, width, typical(tiles)) if is_large else 0,
         period_for(width * dtype.itemsize, min(typical(tiles), _BLOCK)) if is_large else 1,
+        is_by_rows,
         is_shallow,
         batch_axes,
         row_axes,
@@ -126,10 +130,14 @@ def add_panel_gemm(
         inside,
         open_ended(in_result) if len(loops[1]) > 1 else None,
     )
-    block, span, group, sharers = _sharing(source, gemm, tiles, panels, panel_bytes, tile_bytes)
-    sums = plan.scratch(dtype, minimum(tiles, block) * span * height * width, per_thread=True)
     slab_size = slabs.length * volume(slabs.inside[1:]) * width if source.packs else 0
-    slab = plan.scratch(dtype, slab_size, per_thread=True)
+    block, span, groups, sharers = (
+        _sharing_by_rows(gemm, tiles, panels, slab_size * dtype.itemsize)
+        if is_by_rows
+        else _sharing(source, gemm, tiles, panels, panel_bytes, tile_bytes)
+    )
+    sums = plan.scratch(dtype, minimum(tiles, block) * span * height * width, per_thread=True)
+    slab = plan.scratch(dtype, slab_size * (span if is_by_rows else 1), per_thread=True)
     sizes = Sizes(
         batches=batches,
         rows=rows,
@@ -142,7 +150,8 @@ def add_panel_gemm(
         slab=slabs.length,
         block=block,
         span=span,
-        group=group,
+        groups=groups,
+        slab_size=slab_size,
         sharers=sharers,
     )
     # Every band reads all of the right operand again.
@@ -176,7 +185,9 @@ def _taps(depth: Axes) -> int:
     return volume(taps) if not others and run.right == 1 and volume(taps) <= _MOST_TAPS else 1
 
 
-def _slabs(gemm: Gemm, source: Source, format: WeightFormat, width: int, tiles: int) -> _Slabs:
+def _slabs(
+    gemm: Gemm, source: Source, format: WeightFormat, width: int, tiles: int, is_by_rows: bool
+) -> _Slabs:
     dtype = format.dtype
     depth, lanes = merged(gemm.depth), jit.target().lanes(TYPES[dtype])
     if source is Source.PANELS and is_one(tiles) and is_fixed(volume(depth)):
@@ -189,6 +200,8 @@ def _slabs(gemm: Gemm, source: Source, format: WeightFormat, width: int, tiles: 
     if source is Source.COPIED:
         longest = max(short // 2, _LONG_COPY)
         most = minimum(maximum(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), longest)
+    if is_by_rows:
+        most = long
     taps = _taps(depth) if source is Source.PACKED else 1
     fitting = most if is_fixed(most) else short
     inner_sizes = [volume(depth[i + 1 :]) for i in range(len(depth))]
@@ -249,15 +262,14 @@ def _requests(source: Source, gemm: Gemm, dtype: torch.dtype, width: int, tiles:
 def _sharing(
     source: Source, gemm: Gemm, tiles: int, panels: int, panel_bytes: int, tile_bytes: int
 ) -> tuple[int, int, int, int]:
-    """The `block`, `span`, `group` and `sharers` of the kernel's `Sizes`."""
+    """The `block`, `span`, `groups` and `sharers` of the kernel's `Sizes`."""
     if source.packs:
         # A wide span reads long runs of each row. Its sums may fill a part of the cache.
         height = minimum(maximum(tiles, 1), _PACKING_BLOCK)
         fitting = jit.target().cache_bytes * 3 // 8 // (height * tile_bytes)
         span = minimum(maximum(fitting, 1), panels) if source is Source.COPIED else 1
-        sharers = maximum(tiles // (_PACKING_BLOCK // 2), minimum(row_sharers(gemm), tiles))
-        return _PACKING_BLOCK, span, 1, sharers
-    panels = panels if is_fixed(panels) else 1  # A group has to divide them.
+        return _PACKING_BLOCK, span, panels, _packing_sharers(gemm, tiles)
+    count, panels = panels, panels if is_fixed(panels) else 1  # A group has to divide them.
     panel_bytes = typical(panel_bytes)
     fitting = min(jit.target().cache_bytes // 3 // max(panel_bytes, 1), panels // 2)
     group = max(size for size in range(1, max(fitting, 1) + 1) if panels % size == 0)
@@ -265,7 +277,20 @@ def _sharing(
     is_tall = minimum(volume(gemm.rows) // gemm.columns.size, 1)
     # If all panels fit the first-level cache, a short block lets its rows stay there too.
     block = 4 if panels * panel_bytes <= _SLAB_BYTES else _BLOCK
-    return block, 1, group, maximum(is_tall * tiles, tiles // _FEWEST_TILES)
+    return block, 1, count // group, maximum(is_tall * tiles, tiles // _FEWEST_TILES)
+
+
+def _sharing_by_rows(
+    gemm: Gemm, tiles: int, panels: int, slab_bytes: int
+) -> tuple[int, int, int, int]:
+    """A group is one span, whose slabs leave room in the cache for those that are prefetched."""
+    fitting = max(jit.target().cache_bytes * 3 // 8 // typical(slab_bytes), 1)
+    span, groups = minimum(fitting, panels), ceil_div(panels, fitting)
+    return _TALL_BLOCK, span, groups, _packing_sharers(gemm, tiles)
+
+
+def _packing_sharers(gemm: Gemm, tiles: int) -> int:
+    return maximum(tiles // (_PACKING_BLOCK // 2), minimum(row_sharers(gemm), tiles))
 
 
 def _banding(gemm: Gemm, tiles: int, height: int) -> Banding:

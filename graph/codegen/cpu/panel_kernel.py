@@ -5,6 +5,9 @@ for each block of tiles, and each span of panels:
     for each panel of the span:      pack its slab, unless it is in panels already
       for each tile of the block:    one call of the microkernel, which prefetches the next slab
                                      and, after the last slab, the epilogue
+
+With many tiles, the two inner loops change places. The span's slabs then wait in the second-level
+cache, and each row of the left operand is fetched once for all of them.
 """
 
 from __future__ import annotations
@@ -69,6 +72,7 @@ class Tiling(NamedTuple):
     has_whole_panels: bool
     requests: int  # To prefetch, in each step of a tile,
     period: int  # or else once in so many steps.
+    is_by_rows: bool  # Whether a tile's rows meet all panels of a span before the next tile's do.
     is_shallow: bool  # Each tile is done in one go.
     batch: Axes
     rows: Axes
@@ -89,9 +93,10 @@ class Sizes(NamedTuple):
     panel_stride: Any
     depth_stride: Any  # Along the axis that is cut.
     slab: Any  # Its length along that axis.
+    slab_size: Any  # In elements, once it is packed.
     block: Any  # The most tiles that use a slab before the next.
     span: Any  # The most panels whose sums are under way at once.
-    group: Any  # Panels that stay with one thread, unless there are at most `sharers` threads:
+    groups: Any  # Of panels that stay with one thread, unless there are at most `sharers` threads:
     sharers: Any  # then each keeps to its own rows, and finds them in its cache in the next step.
 
 
@@ -108,6 +113,7 @@ class _Slab(NamedTuple):
 
     left: Register
     right: Weights
+    packed: Register
     depth: list[Axis]
     column: Register
     is_first: Register
@@ -117,7 +123,7 @@ class _Slab(NamedTuple):
 def emit_gemm(b: Builder, call: KernelCall, tiling: Tiling, epilogue: Epilogue) -> None:
     loops = _Loops(b, call, tiling, epilogue)
     with loops.blocks(call) as block:
-        span = loops.sizes.span if tiling.source is Source.COPIED else 1
+        span = loops.sizes.span if tiling.source is Source.COPIED or tiling.is_by_rows else 1
         with b.loop(block.first_panel, block.last_panel, span) as first:
             loops.emit_span(block, first, b.minimum(span, block.last_panel - first))
 
@@ -146,8 +152,11 @@ class _Loops:
         """This thread's share of [batch, group of panels, tile]."""
         b, sizes, tiles = self.b, self.sizes, self.sizes.tiles
         panels = ceil_div(sizes.columns, self.tiling.width)
-        group = b.select(call.threads <= sizes.sharers, panels, sizes.group)
-        groups = quotient(panels, group)
+        groups = sizes.groups
+        if self.tiling.is_by_rows:  # Each thread gets whole groups, if those can be about equal.
+            groups = ceil_div(groups, call.threads) * call.threads
+            groups = b.select((panels % groups == 0) | (panels > 4 * groups), groups, panels)
+        groups = b.select(call.threads <= sizes.sharers, 1, groups)
         start, stop = call.share(sizes.batches * groups * tiles)
         position = b.variable(start)
         with b.forever() as loop:
@@ -159,7 +168,9 @@ class _Loops:
                 whole = b.minimum(quotient(stop - position.value, tiles), groups - first_group)
                 joined = b.select(count == tiles, whole, 1)
             position.value += count * joined
-            first, last = first_group * group, (first_group + joined) * group
+            first, last = (
+                quotient(n * panels, groups) for n in (first_group, first_group + joined)
+            )
             yield _Block(locate(item, self.batch), first, last, first_tile, count)
 
     def emit_span(self, block: _Block, first_panel: Register, panels: Register) -> None:
@@ -181,25 +192,40 @@ class _Loops:
                 is_last, panels * sizes.panel_stride - down, depth[0].size * sizes.depth_stride
             )
             pacing = self._pacing(most * volume(inner), volume(depth), block.tiles)
+            whole = _Slab(
+                left, corner, self.packed, depth, first_panel * tiling.width, number == 0, is_last
+            )
+            if tiling.is_by_rows:
+                with b.loop(block.tiles) as index, b.loop(panels) as panel:
+                    slab = self._part(whole, panel)
+                    with b.when(index == 0):
+                        self._pack(slab)
+                    ahead = self._ahead(pacing, corner + (panel * sizes.panel_stride + turn), index)
+                    sums = self.sums + (index * panels + panel) * sums_stride
+                    self._emit_tile(block, slab, index, sums, ahead)
+                return
             with b.loop(panels) if tiling.source is Source.COPIED else nullcontext(0) as panel:
-                right = corner + panel * sizes.panel_stride
-                column = (first_panel + panel) * tiling.width
-                following = corner + b.select(
-                    panel + 1 < panels, (panel + 1) * sizes.panel_stride, turn
-                )
-                if self.overlap:
-                    right += b.select(self._is_whole(column), 0, -self.overlap)
-                slab = _Slab(left, right, depth, column, number == 0, is_last)
-                if tiling.packer:
-                    self._pack(tiling.packer, slab)
+                slab = self._part(whole, panel)
+                move = b.select(panel + 1 < panels, (panel + 1) * sizes.panel_stride, turn)
+                self._pack(slab)
                 with b.loop(block.tiles) as index:
                     sums = self.sums + (panel * block.tiles + index) * sums_stride
-                    ahead = None
-                    if pacing:
-                        ahead = pacing.share(
-                            following.address(), index, tiling.requests, period=tiling.period
-                        )
+                    ahead = self._ahead(pacing, corner + move, index)
                     self._emit_tile(block, slab, index, sums, ahead)
+
+    def _part(self, whole: _Slab, panel: Index) -> _Slab:
+        """For one panel of a span, from the slab of its first."""
+        right = whole.right + panel * self.sizes.panel_stride
+        column = whole.column + panel * self.tiling.width
+        if self.overlap:
+            right += self.b.select(self._is_whole(column), 0, -self.overlap)
+        packed = whole.packed + (panel * self.sizes.slab_size if self.tiling.is_by_rows else 0)
+        return whole._replace(right=right, packed=packed, column=column)
+
+    def _ahead(self, pacing: Pacing | None, slab: Weights, tile: Register) -> Prefetch | None:
+        if pacing is None:
+            return None
+        return pacing.share(slab.address(), tile, self.tiling.requests, period=self.tiling.period)
 
     def _is_whole(self, column: Register) -> Register:
         return column + self.tiling.width <= self.sizes.columns
@@ -215,18 +241,20 @@ class _Loops:
             rows = size(tiling.width), size(quotient(sizes.depth_stride, volume(self.inside[1:])))
         return Pacing(self.b, size(most_steps * tiling.width), steps, tiles, rows)
 
-    def _pack(self, packer: Packer, slab: _Slab) -> None:
+    def _pack(self, slab: _Slab) -> None:
+        if (packer := self.tiling.packer) is None:
+            return
         b, sizes, (cut, *inner) = self.b, self.sizes, slab.depth
         width, taps = self.tiling.width, self.tiling.taps
         columns = Axis(b.minimum(sizes.columns - slab.column, width), right=sizes.column_stride)
         if taps == 1:
             run = Axis(volume(slab.depth), right=quotient(sizes.depth_stride, volume(inner)))
-            packer.pack(b, slab.right, run, columns, Destination(self.packed, width, width))
+            packer.pack(b, slab.right, run, columns, Destination(slab.packed, width, width))
             return
         run, channels = Axis(volume(inner), right=1), volume(inner) // taps
         with b.loop(cut.size) as i:
             to = Destination(
-                self.packed + i * (run.size * width), width, width, taps, channels * width
+                slab.packed + i * (run.size * width), width, width, taps, channels * width
             )
             packer.pack(b, slab.right + i * run.size, run, columns, to)
 
@@ -242,7 +270,7 @@ class _Loops:
             row = tile * self.short + b.minimum(tile, tall_tiles)
             height = self.short + (tile < tall_tiles).to(I64)
         real = height if len(tiling.heights) == 1 else None
-        panel = self.packed if tiling.source.packs else slab.right.parts[0] + slab.right.index
+        panel = slab.packed if tiling.source.packs else slab.right.parts[0] + slab.right.index
         has_two_widths = tiling.has_whole_panels and tiling.last_width != 0
 
         def finish(vector: Register, number: Index, offset: Index, filled: Index) -> None:
