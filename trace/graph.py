@@ -78,7 +78,8 @@ class Graph(ir.Graph):
 
     def changes(self) -> Changes:
         """Before and after: what each pass did to make this graph, or would do to it."""
-        return Changes(self if self.lineage.origin else self.optimize())
+        graph = self if self.lineage.origin else self.optimize()
+        return Changes(graph.lineage.replayed or graph)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time, FLOPs and bytes of each kernel and module, when optimised, on these arguments.

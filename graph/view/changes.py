@@ -21,6 +21,10 @@ _HELD_BACK = (
     "The passes for inference were not run, as autograd has to follow this call: {}. "
     "To see them, call it in eval mode under torch.no_grad()."
 )
+_OPEN = (
+    "With named sizes its layouts are not known yet, so the passes run again when it is called, "
+    "and may do more then."
+)
 
 
 class Change(NamedTuple):
@@ -116,7 +120,8 @@ class Changes(Page):
     def _footer(self) -> str:
         idle = f"Nothing to do for {', '.join(self._idle)}." if self._idle else ""
         held_back = _HELD_BACK.format(self._held_back) if self._held_back else ""
-        return printable(f"{held_back} {idle}".strip())
+        later = _OPEN if self.before.is_open else ""
+        return printable(" ".join(filter(None, [held_back, idle, later])))
 
 
 class BeforeAndAfter(Page):

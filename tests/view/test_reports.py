@@ -54,6 +54,23 @@ def test_changes_say_why_a_call_with_gradients_had_no_passes():
     assert "torch.no_grad()" in traced.graph.changes().html()
 
 
+def test_changes_to_a_graph_for_all_sizes_are_those_that_its_replays_have():
+    def f(x):
+        return (x.sin().clone() * 1).tanh()
+
+    traced = et.trace(f)
+    for rows in (2, 3, 4):
+        traced(torch.ones(rows, 3))
+    done = {(change.by, str(change)) for change in traced.graph.changes().changes}
+    assert done == {
+        ("eliminate_identities", "1 clone, 1 mul"),
+        ("fuse", "1 sin, 1 tanh: into 1 kernel"),
+    }
+    assert "run again" not in repr(traced.graph.changes())
+    named = et.capture(f, torch.ones(2, 3), dynamic={"x": {0: "rows"}})
+    assert "the passes run again when it is called" in repr(named.changes())
+
+
 def test_the_counts_on_a_page_agree():
     layer = nn.Linear(3, 3).requires_grad_(False)
     changes = et.capture(lambda x: x.sin() @ layer.weight[1:].T + 0, torch.ones(2, 3)).changes()
