@@ -149,6 +149,8 @@ def _type(type: TensorType) -> dict[str, Any]:
 def _why_not(node: Node) -> str:
     if node.op.needs_autograd:
         return "is Python that autograd needs. Capture under torch.no_grad(), or use ops.define."
+    if node.op.on_sizes:
+        return "is a function of a named size that a file cannot hold. Apply it to a tensor."
     if node.op.overload is None and node.op.name in REGISTRY:
         return "is no longer the op that is defined under that name."
     return "is not among the ops that a file may name. Wrap its call in an op with ops.define."

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import math
 import os
 import signal
 from pathlib import Path
@@ -288,6 +289,12 @@ def test_what_a_file_cannot_hold_is_refused_on_saving(function, example, text, t
     with pytest.raises(et.FormatError, match=text):
         et.capture(function, example).save(tmp_path / "refused.graph")
     assert not os.listdir(tmp_path)
+
+
+def test_a_function_of_a_size_that_a_file_lacks_is_named(tmp_path):
+    graph = et.capture(lambda x: x * math.log(len(x)), torch.ones(3), dynamic={"x": {0: "n"}})
+    with pytest.raises(et.FormatError, match=r"log \(.*\) is a function of a named size"):
+        graph.save(tmp_path / "refused.graph")
 
 
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
