@@ -1,5 +1,6 @@
 """What the watcher and the recorder know of torch's classes and C functions."""
 
+import importlib
 import inspect
 import sys
 from typing import Any
@@ -14,6 +15,7 @@ FunctionBase = _C._FunctionBase
 VariableBase = _C._LegacyVariableBase
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+sparse_adam = importlib.import_module("torch.optim._functional").sparse_adam
 MODULE_ENTRY: Any = torch.nn.Module._wrapped_call_impl  # It is `__call__`, and calls that.
 # What lies between the call of a module and its `forward`, or of `backward` and the engine.
 PLUMBING = [MODULE_ENTRY.__code__, MODULE_CALL, *filter(inspect.iscode, MODULE_CALL.co_consts)]

@@ -1,5 +1,7 @@
 """Effects and numbers that come from torch's own Python, from NumPy and from in-place views."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -139,3 +141,96 @@ def test_a_replay_that_fails_gives_a_reshaped_argument_its_shape_back():
             yield traced(x := sign * torch.rand(3)), x, x._version
 
     assert_same(observe(scenario, et.trace), observe(scenario, lambda target: target))
+
+
+def after_use(x, buffer):
+    total = buffer.sum()
+    return buffer.resize_(2, 2) * total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, buffer: buffer.resize_(3, 2) * 2,
+        lambda x, buffer: buffer.resize_(x.shape).copy_(x).exp(),
+        lambda x, buffer: buffer.resize_as_(x).fill_(1).t_() + x.T,
+        after_use,
+    ],
+)
+def test_an_argument_is_resized(function):
+    def scenario(trace):
+        traced = trace(function)
+        for n in range(CALLS):
+            buffer = torch.randn(6 + n % 2)
+            yield traced(torch.randn(3 + n % 2, 4), buffer), buffer
+
+    replays_in_the_end(scenario)
+
+
+def test_a_resized_argument_shows_what_its_memory_held_and_is_put_back_on_a_failure():
+    def scenario(trace):
+        traced = trace(lambda x, flag: x.resize_(2, 3) * 2 if flag else x + 1)
+        fills = trace(lambda x, out: torch.add(x, 1, out=out) * 2)
+        for flag in (1, 1, 1, 0, 1, 0, 0, 1):
+            x, out = torch.randn(8).resize_(2), torch.empty(0)
+            yield traced(x, torch.tensor(flag)), x, fills(torch.randn(3), out), out
+        with pytest.raises(RuntimeError, match="not resizable"):
+            traced(torch.from_numpy(np.ones(2, "f")), torch.tensor(1))
+
+    assert_same(observe(scenario, et.trace), observe(scenario, lambda target: target))
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_lists_that_are_shuffled_and_sampled_index_a_tensor(count):
+    def scenario(trace):
+        generator = random.Random(0)
+
+        @trace
+        def mix(x):
+            order = list(range(count))
+            generator.shuffle(order)
+            y = x[:, order] * order[0]
+            y[generator.sample(range(4), 2)] = 0.5
+            return y, order
+
+        for n in range(CALLS):
+            yield mix(torch.randn(4 + n % 3, count))
+        yield generator.random()
+
+    expected = observe(scenario, lambda target: target)
+    traced = []
+    assert_same(observe(scenario, lambda f: traced.append(et.trace(f)) or traced[0]), expected)
+    assert traced[0].stats.replays == CALLS - 2
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, torch.optim.SGD])
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_gradients_reach_their_optimizer(layer, optimizer):
+    def scenario(trace):
+        table = layer(20, 4, sparse=True)
+        update = optimizer(table.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(update, 0.9)
+
+        @trace
+        def step(ids):
+            update.zero_grad()
+            (table(ids).tanh() * table(ids.flip(0))).sum().backward()
+            update.step()
+            schedule.step()
+
+        for n in range(CALLS):
+            step(torch.randint(20, (3 + n % 2, 5)))
+            yield table.weight.clone(), table.weight.grad.to_dense(), table.weight.grad.is_sparse
+
+    replays_in_the_end(scenario)
+
+
+def test_a_look_inside_a_sparse_gradient_is_refused():
+    table = nn.Embedding(20, 4, sparse=True)
+
+    def step(ids):
+        table(ids).sum().backward()
+        return table.weight.grad._values() * 2
+
+    with pytest.raises(et.TraceError, match="sparse"):
+        et.trace(step, strict=True)(torch.tensor([1, 1, 2]))

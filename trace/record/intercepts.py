@@ -23,6 +23,7 @@ from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing.record import optimizers
 from eagertrace.tracing.record.history import History
 from eagertrace.tracing.record.modules import Modules
+from eagertrace.tracing.record.sparse import SPARSE_ADAM
 from eagertrace.tracing.record.tape import Tape, refuse
 from eagertrace.tracing.watch.listener import RAISED, After
 from eagertrace.tracing.watch.variables import Variables
@@ -177,7 +178,7 @@ class Intercepts:
 def _effect_ops() -> dict[CodeType, Op]:
     """Recording what their kernels do would take them apart, or make values of theirs constants."""
     updates = [op for _, op in optimizers.step_codes().values()]
-    return {op.kernel.__code__: op for op in (ops.check, *updates)}
+    return {op.kernel.__code__: op for op in (ops.check, SPARSE_ADAM, *updates)}
 
 
 def _read_lists(args: Args) -> list[Any]:

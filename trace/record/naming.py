@@ -1,18 +1,19 @@
 """Tidying a recorded graph: declared ops for ATen's, and checks on shapes."""
 
+from collections.abc import Set
 from typing import Any
 
 from eagertrace import ops
 from eagertrace.graph.ir.graph import Graph
-from eagertrace.graph.ir.nodes import Node
+from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.fallback import declared_form
 from eagertrace.ops.registry import holds, leaves
 
 
-def use_declared_ops(graph: Graph) -> None:
+def use_declared_ops(graph: Graph, sparse: Set[Value] = frozenset()) -> None:
     _drop_bookkeeping(graph)
     for node in graph:
-        if node.op.overload is not None:
+        if node.op.overload is not None and (not sparse or sparse.isdisjoint(node.inputs)):
             _declare(graph, node)
     _drop_bookkeeping(graph)
     for node in graph.nodes:

@@ -38,6 +38,7 @@ class Arrays:
         self.tape, self.variables = tape, variables
         self.computed: dict[Expr, Value] = {}  # Inputs that each replay makes from numbers.
         self.data: Any = None  # The expression for the numbers that torch converts next.
+        self._index: Value | None = None  # For the list that torch indexes with next.
         self._expected: dict[tuple[int, TensorType], Value] = {}
         self.followed: Tensor | None = None  # Stands for the outside array that torch reads next.
         self._shared: dict[Value, tuple[Tensor, bytes]] = {}
@@ -47,6 +48,9 @@ class Arrays:
         followed, self.followed = self.followed, None
         if (value := self._expected.get((tensor.data_ptr(), TensorType.of(tensor)))) is not None:
             return self.tape.bind(tensor, self.tape.detached(value))
+        if self._index is not None and tensor.ndim:  # A scalar is what is stored there.
+            index, self._index = self._index, None
+            return self.tape.bind(tensor, self.tape.detached(index))
         if (data := self.data) is not None:
             self.data = None
             if (filled := self._filled(data, tensor)) is not None:
@@ -103,6 +107,18 @@ class Arrays:
         value = self._input(number.scope.applied(torch.from_numpy, (number,), tensor))
         self._expected[tensor.data_ptr(), value.type] = value
         return value
+
+    def expect_index(self, data: Expr) -> Value:
+        """Torch is about to make a tensor of these integers, to index with."""
+        args = data, torch.int64, torch.device("cpu")
+        made = data.scope.applied(from_data, args, from_data(*hint(args)))
+        self._index = self._input(made)
+        return self._index
+
+    def check_index(self) -> None:
+        """The call of torch has ended."""
+        if self._index is not None:
+            raise Unrecordable("it carries on after indexing has failed", "Let it raise.")
 
     def _input(self, made: Expr) -> Value:
         if made not in self.computed:

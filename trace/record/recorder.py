@@ -75,6 +75,7 @@ class Recorder(torch_ops.DispatchMode):
         self.casts = CastFinder(self.tape, self.history)
         self.reach = AutocastReach()
         self.second_formulas = second_formulas.SecondFormulas(self)
+        self.tape.is_for_replay = guards
         self.serves_later_calls = guards  # A graph that is only captured does not.
         self.readings: dict[Variable, Value] = {}  # Numbers that Python has taken out of tensors.
         self.paused = 0

@@ -25,7 +25,7 @@ from eagertrace.tracing.explain import TraceError, message
 from eagertrace.tracing.guards.assembly import bind
 from eagertrace.tracing.guards.binding import Binding, Unguarded
 from eagertrace.tracing.guards.numbers import ComputedInput
-from eagertrace.tracing.record import naming, optimizers, reshaping
+from eagertrace.tracing.record import naming, optimizers, reshaping, sparse
 from eagertrace.tracing.record.casts import CachedCasts
 from eagertrace.tracing.record.recorder import Recorder
 from eagertrace.tracing.record.tape import Unrecordable
@@ -128,6 +128,8 @@ def _complete(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
     recording.differentiable, recording.spent = history.classify(outputs)
     _note_backwards([outputs[n] for n in recording.differentiable], recording.followed_by)
     _declare_outputs(recorder, recording, outputs, standalone)
+    if tape.sparse:
+        sparse.settle(graph, tape.sparse)
     recorder.arrays.check_all()
     _settle_flags(recorder, recording)
     recording.inference = _inference_mode(recorder, outputs, recording)
@@ -145,7 +147,7 @@ def _complete(recorder: Recorder, binding: Binding, standalone: bool) -> Recordi
             settling.hide(compound.nodes)
     settling.apply_types()
     recorder.compounds.collapse(settling.pin, functions=keeps_functions)
-    naming.use_declared_ops(graph)
+    naming.use_declared_ops(graph, tape.sparse)
     returned, rebound = graph.outputs[: len(outputs)], graph.outputs[len(outputs) :]
     graph.outputs = [*returned, *settling.place_conditions(numbers), *rebound]
     binding.computed += _computed_tensors(recorder)

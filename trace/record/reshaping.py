@@ -1,7 +1,7 @@
 """Arguments whose shape a call changes in place, as with `x.unsqueeze_(0)`."""
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,19 +11,26 @@ from eagertrace.ops.private.torch_tensors import set_versions, version_of
 from eagertrace.ops.registry import Args, Op
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 
-Change = tuple[int, Op, Args]  # The position of an input, and what is done to it.
+
+class Change(NamedTuple):
+    position: int  # Of an input.
+    op: Op
+    args: Args
+    is_known_after: bool  # The graph takes the tensor as this leaves it.
 
 
 def changes_of(tape: Tape, with_numbers: Container[Node], *, standalone: bool) -> list[Change]:
     inputs = tape.graph.inputs
-    for value, op, view in tape.reshaped:
+    for value, op, _, view in tape.reshaped:
         if standalone or value not in inputs or op.name == "as_strided_" or view in with_numbers:
+            is_resize = op.name == "resize_"
             raise Unrecordable(
                 f"it changes the shape or memory of a tensor in place, with {op.name}",
-                "Use the op without the underscore.",
-                view.source,
+                "Make a new tensor instead." if is_resize else "Use the op without the underscore.",
+                (view or next(iter(value.uses))).source,
+                is_resize and value not in inputs,  # A buffer keeps its new shape.
             )
-    return [(inputs.index(value), op, view.args.copy()) for value, op, view in tape.reshaped]
+    return [Change(inputs.index(x.value), x.op, x.args, x.view is None) for x in tape.reshaped]
 
 
 def with_changes(run: Run, changes: list[Change]) -> Run:
@@ -31,19 +38,25 @@ def with_changes(run: Run, changes: list[Change]) -> Run:
 
     def reshaping(*inputs: Any) -> Any:
         aliases, outputs = list(inputs), None
-        changed = {position: inputs[position] for position, _, _ in changes}
+        changed = {change.position: inputs[change.position] for change in changes}
         counted = [tensor for tensor in changed.values() if not tensor.is_inference()]
         versions = list(map(version_of, counted))
-        for position, tensor in changed.items():
-            aliases[position] = tensor.detach()
+        before = {position: tensor.detach() for position, tensor in changed.items()}
+        for position, alias in before.items():
+            aliases[position] = alias
         try:
-            for position, op, args in changes:
-                op.run(args | {"input": inputs[position]})
+            for position, op, args, is_known_after in changes:
+                try:
+                    op.run(args | {"input": inputs[position]})
+                except RuntimeError:  # Its memory cannot grow, as the call itself will say.
+                    return None
+                if is_known_after:
+                    aliases[position] = inputs[position].detach()
             outputs = run(*aliases)
         finally:
             if outputs is None:
                 for position, tensor in changed.items():
-                    _give_layout(tensor, aliases[position])
+                    _give_layout(tensor, before[position])
                 set_versions(counted, versions)
         return outputs
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -13,12 +15,15 @@ from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.fallback import fallback_op, pure_twin
-from eagertrace.ops.private import torch_ops, torch_tensors
+from eagertrace.ops.private import torch_autograd, torch_ops, torch_tensors
 from eagertrace.ops.private.torch_tensors import storage_id
 from eagertrace.ops.registry import Args, Op, leaves, map_leaves
 from eagertrace.tracing.sources import user_line
 
 MAX_NODES = 250_000
+NOT_DENSE = "it uses a sparse, nested, quantized or meta tensor", "Only dense tensors are replayed."
+_RESIZING = ("resize_", "resize_as_")
+_RESIZE = torch.ops.aten.resize_.default
 _PLAIN = frozenset({int, float, bool, type(None)})
 _UNRECORDABLE = (torch.ScriptObject, torch.UntypedStorage, list, tuple)
 
@@ -36,7 +41,8 @@ class Reshaping(NamedTuple):
 
     value: Value
     op: Op
-    view: Node
+    args: Args
+    view: Node | None  # None if the graph knows the tensor only as it is afterwards.
 
 
 class Tape:
@@ -52,6 +58,9 @@ class Tape:
         self.modules: list[Any] = []  # For each node.
         self.reshapes_in_place = False  # That is recorded as a view, which counts as no write.
         self.reshaped: list[Reshaping] = []  # Where that was done to tensors from outside.
+        self.on_resize: Callable[[Value, TensorType], None] = lambda value, type: None
+        self.is_for_replay = False  # A graph that stands alone has to be one that a file can hold.
+        self.sparse: set[Value] = set()  # The gradients that are.
         self._first: dict[int, Value] = {}
         self._ambient_grad = torch.is_grad_enabled()
         # Weak, since autograd decides by reference counts whether to copy a gradient.
@@ -135,13 +144,20 @@ class Tape:
         """Note that `op` gave `result` for the tensors `given`, whose values were `args`."""
         pairs = [(t, v) for t, v in zip(leaves(given), leaves(args)) if type(v) is Value]
         if op.writes:
-            if torch.Tag.inplace_view in op.overload.tags and op.name != "resize_":
+            if op.name in _RESIZING and (view := self._resized_as_view(*pairs[0])):
+                return view
+            if torch.Tag.inplace_view in op.overload.tags and op.name not in _RESIZING:
                 return self._view_in_place(op, args, *pairs[0], pairs)
             op, args, pairs = self._after_resizing(op, args, pairs)
         unpacks = isinstance(result, (list, tuple))
         results = list(result) if unpacks else [result]
         if result is None or (op.writes and {*map(id, results)} <= {id(t) for t, _ in pairs}):
             results = []
+        if len(results) == 1 and self._is_sparse_gradient(result):
+            node = self.add(op, args, [TensorType.of(result)])
+            self.sparse.add(node.output)
+            self.bind(result, node.output)
+            return node
         node = self.add(
             op, args, [_type_of(r) if isinstance(r, Tensor) else TensorType() for r in results]
         )
@@ -150,7 +166,7 @@ class Tape:
         holders = {
             storage_id(tensor): (tensor, value)
             for tensor, value in reversed(pairs)
-            if isinstance(tensor, Tensor)
+            if isinstance(tensor, Tensor) and value not in self.sparse
         }
         for position, (item, value) in enumerate(zip(results, node.outputs)):
             if isinstance(item, Tensor):
@@ -169,6 +185,10 @@ class Tape:
                 )
         return node
 
+    def _is_sparse_gradient(self, result: Any) -> bool:
+        is_sparse = type(result) is Tensor and result.layout is torch.sparse_coo
+        return is_sparse and self.is_for_replay and torch_autograd.backward_number() >= 0
+
     def _view_in_place(
         self, op: Op, args: Args, tensor: Tensor, old: Value, pairs: list[tuple[Tensor, Value]]
     ) -> Node:
@@ -185,8 +205,32 @@ class Tape:
         node.output.base, self.reshapes_in_place = old.root, True
         self.bind(tensor, node.output)
         if is_outside:
-            self.reshaped.append(Reshaping(self.first_value(tensor), op, node))
+            self.reshaped.append(Reshaping(self.first_value(tensor), op, node.args.copy(), node))
         return node
+
+    def _resized_as_view(self, tensor: Tensor, old: Value) -> Node | None:
+        """A tensor from outside that has been used may be given a shape within its elements."""
+        is_used = old.node is None and old.uses and old.type.shape != tensor.shape
+        if (
+            not is_used
+            or not _is_contiguous(old.dtype, old.shape, old.type.strides)
+            or not _may_resize(tensor)
+        ):
+            return None
+        if tensor.numel() > math.prod(old.shape):
+            return None
+        view = fallback_op(torch.ops.aten.as_strided.default)
+        args = view.bind(old, [*tensor.shape], [*tensor.stride()])
+        node = self.add(view, args, [_type_of(tensor)])
+        node.output.base, self.reshapes_in_place = old, True
+        self.bind(tensor, node.output)
+        self._note_resize(tensor, old, node)
+        return node
+
+    def _note_resize(self, tensor: Tensor, value: Value, view: Node | None) -> None:
+        op = fallback_op(_RESIZE)
+        self.reshaped.append(Reshaping(value, op, op.bind(value, [*tensor.shape]), view))
+        self.on_resize(value, value.type if view else _type_of(tensor))
 
     def _after_resizing(
         self, op: Op, args: Args, pairs: list[tuple[Tensor, Value]]
@@ -195,6 +239,11 @@ class Tape:
         for position, (tensor, old) in enumerate(pairs):
             type = _type_of(tensor, old.type.offset)
             if type == old.type:
+                continue
+            is_untouched = old.node is None and not old.uses
+            if is_untouched and _may_resize(tensor) and (op.name in _RESIZING or 0 in old.shape):
+                self._note_resize(tensor, old, None)
+                old.type = type
                 continue
             if old.node is None or old.base is not None or old.uses or 0 not in old.shape:
                 raise Unrecordable(
@@ -209,6 +258,15 @@ class Tape:
         return op, args, pairs
 
 
+def _is_contiguous(dtype: torch.dtype, shape: Sequence[int], strides: Any) -> bool:
+    return strides == TensorType.contiguous(dtype, shape, None).strides
+
+
+def _may_resize(tensor: Tensor) -> bool:
+    """Whether a plain `resize_` leaves a tensor as this one is now."""
+    return _is_contiguous(tensor.dtype, tensor.shape, tensor.stride()) and not tensor.requires_grad
+
+
 def _type_of(tensor: Tensor, offset: int = 0) -> TensorType:
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         raise Unrecordable(
@@ -216,9 +274,7 @@ def _type_of(tensor: Tensor, offset: int = 0) -> TensorType:
         )
     odd = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
     if odd or tensor.is_meta or torch_tensors.is_zero_tensor(tensor):
-        raise Unrecordable(
-            "it uses a sparse, nested, quantized or meta tensor", "Only dense tensors are replayed."
-        )
+        raise Unrecordable(*NOT_DENSE)
     return TensorType.of(tensor, offset)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from eagertrace.graph.ir.nodes import Node, Value
+from eagertrace.graph.ir.types import TensorType
 from eagertrace.ops.containers import tensors_in
 from eagertrace.ops.fallback import shape_rule_of
 from eagertrace.ops.private.torch_symbols import StandIn, number_of, symbol
@@ -76,9 +77,19 @@ class Follower:
         self.running: TorchCall | None = None
         self.on_finish: Callable[[FinishedCall], None] | None = None
         self._remembered: dict[Hashable, Any] = {}
+        tape.on_resize = self._resized
+
+    def _resized(self, value: Value, type: TensorType) -> None:
+        """A replay gives a tensor from outside one fixed shape. This is its type in the graph."""
+        self.lose(self.running)
+        self.types.pin(value)
+        self.types.types[value] = type
 
     def start(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall:
         outer, call = self.running, TorchCall(function, (), {})
+        is_index = getattr(function, "__name__", "") in ("__getitem__", "__setitem__")
+        if is_index and self.tape.is_for_replay:
+            args = args[0], self._with_index_tensor(*args[:2]), *args[2:]
         call.args = self._abstract(args, call)
         call.kwargs = {key: self._abstract(value, call) for key, value in kwargs.items()}
         if outer is not None and outer.is_relayed_by(call):
@@ -89,6 +100,19 @@ class Follower:
         if getattr(function, "__name__", "") == "run_backward":
             call.backward = self._backward(*call.args[1:], **call.kwargs)
         return call
+
+    def _with_index_tensor(self, tensor: Tensor, key: Any) -> Any:
+        """A list of integers that vary is an input of the graph, as an array of them is."""
+        parts = key if type(key) is tuple else (key,)
+        lists = [part for part in parts if isinstance(part, (list, tuple, range))]
+        if len(lists) != 1 or not tensor.is_cpu or {*map(type, lists[0])} != {int}:
+            return key
+        number = self.variables.tracked.expression(lists[0])
+        if not isinstance(number, Expr) or number.stage:
+            return key
+        index = self.arrays.expect_index(number)
+        parts = tuple(index if part is lists[0] else part for part in parts)
+        return parts if type(key) is tuple else index
 
     def _backward(
         self, roots: Any, seeds: Any, keeps: bool, creates: bool, *rest: Any, **named: Any
@@ -101,7 +125,10 @@ class Follower:
             value = self.tape.value(item)
             call.gradients[value] = item.requires_grad
             return value
-        if isinstance(item, list | tuple):
+        if type(item) is Value:
+            call.gradients[item] = False
+            return item
+        if isinstance(item, (list, tuple)):
             cls = list if isinstance(item, list) else tuple
             return cls(self._abstract(each, call) for each in contents(item))
         if kind_of(type(item)) in (COLLECTION, DICT):
@@ -174,6 +201,7 @@ class Follower:
     def end(self, call: TorchCall, outer: TorchCall | None, result: Any) -> bool:
         """False if stand-ins could not go through it. It then has to be lost or made whole."""
         self.running = outer
+        self.arrays.check_index()
         if self.on_finish is not None:
             results = [self.tape.value(tensor) for tensor in tensors_in(result)]
             nodes = [event.node for event in call.events if event.node is not None]

@@ -11,14 +11,14 @@ from eagertrace.tracing.watch import number_rules, places
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
 from eagertrace.tracing.watch.objects import Refused, lookup, title
-from eagertrace.tracing.watch.tracking import UNKNOWN
+from eagertrace.tracing.watch.tracking import MAX_ITEMS, UNKNOWN
 from eagertrace.tracing.watch.variables import Draw
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # How many words these take from the generator depends on the words, so each counts as one draw.
 _PYTHONS = """
     random getrandbits _randbelow randrange randint gauss normalvariate gammavariate betavariate
-    vonmisesvariate sample choices
+    vonmisesvariate sample choices shuffle
 """
 _NO_DRAWS = {"seed", "set_state", "get_state", "spawn", "bit_generator"}
 
@@ -56,15 +56,19 @@ def _by_keywords(generator: Any, method: Any, names: tuple[str, ...], *values: A
 def draw(notes: Notes, call: Call) -> None:
     generator, *args = call.args
     known, method = notes.outside.get(id(generator)), call.function
+    is_shuffle = method.__name__ == "shuffle"
+    is_of_list = is_shuffle and len(args) == 1 and _is_new_list(notes, args[0])
+    if method is random.Random.shuffle and not is_of_list:
+        return  # Its Python is watched, and each order is a graph of its own.
     operands = [number_rules.operand(notes, each) for each in (*args, *call.kwargs.values())]
     is_late = any(getattr(each, "stage", 0) for each in operands)
     if known is None or type(generator) not in GENERATORS or not notes.guards:
         raise _refusal(f"it draws from a {title(type(generator))} that a replay could not rewind")
     if is_late or "out" in call.kwargs or any(each is UNKNOWN for each in operands):
         raise _refusal(f"it gives {title(method)} more than numbers that are known in advance")
-    is_shuffle = method.__name__ == "shuffle"
     if is_shuffle:
-        _forget_views(notes, args[0] if len(args) == 1 and not call.kwargs else None)
+        if not is_of_list:
+            _forget_views(notes, args[0] if len(args) == 1 and not call.kwargs else None)
         method = shuffled
     elif call.kwargs:
         method, operands = _by_keywords, [method, tuple(call.kwargs), *operands]
@@ -80,9 +84,17 @@ def draw(notes: Notes, call: Call) -> None:
         variable = notes.variables.scope.variable(number_rules.kept(value), origin)
         notes.variables.draws.append(Draw(variable, known, method, tuple(operands)))
         twin = notes.tracked.track(value, notes.tracked.typed(variable))
+        if is_of_list:
+            value[:] = twin
         notes.tracked.replacement = UNKNOWN if is_shuffle else twin
 
     call.then(after)
+
+
+def _is_new_list(notes: Notes, items: Any) -> bool:
+    """Whether the call has made it, and it holds numbers of one type."""
+    is_new = type(items) is list and id(items) not in notes.outside and len(items) <= MAX_ITEMS
+    return is_new and {*map(type, items)} in ({int}, {float})
 
 
 def _forget_views(notes: Notes, array: Any) -> None:
