@@ -185,12 +185,28 @@ def graph_network(wrap):
         yield step(Batch.from_data_list([graph(n) for n in torch.randint(8, 24, (8,)).tolist()]))
 
 
-def detr(wrap):
-    """The layers of facebook/detr-resnet-50, with the ResNet of transformers in place of timm's."""
+def detr_without_timm():
+    """facebook/detr-resnet-50, with its backbone's weights in the same ResNet of transformers."""
     from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
+    names = {r"model\.conv1\.": "model.embedder.embedder.convolution."}
+    names[r"model\.bn1\."] = "model.embedder.embedder.normalization."
+    for stage, layer in itertools.product(range(4), range(3)):
+        old, new = rf"layer{stage + 1}\.(\d+)", rf"encoder.stages.{stage}.layers.\1"
+        names[rf"{old}\.conv{layer + 1}\."] = f"{new}.layer.{layer}.convolution."
+        names[rf"{old}\.bn{layer + 1}\."] = f"{new}.layer.{layer}.normalization."
+        names[rf"{old}\.downsample\.0\."] = f"{new}.shortcut.convolution."
+        names[rf"{old}\.downsample\.1\."] = f"{new}.shortcut.normalization."
     config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
-    model = wrap(DetrForObjectDetection(config).eval())
+    model, report = DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50", config=config, key_mapping=names, output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+    return model
+
+
+def detr(wrap):
+    model = wrap(detr_without_timm())
     while True:
         with torch.no_grad():
             found = model(torch.rand(1, 3, 224, 224))
