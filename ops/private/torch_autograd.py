@@ -82,6 +82,25 @@ def with_node_of_its_own(tensor: Tensor) -> Tensor:
     return result
 
 
+def with_named_node(values: Tensor, name: str) -> Tensor:
+    """A tensor that prints with `grad_fn=<name>`, and is of no other use."""
+    with torch.enable_grad():
+        return _function_with_node(name).apply(
+            torch.empty(0, device="cpu", requires_grad=True), [values]
+        )
+
+
+@functools.cache
+def _function_with_node(name: str) -> Any:
+    class Named(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, anchor: Tensor, values: list[Tensor]) -> Tensor:
+            return values[0].detach()
+
+    Named._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    return Named
+
+
 def gradient_type(node: Any, position: int) -> tuple[Sequence[int], torch.dtype]:
     """The shape and the dtype of a gradient that a node takes."""
     metadata = node._input_metadata[position]

@@ -36,6 +36,7 @@ EFFECTS = [
     "total.mul_(0.5).add_(torch.rand(()))",
     "total.add_(table[np.random.randint(0, 4, 3)].sum() * random.uniform(0, 1))",
     "dial.unsqueeze_(0).squeeze_(0)",
+    "order = [0, 1, 2]; random.shuffle(order); total.add_(table[order][0])",
 ]
 FAILURES = [
     "total.add_(table[dial].sum())",  # An index may be out of range.

@@ -1,5 +1,7 @@
 """Effects and numbers that come from torch's own Python, from NumPy and from in-place views."""
 
+import io
+import logging
 import random
 
 import numpy as np
@@ -234,3 +236,26 @@ def test_a_look_inside_a_sparse_gradient_is_refused():
 
     with pytest.raises(et.TraceError, match="sparse"):
         et.trace(step, strict=True)(torch.tensor([1, 1, 2]))
+
+
+@pytest.mark.parametrize("package", [None, "models"])  # A script has none.
+def test_a_loss_is_printed_and_logged_with_its_history(package, monkeypatch):
+    monkeypatch.setitem(globals(), "__package__", package)
+
+    def scenario(trace):
+        weight, stream = torch.ones(3, requires_grad=True), io.StringIO()
+        log = logging.Logger("training")
+        log.addHandler(logging.StreamHandler(stream))
+
+        @trace
+        def step(x):
+            loss = (scaled := x * weight).sum()
+            print(scaled, {"loss": loss}, file=stream)
+            loss.backward()
+            log.warning("%s", loss)
+
+        for n in range(CALLS):
+            step(torch.arange(3.0) * n)
+            yield stream.getvalue()
+
+    replays_in_the_end(scenario)

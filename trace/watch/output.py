@@ -8,10 +8,11 @@ from __future__ import annotations
 import io
 import logging
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from eagertrace.ops.private.torch_autograd import with_named_node
 from eagertrace.tracing.watch import access, number_rules
 from eagertrace.tracing.watch.listener import RAISED, Call
 from eagertrace.tracing.watch.notes import Notes
@@ -57,11 +58,26 @@ def has_plain_handlers(logger: Any) -> bool:
     return logging.getLogRecordFactory() is logging.LogRecord
 
 
+class _WithHistory(NamedTuple):
+    """A tensor whose text names its node of autograd, as that of a loss does."""
+
+    values: torch.Tensor
+    node: str
+
+
+def _shown(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _shown(item) for key, item in value.items()}
+    return with_named_node(*value) if type(value) is _WithHistory else value
+
+
 def _as_it_is_now(notes: Notes, value: Any, action: str) -> Any:
     """What a replay gives in the place of a value that is about to become text."""
     if type(value) is torch.Tensor and not value.requires_grad:
         notes.look(value)
         return notes.listener.snapshot(value)
+    if type(value) is torch.Tensor and value.grad_fn is not None and notes.listener.made(value):
+        return _WithHistory(notes.listener.snapshot(value), type(value.grad_fn).__name__)
     if type(value) is dict and id(value) not in notes.outside:
         return {
             _as_it_is_now(notes, k, action): _as_it_is_now(notes, v, action)
@@ -106,7 +122,7 @@ def _require_plain(notes: Notes, stream: Any) -> None:
 
 
 def print_again(file: Any, sep: Any, end: Any, flush: Any, *values: Any) -> None:
-    print(*values, sep=sep, end=end, file=file, flush=flush)
+    print(*map(_shown, values), sep=sep, end=end, file=file, flush=flush)
 
 
 def printed(notes: Notes, call: Call) -> None:
@@ -134,6 +150,7 @@ def log_again(
     logger: Any, level: int, caller: tuple[str, int, str], message: Any, *args: Any
 ) -> None:
     file, line, function = caller
+    message, args = _shown(message), tuple(map(_shown, args))
     logger.handle(logger.makeRecord(logger.name, level, file, line, message, args, None, function))
 
 
@@ -154,7 +171,7 @@ def logged(notes: Notes, call: Call) -> None:
     while depth > 0:
         frame = frame.f_back
         depth -= frame.f_globals is not vars(logging)
-        if frame.f_globals.get("__package__", "").startswith("eagertrace"):
+        if str(frame.f_globals.get("__package__")).startswith("eagertrace"):
             raise Refused("it logs in the name of its caller", "Use a lower stacklevel.")
     caller = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
     values = (_as_it_is_now(notes, each, "logs") for each in (message, *args))
