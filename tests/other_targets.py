@@ -16,9 +16,11 @@ TARGETS = ARM_TARGETS | {
     "windows-sse2": jit.Target("generic", 16, 16, "x86_64-pc-windows-msvc-elf", "x86-64", "")
 }
 # What compiled code may call by name: functions that each system's C library has.
-_MATH = "pow|fmod|tan|atan|atan2|log2|erf|sin|cos|exp|log|exp2|tanh|log1p|expm1"
-_MATH += "|rint|floor|ceil|trunc|fma"
-_KNOWN = re.compile(rf"_?(memcmp|memcpy|memmove|memset|bzero|__chkstk|({_MATH})f?)")
+_MATH = "pow fmod tan atan atan2 log2 erf sin cos exp log exp2 tanh log1p expm1"
+_MATH += " rint floor ceil trunc fma"
+C_FUNCTIONS = ["memcmp", "memcpy", "memmove", "memset", "bzero", "__chkstk"]
+C_FUNCTIONS += [name + suffix for name in _MATH.split() for suffix in ("", "f")]
+_KNOWN = re.compile(f"_?({'|'.join(C_FUNCTIONS)})")
 
 
 class Listings(dict):

@@ -82,8 +82,9 @@ def test_foreign_files_are_named_for_what_they_are(path):
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     refused(path, "not a safetensors file, but a Git LFS pointer")
     refused(path.parent, "not a regular file")
-    os.mkfifo(path.with_name("pipe"))
-    refused(path.with_name("pipe"), "not a regular file")
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(path.with_name("pipe"))
+        refused(path.with_name("pipe"), "not a regular file")
     with pytest.raises(FileNotFoundError):
         et.load(path.with_name("absent"))
 
