@@ -185,6 +185,10 @@ class GraphCache:
                     return result
         if is_recomputation:
             return self._recompute(args, kwargs)
+        if tried and not self.reporter.strict and (branch := tried[0].new_branch()):
+            self.reporter.tell(message(self.reporter.name, branch, "ran eagerly once"))
+            self.stats.eager_calls += 1
+            return self.function(*args, **kwargs)
         self._budget.note_miss()
         if self._may_capture(bucket, numbers, args, kwargs):
             return self._capture(bucket, numbers, args, kwargs)

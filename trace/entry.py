@@ -24,6 +24,7 @@ from eagertrace.tracing.record.recording import Recording
 from eagertrace.tracing.sources import Line
 from eagertrace.tracing.watch.listener import BUG, Obstacle
 
+LONG_SERVICE = 64  # Replays.
 LONG_LOOP = 500  # Nodes.
 REPEATS = 8  # Of the average op of a line, in a graph that is mostly a loop.
 
@@ -72,6 +73,7 @@ class Entry:
         self.has_earned = False  # Whether its replays have paid for compiling it.
         self.failure: tuple[type, str] | None = None  # Of the latest replay that failed.
         self.failed_line: Line | None = None  # That of its check, if it is known.
+        self._branches: set[Line] = set()  # Those that have turned a call away.
         self.reporter = reporter
         self.is_checkpointed = recording.saves is not None
         # A checkpoint's recomputation stops at the last tensor that it needs, before later effects.
@@ -132,6 +134,17 @@ class Entry:
             is_branch = condition is not None and (condition.pinned is not None or condition.line)
             return not self.hits and bool(is_branch)
         return self.failures > self.hits and (values_vary or not self.may_have_met_other_values)
+
+    def new_branch(self) -> Obstacle | None:
+        """A branch that the latest call took for the first time in long. It may never again."""
+        condition = self.binding.failed_condition
+        if self.hits < LONG_SERVICE or condition is None or condition.pinned is not None:
+            return None
+        if condition.line is None or condition.line in self._branches:
+            return None
+        self._branches.add(condition.line)
+        reason = f"{by_origins(condition.test)} no longer held"
+        return Obstacle(reason, "That case is recorded if it comes again.", condition.line)
 
     def why_it_failed(self) -> list[str]:
         """The error of the latest replay. Native code cannot tell which of its checks failed."""

@@ -259,3 +259,13 @@ def test_a_loss_is_printed_and_logged_with_its_history(package, monkeypatch):
             yield stream.getvalue()
 
     replays_in_the_end(scenario)
+
+
+def test_a_rare_branch_is_recorded_only_when_it_comes_again():
+    traced = et.trace(lambda x, step: x * 2 if step % 80 else x + 1)
+    for step in range(1, 242):
+        assert traced(torch.tensor(3.0), step) == (6 if step % 80 else 4)
+        if step == 80:
+            assert (traced.stats.captures, traced.stats.eager_calls) == (2, 1)
+    assert (traced.stats.captures, traced.stats.eager_calls) == (3, 1)
+    assert "ran eagerly once, because step % 80 != 0 no longer held" in traced.explain()

@@ -124,6 +124,8 @@ def _probes(place: Place) -> list[tuple[Callable[[], Any], Any]]:
     if reader is contents and type(owner) is list and len(value) <= _SHARED_INTEGERS:
         items = [(partial(operator.getitem, owner, at), each) for at, each in enumerate(value)]
         return [(partial(len, owner), len(value)), *items]
+    if reader is places.grad and owner.is_leaf and owner.requires_grad:  # It stays a leaf.
+        return [(partial(places.get_grad, owner), value)]
     is_direct = reader is places.field and value is not ABSENT
     # Some attributes are made anew each time that they are read.
     return (
