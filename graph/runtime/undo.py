@@ -73,7 +73,7 @@ class Journal:
 
 
 def _state_bytes(generator: torch.Generator) -> bytes:
-    if words := torch_layout.twister_bytes(generator):
-        return words
+    if generator is torch.default_generator and (twister := torch_layout.default_twister()):
+        return twister.raw
     state = generator.get_state()
     return ctypes.string_at(state.data_ptr(), state.nbytes)  # No op, which a recorder would see.

@@ -6,6 +6,7 @@ before it has been matched with one that torch itself gives.
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -213,9 +214,10 @@ def generator_fields() -> GeneratorFields:
     return GeneratorFields(mutex, twister)
 
 
-def twister_bytes(generator: torch.Generator) -> bytes | None:
-    """The place and first words of the default generator, which change with each word drawn."""
-    fields = generator_fields() if generator is torch.default_generator else None
-    if fields is None:
+@functools.cache
+def default_twister() -> Any:
+    """The default generator's place and first words, if known. Each draw changes its `raw`."""
+    if (fields := generator_fields()) is None:
         return None
-    return ctypes.string_at(generator_address(generator) + fields.twister, TWISTER_FIELDS[2] + 16)
+    start = generator_address(torch.default_generator) + fields.twister
+    return (ctypes.c_char * (TWISTER_FIELDS[2] + 16)).from_address(start)
