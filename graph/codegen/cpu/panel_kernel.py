@@ -44,6 +44,8 @@ from eagertrace.graph.codegen.kernel import Epilogue, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
 
+_FEWEST_UNITS = 8  # Of work for each thread. With fewer, their shares would differ too much.
+
 
 class Source(enum.Enum):
     """How the microkernel gets a slab of the right operand."""
@@ -156,6 +158,8 @@ class _Loops:
         if self.tiling.is_by_rows:  # Each thread gets whole groups, if those can be about equal.
             groups = ceil_div(groups, call.threads) * call.threads
             groups = b.select((panels % groups == 0) | (panels > 4 * groups), groups, panels)
+        else:
+            groups = b.select(groups * tiles < _FEWEST_UNITS * call.threads, panels, groups)
         groups = b.select(call.threads <= sizes.sharers, 1, groups)
         start, stop = call.share(sizes.batches * groups * tiles)
         position = b.variable(start)

@@ -11,12 +11,20 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
-from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, ceil_div, is_fixed, quotient, unravel
+from eagertrace.graph.codegen.cpu.axes import (
+    Axis,
+    Gemm,
+    ceil_div,
+    is_fixed,
+    pieces,
+    quotient,
+    unravel,
+)
 from eagertrace.graph.codegen.cpu.microkernel import CHEAP_EPILOGUE, element_type
 from eagertrace.graph.codegen.cpu.node_checks import unsupported_variables
 from eagertrace.graph.codegen.cpu.packing import in_panels
@@ -126,13 +134,16 @@ def slide(
     tiles = ceil_div(last.outputs, min(room, _MOST_PIXELS))
     length = ceil_div(last.outputs, tiles) if is_fixed(tiles) else min(room, _MOST_PIXELS)
     lines = [span.outputs for span in outer]
-    with b.loop(*call.share(images * (math.prod(lines) * tiles))) as unit:
+    with _shared_tiles(b, call, images * (math.prod(lines) * tiles), channels, lanes) as (
+        unit,
+        own,
+    ):
         image, *line, tile = unravel(unit, [*lines, tiles])
         row = quotient(unit, tiles) * last.outputs + tile * length
         pixels = source + image * (math.prod(span.inputs for span in spans) * channels)
         start = tile * (length * last.stride)
         for taps, is_checked in _kinds_of_tile(b, last, tile, tiles, length):
-            with b.loop(0, channels, lanes) as channel:
+            with b.loop(*own, lanes) as channel:
                 mask = b.first_lanes(channels - channel, lanes) if channels % lanes else None
                 states = [[b.variable(vector) for vector in fold.start] for _ in taps]
                 with b.loop(math.prod(span.kernel for span in outer)) as run:
@@ -149,6 +160,21 @@ def slide(
                 count = b.minimum(last.outputs - tile * length, length) if is_checked else None
                 values = [[part.value for part in state] for state in states]
                 _finish(b, fold, values, count, row, channel, mask)
+
+
+@contextmanager
+def _shared_tiles(
+    b: Builder, call: KernelCall, tiles: Register, channels: int, lanes: int
+) -> Iterator[tuple[Register, tuple[Register, Register]]]:
+    """Loop over this thread's tiles, each with its channels: all, unless there are more threads."""
+    cuts, vectors = (
+        b.maximum(quotient(call.threads, b.maximum(tiles, 1)), 1),
+        ceil_div(channels, lanes),
+    )
+    with pieces(b, *call.share(cuts * tiles), tiles, tiles) as (cut, first, count):
+        start, stop = (quotient(n * vectors, cuts) * lanes for n in (cut, cut + 1))
+        with b.loop(first, first + count) as tile:
+            yield tile, (start, stop)
 
 
 def _advance(state: list[Local], step: Callable[..., list[Register]], tap: Tap) -> None:

@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from eagertrace.graph.codegen.cpu.axes import Axis, ceil_div, is_fixed, is_multiple, unravel
 from eagertrace.graph.codegen.cpu.microkernel import (
     CHEAP_EPILOGUE,
@@ -96,7 +98,7 @@ def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> No
         plan.step(kernel, [weights, planes, inputs, outputs, stride], work)
         fitting = target.cache_bytes * 2 // 3 // patch_bytes
         longest = max(min(fitting, _USUAL_BLOCK), _SHORTEST_BLOCK)
-    length = ceil_div(patches, ceil_div(patches, longest))
+    length = ceil_div(patches, _blocks(ceil_div(patches, longest), ceil_div(outputs, width)))
     height = tile_height(target, element, width)
     if is_fixed(length):
         height = min(range(height, height - 3, -1), key=lambda rows: ceil_div(length, rows) * rows)
@@ -112,6 +114,12 @@ def add_winograd(plan: Planner, node: nodes.Node, spans: tuple[Span, ...]) -> No
         [images, weights, planes, *scratch, patches, length, *result.arguments],
         patches * PLANES * inputs * outputs // lanes,
     )
+
+
+def _blocks(fewest: int, panels: int) -> int:
+    """As many as fill the last round in which threads take a block and a panel each."""
+    threads = torch.get_num_threads()
+    return ceil_div(fewest * panels, threads) * threads // panels
 
 
 class _Patch:
