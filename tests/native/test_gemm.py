@@ -34,7 +34,7 @@ def test_weights_that_are_streamed_from_memory(dtype):
 
 
 def test_many_rows_meet_several_spans_and_slabs(monkeypatch):
-    monkeypatch.setattr(panel_gemm, "_MANY_TILES_BYTES", 64)
+    monkeypatch.setattr(panel_gemm, "_PACKING_BLOCK", 8)
     monkeypatch.setattr(panel_gemm, "_TALL_BLOCK", 8)
     linear(163, 1030, 421)
 

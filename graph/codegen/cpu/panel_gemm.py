@@ -39,10 +39,8 @@ _SLAB_BYTES, _LONG_SLAB_BYTES, _LONGEST_SLAB = 32 << 10, 128 << 10, 512
 _COPIED_STEPS_A_TILE, _FEWEST_COPIED, _LONG_COPY = 24, 32, 128
 _MOST_TAPS = 64  # A slab has a cache line of channels for each.
 # Tiles in a block, whose partial sums stay in cache. One that packs its own slabs needs more to
-# repay that.
+# repay that. With more than those, the gemm goes by rows.
 _BLOCK, _PACKING_BLOCK, _TALL_BLOCK = 32, 64, 256
-# With a tile for each so many bytes of a panel's width, tiles are many enough to go by rows.
-_MANY_TILES_BYTES = 4
 # With this many tiles to use it, a slab arrives from memory in the time that the last one takes.
 _FEWEST_TILES = 12
 _STREAMS = 8
@@ -100,7 +98,7 @@ def add_panel_gemm(
         else:
             right = Panels(right, width * gemm.columns.right)
     format = plain(right.operand.dtype)
-    is_by_rows = source.packs and typical(tiles) * _MANY_TILES_BYTES >= width * dtype.itemsize
+    is_by_rows = source.packs and typical(tiles) > _PACKING_BLOCK
     slabs = _slabs(gemm, source, format, width, tiles, is_by_rows)
     is_shallow = is_fixed(depth) and depth <= _SHALLOW and is_one(volume(slabs.outside))
     is_shallow = is_shallow and has_many_tiles and not source.packs
@@ -197,11 +195,9 @@ def _slabs(
         for size in (_SLAB_BYTES, _LONG_SLAB_BYTES)
     )
     most = short + minimum(tiles // (2 * _BLOCK + 1), 1) * (long - short)
-    if source is Source.COPIED:
+    if source is Source.COPIED and not is_by_rows:
         longest = max(short // 2, _LONG_COPY)
         most = minimum(maximum(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), longest)
-    if is_by_rows:
-        most = long
     taps = _taps(depth) if source is Source.PACKED else 1
     fitting = most if is_fixed(most) else short
     inner_sizes = [volume(depth[i + 1 :]) for i in range(len(depth))]
