@@ -97,7 +97,7 @@ def _function_with_node(name: str) -> Any:
         def forward(ctx: Any, anchor: Tensor, values: list[Tensor]) -> Tensor:
             return values[0].detach()
 
-    Named._backward_cls.__name__ = name  # type: ignore[attr-defined]
+    Named._backward_cls.__name__ = name
     return Named
 
 
