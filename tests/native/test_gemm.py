@@ -29,7 +29,7 @@ def test_every_remainder_of_rows(depth, columns):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_weights_that_are_streamed_from_memory(dtype):
-    for rows in (1, 2, 3, 4, 9, 35):
+    for rows in (1, 2, 3, 4, 5, 7, 9, 35):
         linear(rows, 1100 + rows % 2, 261, dtype)
 
 

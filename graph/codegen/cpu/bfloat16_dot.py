@@ -11,7 +11,6 @@ import torch
 from eagertrace import ops
 from eagertrace.graph.codegen.cpu.axes import Axis, Gemm, is_fixed, volume
 from eagertrace.graph.codegen.cpu.dot_gemm import add_dot_gemm
-from eagertrace.graph.codegen.cpu.dot_stream import MOST_ROWS
 from eagertrace.graph.codegen.cpu.weight_formats import plain
 from eagertrace.graph.codegen.kernel import Planner
 from eagertrace.graph.codegen.llvm import jit
@@ -21,6 +20,7 @@ from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node
 from eagertrace.ops.variables.expressions import same
 
+_FEW_ROWS = 4  # Memory bounds those.
 _SHALLOWEST = 192  # With less depth, summing the lanes would cost what the instruction saves.
 
 
@@ -47,7 +47,7 @@ def suits_pairs(node: Node) -> bool:
     weight = node.args["weight"]
     rows, depth = volume(map(Axis, node.output.shape[:-1])), weight.shape[-1]
     is_deep = is_fixed(depth) and depth >= _SHALLOWEST and depth % 2 == 0
-    is_few = is_fixed(rows) and rows <= MOST_ROWS  # Memory bounds those.
+    is_few = is_fixed(rows) and rows <= _FEW_ROWS
     is_dense = same(weight.type.strides, dense_strides(weight.shape))
     return is_deep and is_dense and not is_few and has_quick_pairs(jit.target())
 

@@ -15,7 +15,6 @@ import torch
 from eagertrace.graph.codegen.cpu.attention_softmax import Softmax, larger, normaliser
 from eagertrace.graph.codegen.cpu.axes import ceil_div, steps_with_tail, unravel
 from eagertrace.graph.codegen.cpu.dot_microkernel import summed
-from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE
 from eagertrace.graph.codegen.kernel import Kernel, KernelCall, Operand, Planner
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.llvm.builder import Builder
@@ -91,7 +90,6 @@ def _emit_chunks(b: Builder, call: KernelCall, spec: _Spec) -> None:
         length = b.minimum(sizes.keys - first, _CHUNK)
         keys, values = (_Strided(x.at(item, key_head, first), x.strides[2:]) for x in (key, value))
         with b.loop(0, length, lanes) as token:
-            _prefetch(b, spec, values, token, lanes)
             lines = [keys.at(b.minimum(token + i, length - 1)) for i in range(lanes)]
             with b.loop(sizes.group) as member, b.loop(sizes.queries) as number:
                 products = _dots(b, spec, query.at(item, first_head + member, number), lines)
@@ -107,16 +105,9 @@ def _emit_chunks(b: Builder, call: KernelCall, spec: _Spec) -> None:
             b.store(to, b.constant(0, TYPES[softmax.dtype].vector(spec.width)))
 
         with b.loop(0, length, _VALUES_AT_ONCE) as token:
-            _prefetch(b, spec, keys, token + _CHUNK, _VALUES_AT_ONCE)
             with b.loop(rows) as row:
                 span = token, b.minimum(token + _VALUES_AT_ONCE, length)
                 _accumulate(b, spec, scores + row * _CHUNK, values, span, sums.at(row))
-
-
-def _prefetch(b: Builder, spec: _Spec, matrix: _Strided, first: Register, count: int) -> None:
-    with b.loop(count) as i:
-        for offset in range(0, spec.features, CACHE_LINE // spec.softmax.stored.itemsize):
-            b.prefetch(matrix.at(first + i) + offset, level=2)
 
 
 def _dots(b: Builder, spec: _Spec, query: Register, keys: list[Register]) -> Register:

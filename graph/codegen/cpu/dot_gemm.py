@@ -73,8 +73,8 @@ def add_dot_gemm(
 
     height = target.vector_bytes // RUN_BYTES  # Interleaved rows in a vector.
     vectors = (rows + max(height - 1 - _MOST_SINGLE_ROWS, 0)) // height
-    if streaming and height <= dot_stream.MOST_ROWS:
-        vectors *= minimum(rows // (dot_stream.MOST_ROWS + 1), 1)
+    if streaming and height <= dot_stream.most_rows(format):
+        vectors *= minimum(rows // (dot_stream.most_rows(format) + 1), 1)
     single_rows = maximum(rows - vectors * height, 0)
     fitting = target.cache_bytes // 2 // SLAB_BYTES
     most = min(max(fitting, _FEWEST_IN_A_BLOCK), _MOST_IN_A_BLOCK) // height
@@ -117,10 +117,10 @@ def add_dot_gemm(
 
 def _streaming(format: WeightFormat, rows: int, depth: int, dtype: torch.dtype) -> Streaming | None:
     """None if the rows are sure to be too many."""
-    if is_fixed(rows) and rows > dot_stream.MOST_ROWS:
+    if is_fixed(rows) and rows > dot_stream.most_rows(format):
         return None
     target = jit.target()
-    counts = (rows,) if is_fixed(rows) else tuple(range(1, dot_stream.MOST_ROWS + 1))
+    counts = (rows,) if is_fixed(rows) else tuple(range(1, dot_stream.most_rows(format) + 1))
     digits = fixed_point.digits_for(target, format, dtype)
     step = max(target.vector_bytes // format.dtype.itemsize, format.block)
     is_whole = is_multiple(depth, fixed_point.block_size(target) if digits else step)
@@ -163,7 +163,7 @@ def _emit(
     is_streamed: Any = tiles is None
     panel: Any = dot_stream.PANEL if is_streamed else PANEL
     if tiles and streaming:
-        is_streamed = rows <= dot_stream.MOST_ROWS
+        is_streamed = rows <= dot_stream.most_rows(format)
         panel = b.select(is_streamed, dot_stream.PANEL, PANEL)
     across, latest = ceil_div(columns, unit), b.variable(-1)
     start, stop = call.share(batches * blocks * across)

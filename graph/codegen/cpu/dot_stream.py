@@ -7,23 +7,28 @@ products with the next row of every span.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eagertrace.graph.codegen.cpu import fixed_point
-from eagertrace.graph.codegen.cpu.axes import cases, ceil_div, steps_with_tail
+from eagertrace.graph.codegen.cpu.axes import cases, ceil_div, quotient, steps_with_tail
 from eagertrace.graph.codegen.cpu.dot_microkernel import Activations, summed
-from eagertrace.graph.codegen.cpu.prefetching import STREAMS
+from eagertrace.graph.codegen.cpu.prefetching import STREAM_AHEAD, STREAMS
 from eagertrace.graph.codegen.cpu.shared import call_shared
 from eagertrace.graph.codegen.cpu.weight_formats import WeightFormat, Weights
 from eagertrace.graph.codegen.llvm.builder import Builder
-from eagertrace.graph.codegen.llvm.values import Register
+from eagertrace.graph.codegen.llvm.values import Index, Register
 
-MOST_ROWS = 4  # With more, arithmetic takes longer than reading the weight.
+_TALLEST = 4  # Rows of activations in a tile. With three streams, they fill AVX2's registers.
 PANEL = 1024  # Columns. Each panel starts its streams anew.
 
 Totals = list[list[Register]]  # For each row of activations and each stream, a vector to be summed.
+Lookahead = Callable[[Register], Register] | None  # From a step, the byte of its row to prefetch.
+
+
+def most_rows(format: WeightFormat) -> int:
+    """With more, the arithmetic bounds it, or widening the same codes again and again."""
+    return _TALLEST if format.block > 1 else 2 * _TALLEST
 
 
 class Streaming(NamedTuple):
@@ -58,10 +63,19 @@ def _emit(b: Builder, spec: Streaming) -> None:
     if spec.digits:
         _emit_in_fixed_point(b, spec, panel, weights, floats)
         return
-    for rows in cases(b, panel.rows, spec.rows):
-        streams = min(STREAMS, (b.target.registers - MOST_ROWS) // rows)
-        dots = functools.partial(_dots, b, floats, rows, panel.depth, spec.has_ragged_depth)
-        _sweep(b, panel, weights, streams, dots)
+    # Rows are shared evenly among tiles, of which the last two may overlap.
+    tiles = ceil_div(panel.rows, _TALLEST)
+    heights = sorted({ceil_div(rows, ceil_div(rows, _TALLEST)) for rows in spec.rows})
+    for height in cases(b, ceil_div(panel.rows, tiles), heights):
+        streams = min(STREAMS, (b.target.registers - _TALLEST) // height)
+        for columns, starts in _sweep(b, panel, weights, streams):
+            with b.loop(tiles) as tile:
+                top = b.minimum(tile * height, panel.rows - height)
+                rows = [top + row for row in range(height)]
+                # With little arithmetic, the processor runs far enough ahead by itself.
+                ahead = _lookahead(b, panel, weights, tile, tiles) if height > 2 else None
+                totals = _dots(b, floats, rows, starts, panel.depth, spec.has_ragged_depth, ahead)
+                _store_sums(b, panel.sums + top * PANEL, columns, totals)
 
 
 def _emit_in_fixed_point(
@@ -73,31 +87,40 @@ def _emit_in_fixed_point(
     for fits in b.branches(fixed_point.convert(b, shape, floats, panel.rows, panel.depth, fixed)):
         if fits:
             for rows in cases(b, panel.rows, spec.rows):
-                dots = functools.partial(fixed_point.dots, b, shape, fixed, rows, panel.depth)
-                _sweep(b, panel, weights, max(STREAMS // rows, 1), dots)
+                for columns, starts in _sweep(b, panel, weights, max(STREAMS // rows, 1)):
+                    totals = fixed_point.dots(b, shape, fixed, rows, panel.depth, starts)
+                    _store_sums(b, panel.sums, columns, totals)
         else:  # This is rare, so its code is kept short.
-            with b.loop(panel.rows) as row:
-                one = floats._replace(start=floats.start + row * floats.stride)
-                dots = functools.partial(_dots, b, one, 1, panel.depth, spec.has_ragged_depth)
-                _sweep(b, panel._replace(sums=panel.sums + row * PANEL), weights, 1, dots)
+            for columns, starts in _sweep(b, panel, weights, 1):
+                with b.loop(panel.rows) as row:
+                    totals = _dots(b, floats, [row], starts, panel.depth, spec.has_ragged_depth)
+                    _store_sums(b, panel.sums + row * PANEL, columns, totals)
 
 
 def _sweep(
-    b: Builder,
-    panel: Panel,
-    weights: Weights,
-    streams: int,
-    dots: Callable[[list[Weights]], Totals],
-) -> None:
-    """The last spans overlap if the columns do not divide evenly."""
+    b: Builder, panel: Panel, weights: Weights, streams: int
+) -> Iterator[tuple[list[Register], list[Weights]]]:
+    """Emit the block in a loop over the spans. They overlap if the columns do not divide evenly."""
     span = ceil_div(panel.columns, streams)
-    starts = [b.minimum(i * span, panel.columns - span) for i in range(streams)]
+    firsts = [b.minimum(i * span, panel.columns - span) for i in range(streams)]
     with b.loop(span) as offset:
-        columns = [start + offset for start in starts]
-        totals = dots([weights + column * panel.weight_stride for column in columns])
-        for row, vectors in enumerate(totals):
-            for column, total in zip(columns, _sums_of_lanes(b, vectors)):
-                panel.sums[column + row * PANEL] = total
+        columns = [first + offset for first in firsts]
+        yield columns, [weights + column * panel.weight_stride for column in columns]
+
+
+def _lookahead(
+    b: Builder, panel: Panel, weights: Weights, tile: Register, tiles: Register
+) -> Lookahead:
+    """A second tile finds the weight's rows in cache, so the two fetch the next between them."""
+    half = quotient(tile * panel.depth, 2)
+    first = b.select(tiles == 1, STREAM_AHEAD, weights.bytes(panel.weight_stride + half))
+    return lambda step: first + (b.value(weights.bytes(step)) >> (tiles - 1))
+
+
+def _store_sums(b: Builder, sums: Register, columns: list[Register], totals: Totals) -> None:
+    for row, vectors in enumerate(totals):
+        for column, total in zip(columns, _sums_of_lanes(b, vectors)):
+            sums[column + row * PANEL] = total
 
 
 def _sums_of_lanes(b: Builder, vectors: list[Register]) -> list[Register]:
@@ -113,21 +136,28 @@ def _sums_of_lanes(b: Builder, vectors: list[Register]) -> list[Register]:
 def _dots(
     b: Builder,
     activations: Activations,
-    rows: int,
+    rows: Sequence[Index],
+    streams: list[Weights],
     depth: Register,
     is_ragged: bool,
-    streams: list[Weights],
+    ahead: Lookahead = None,
 ) -> Totals:
-    element = streams[0].element
+    element, format = streams[0].element, streams[0].format
     lanes = b.target.lanes(element)
-    size = max(lanes, streams[0].format.block)
-    totals = [[b.variable(0, element.vector(lanes)) for _ in streams] for _ in range(rows)]
+    size = max(lanes, format.block)
+    totals = [[b.variable(0, element.vector(lanes)) for _ in streams] for _ in rows]
+    cells = [(row, stream) for row in range(len(rows)) for stream in range(len(streams))]
+    if len(rows) <= len(streams):  # The fewer operands stay in registers, and the others pass by.
+        cells.sort(key=lambda cell: cell[1])
     for step, mask in steps_with_tail(b, depth, size, is_ragged):
-        starts = [activations.start + (step + row * activations.stride) for row in range(rows)]
+        if ahead:
+            for stream in streams:
+                b.prefetch(stream.address() + ahead(step))
+        starts = [activations.start + (step + row * activations.stride) for row in rows]
         inputs = [b.pieces(b.load(start, size, mask), lanes) for start in starts]
-        for number, stream in enumerate(streams):
-            factors = b.pieces((stream + step).load(size, mask), lanes)
-            for pieces, line in zip(inputs, totals):
-                for x, factor in zip(pieces, factors):
-                    line[number].value = stream.format.multiply_add(x, factor, line[number].value)
+        factors = [b.pieces((stream + step).load(size, mask), lanes) for stream in streams]
+        for row, stream in cells:
+            total = totals[row][stream]
+            for x, factor in zip(inputs[row], factors[stream]):
+                total.value = format.multiply_add(x, factor, total.value)
     return [[total.value for total in line] for line in totals]

@@ -22,6 +22,7 @@ import torch
 from eagertrace.graph.codegen.cpu.axes import ceil_div, quotient
 from eagertrace.graph.codegen.cpu.dot_microkernel import Activations
 from eagertrace.graph.codegen.cpu.int8_dot import pairwise_products
+from eagertrace.graph.codegen.cpu.prefetching import STREAM_AHEAD
 from eagertrace.graph.codegen.cpu.weight_formats import CACHE_LINE, RUN, WeightFormat, Weights
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.target import Target
@@ -33,7 +34,6 @@ _LARGEST = 2.0**100  # Beyond this, or its reciprocal, a factor times a sum migh
 _EXPONENT = 0x7F800000
 _PAIRS = RUN // 2  # Vectors for one digit.
 _VECTORS = 2 * _PAIRS + 1  # For a block of runs: its factors, and then its digits.
-_AHEAD = 1024  # Bytes. With so much arithmetic, the processor's own prefetching falls behind.
 
 
 class Shape(NamedTuple):
@@ -118,7 +118,7 @@ def dots(
         for number, stream in enumerate(streams):
             start = stream.address() + stream.bytes(step)
             for line in range(0, size * shape.format.bits // 8, CACHE_LINE):
-                b.prefetch(start + (_AHEAD + line))
+                b.prefetch(start + (STREAM_AHEAD + line))
             halves, scales = levels.load(stream.parts, stream.index, step, remaining)
             words = [half.bitcast(I16) for half in halves]
             factors = [each for word in words for each in (word << 8, word & -256)]

@@ -14,8 +14,9 @@ from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I8, Index, Register, pointer
 
 # Long runs of memory for a core to read at once. Four give 1.7 times as much as one, and eight no
-# more. Prefetching in software adds nothing to that.
+# more.
 STREAMS = 4
+STREAM_AHEAD = 1024  # Bytes. A loop with much arithmetic prefetches this far along each.
 STREAMED = 256 << 10  # Bytes. A larger weight is taken to come from memory.
 _LONGEST_PERIOD = 8
 _FRACTION = 32  # Bits after the point, in the number of a row.
