@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import imitated_avx512
 import other_targets
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="for the contract and the op samples")
     parser.addoption("--also-compile-for", help="a target of other_targets.py, for every graph")
+    parser.addoption("--imitate-avx512", action="store_true", help="on a processor with AVX2")
 
 
 def pytest_configure(config):
@@ -48,3 +50,15 @@ def _other_target(request, _listings):
     name = request.config.getoption("also_compile_for")
     with other_targets.also_compiling_for(name, _listings) if name else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture
+def avx512():
+    with imitated_avx512.imitating_avx512():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _avx512_throughout(request):
+    if request.config.getoption("imitate_avx512"):
+        request.getfixturevalue("avx512")

@@ -1,33 +1,23 @@
 """The gemm on pairs of bfloat16. Where the processor lacks the instruction, it is imitated."""
 
+from unittest import mock
+
 import torch
-from tiled import check, wide  # noqa: F401
+from tiled import check
 from torch import randn
 
 from eagertrace import ops
-from eagertrace.graph.codegen.cpu import bfloat16_dot
+from eagertrace.graph.codegen.cpu import bfloat16_dot, matmul
 from eagertrace.graph.codegen.llvm import jit
-from eagertrace.graph.codegen.llvm.values import F32, I32
 
 
-def test_pairs_are_multiplied_as_the_instruction_does(wide, monkeypatch):  # noqa: F811
-    uses = []
-
-    def imitation(left, right, sums):
-        uses.append(sums.lanes)
-        for half in (lambda x: x & -65536, lambda x: x << 16):
-            sums = sums.builder.fma(
-                *(half(x.bitcast(I32)).bitcast(F32) for x in (left, right)), sums
-            )
-        return sums
-
-    monkeypatch.setenv("EAGERTRACE_CACHE", "")
-    monkeypatch.setattr(bfloat16_dot, "has_quick_pairs", lambda target: True)
-    monkeypatch.setattr(bfloat16_dot, "PAIRS", bfloat16_dot.PAIRS._replace(multiply_add=imitation))
+def test_pairs_are_multiplied(avx512, monkeypatch):
+    spy = mock.Mock(wraps=matmul.add_paired_linear)
+    monkeypatch.setattr(matmul, "add_paired_linear", spy)
     for x in (randn(2, 5, 1102), randn(199, 9).T[:, 1:]):
         weight, bias = randn(37, x.shape[-1]), randn(37)
         check(ops.linear, x.bfloat16(), weight.bfloat16(), bias.bfloat16())
-    assert set(uses) == {16}
+    assert spy.call_count == 2
 
 
 def test_it_is_not_used_where_it_is_slower_than_float32():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiled import check, isa, reason_for_declining, wide  # noqa: F401
+from tiled import check, isa, reason_for_declining  # noqa: F401
 from torch import randn
 
 import eagertrace as et
@@ -37,7 +37,7 @@ def test_groups_that_straddle_blocks_stay_with_torch():
 
 
 @BITS
-def test_the_widest_vectors(bits, wide):  # noqa: F811
+def test_the_widest_vectors(bits, avx512):
     for rows, depth, group_size in ((1, 160, 32), (3, 200, 16), (2, 190, 64)):
         check(*call(randn(rows, depth), 7, bits, group_size))
 

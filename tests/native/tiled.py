@@ -33,15 +33,6 @@ def isa(request):
         yield jit.target()
 
 
-@pytest.fixture
-def wide(monkeypatch):
-    """The shapes of AVX-512's kernels, on AVX2's instructions: LLVM splits each vector."""
-    if "avx2" not in jit.available_targets():
-        pytest.skip("it needs AVX2")
-    target = jit.available_targets()["avx2"]._replace(vector_bytes=64, registers=32)
-    monkeypatch.setattr(jit, "target", lambda: target)
-
-
 def forbid(page):
     size = ctypes.c_size_t(mmap.PAGESIZE)
     if os.name == "nt":
