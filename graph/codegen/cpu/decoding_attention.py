@@ -104,10 +104,9 @@ def _emit_chunks(b: Builder, call: KernelCall, spec: _Spec) -> None:
             to[spec.width + 1] = softmax.exponentiate(own, length, peak, sizes.keys)
             b.store(to, b.constant(0, TYPES[softmax.dtype].vector(spec.width)))
 
-        with b.loop(0, length, _VALUES_AT_ONCE) as token:
-            with b.loop(rows) as row:
-                span = token, b.minimum(token + _VALUES_AT_ONCE, length)
-                _accumulate(b, spec, scores + row * _CHUNK, values, span, sums.at(row))
+        with b.loop(0, length, _VALUES_AT_ONCE) as token, b.loop(rows) as row:
+            span = token, b.minimum(token + _VALUES_AT_ONCE, length)
+            _accumulate(b, spec, scores + row * _CHUNK, values, span, sums.at(row))
 
 
 def _dots(b: Builder, spec: _Spec, query: Register, keys: list[Register]) -> Register:
