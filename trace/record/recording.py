@@ -46,7 +46,7 @@ class Recording:
     unversioned: set[str] = field(default_factory=set)  # Written without autograd knowing.
     enabled: list[int] = field(default_factory=list)  # Inputs that it makes require a gradient.
     rebound: list[Tensor] = field(default_factory=list)  # Their `.data` are the last outputs.
-    reshaped: list[reshaping.Change] = field(default_factory=list)
+    reshaped: list[reshaping.ShapeChange] = field(default_factory=list)
     casts: CachedCasts | None = None
     saves: Saves | None = None  # What it has handed to a checkpoint, if it ran in one.
     inference: bool | None = None  # The mode of its results, if that is not the caller's.

@@ -12,14 +12,14 @@ from eagertrace.ops.registry import Args, Op
 from eagertrace.tracing.record.tape import Tape, Unrecordable
 
 
-class Change(NamedTuple):
+class ShapeChange(NamedTuple):
     position: int  # Of an input.
     op: Op
     args: Args
     is_known_after: bool  # The graph takes the tensor as this leaves it.
 
 
-def changes_of(tape: Tape, with_numbers: Container[Node], *, standalone: bool) -> list[Change]:
+def changes_of(tape: Tape, with_numbers: Container[Node], *, standalone: bool) -> list[ShapeChange]:
     inputs = tape.graph.inputs
     for value, op, _, view in tape.reshaped:
         if standalone or value not in inputs or op.name == "as_strided_" or view in with_numbers:
@@ -30,10 +30,10 @@ def changes_of(tape: Tape, with_numbers: Container[Node], *, standalone: bool) -
                 (view or next(iter(value.uses))).source,
                 is_resize and value not in inputs,  # A buffer keeps its new shape.
             )
-    return [Change(inputs.index(x.value), x.op, x.args, x.view is None) for x in tape.reshaped]
+    return [ShapeChange(inputs.index(x.value), x.op, x.args, x.view is None) for x in tape.reshaped]
 
 
-def with_changes(run: Run, changes: list[Change]) -> Run:
+def with_changes(run: Run, changes: list[ShapeChange]) -> Run:
     """They are made first, since autograd may save the inputs. The graph gets aliases."""
 
     def reshaping(*inputs: Any) -> Any:

@@ -58,7 +58,7 @@ def has_plain_handlers(logger: Any) -> bool:
     return logging.getLogRecordFactory() is logging.LogRecord
 
 
-class _WithHistory(NamedTuple):
+class _PrintedResult(NamedTuple):
     """A tensor whose text names its node of autograd, as that of a loss does."""
 
     values: torch.Tensor
@@ -68,7 +68,7 @@ class _WithHistory(NamedTuple):
 def _shown(value: Any) -> Any:
     if type(value) is dict:
         return {key: _shown(item) for key, item in value.items()}
-    return with_named_node(*value) if type(value) is _WithHistory else value
+    return with_named_node(*value) if type(value) is _PrintedResult else value
 
 
 def _as_it_is_now(notes: Notes, value: Any, action: str) -> Any:
@@ -77,7 +77,7 @@ def _as_it_is_now(notes: Notes, value: Any, action: str) -> Any:
         notes.look(value)
         return notes.listener.snapshot(value)
     if type(value) is torch.Tensor and value.grad_fn is not None and notes.listener.made(value):
-        return _WithHistory(notes.listener.snapshot(value), type(value.grad_fn).__name__)
+        return _PrintedResult(notes.listener.snapshot(value), type(value.grad_fn).__name__)
     if type(value) is dict and id(value) not in notes.outside:
         return {
             _as_it_is_now(notes, k, action): _as_it_is_now(notes, v, action)
