@@ -6,6 +6,8 @@ and a constant, which are added up. So the table holds neither a tensor's addres
     table:  the count of steps, and then for each step
             its kernel, whether a barrier comes first, the count of its arguments,
             the word for how many threads it could use, and a word for each argument
+
+If that word is `EACH_ALONE`, every thread runs the step as if it were the only one.
 """
 
 from __future__ import annotations
@@ -141,8 +143,8 @@ def _emit_walk(b: Builder) -> None:
         with b.when((thread < team) & ~has_failed):
             with b.loop(count) as i:
                 words[i] = word(step + 6 + 3 * i)
-            share = [b.select(is_alone, 0, thread), b.select(is_alone, 1, team), 1]
-            b.call(step[0].to(pointer(I8)), [words, *share])
+            number, sharers = b.select(is_alone, 0, thread), b.select(is_alone, 1, team)
+            b.call(step[0].to(pointer(I8)), [words, number, sharers, 1])
         cursor.value = step + (6 + 3 * count)
 
 

@@ -106,6 +106,13 @@ def test_a_last_tile_that_is_part_empty_finishes_each_row_once():
     torch.testing.assert_close(total, 3 * linear(x))
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="it is measured against MKL")
+def test_a_large_product_that_stands_alone_is_left_to_torch():
+    square = randn(256, 256)
+    assert "stands alone" in reason_for_declining(ops.mm, square, square.clone())
+    assert "stands alone" not in reason_for_declining(ops.mm, square, square, constants=["mat2"])
+
+
 def test_huge_operands_that_both_change_go_to_a_tuned_blas(monkeypatch):
     monkeypatch.setattr(matmul, "_has_tuned_blas", lambda: True)
     operands, declined = (randn(800, 800), randn(800, 800)), "change on both sides"

@@ -8,6 +8,7 @@ from tiled import lowered
 from torch import randn
 
 from eagertrace import ops
+from eagertrace.graph.codegen.cpu import sparse_gemm
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.ops.weight_only import quantize_weight
 
@@ -26,10 +27,9 @@ def test_microkernels_keep_their_sums_in_registers(target, monkeypatch):
     spills = []
 
     def inspect(module, *rest):
-        if "shared" in module.functions:
-            for block in re.split(r"\n\.LBB|\n\tj", jit.assembly(module)):
-                if block.count("vfmadd") >= 8:
-                    spills.append(len(re.findall(r"mm\d.*%rsp|%rsp.*mm\d", block)))
+        for block in re.split(r"\n\.LBB|\n\tj", jit.assembly(module)):
+            if block.count("vfmadd") >= 8:
+                spills.append(len(re.findall(r"mm\d.*%rsp|%rsp.*mm\d", block)))
         return mock.Mock(address=lambda name: 64)
 
     lowered(ops.linear, randn(2, 3), randn(4, 3))  # What is compiled once is then this machine's.
@@ -37,6 +37,9 @@ def test_microkernels_keep_their_sums_in_registers(target, monkeypatch):
     monkeypatch.setattr(jit, "target", lambda: jit.Target(*shape, "x86_64-linux-gnu", cpu, ""))
     lowered(ops.linear, randn(51, 512), randn(512, 512))
     lowered(ops.mm, randn(48, 512), randn(512, 512))
+    lowered(ops.linear, randn(3000, 24), randn(128, 24))  # Its microkernel is inlined.
+    monkeypatch.setattr(sparse_gemm, "_is_rectified", lambda value: True)
+    lowered(ops.linear, randn(48, 128), randn(384, 128))
     assert len(spills) >= 4 and not any(spills)
 
 

@@ -16,12 +16,13 @@ from eagertrace.graph.codegen.cpu.sparse_gemm import skipping_pays
 from eagertrace.graph.codegen.kernel import Operand, Planner, template
 from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
-from eagertrace.ops.variables.expressions import hint, is_one, same, typical
+from eagertrace.ops.variables.expressions import hint, is_one, same, typical, varies
 
 # Elements in an operand that is small enough for a call of torch to cost more than any waste here.
 _SMALL = 1 << 15
 _STRIP = 16  # Rows.
-_HUGE = 768  # Rows, columns and depth.
+_LARGE, _HUGE = 256, 768  # Rows, columns and depth.
+_FRESH_PAGES = 32 << 20  # Bytes. The time for such a result goes on getting it from the system.
 
 
 def _operands(node: Node) -> tuple[Value, Value, Value | None]:
@@ -42,11 +43,21 @@ def _declines(node: Node) -> str | None:
     rows = math.prod(outer) // typical(math.prod(right.shape[:-2]))
     if columns < 4 and math.prod(hint(left.shape)) > _SMALL:
         return "its few columns would leave most of each vector empty"
-    is_huge = min(rows, columns, typical(left.shape[-1])) >= _HUGE
-    if is_huge and right.root.data is None and _has_tuned_blas():
+    least = min(rows, columns, typical(left.shape[-1]))
+    if right.root.data is None and least >= _HUGE and _has_tuned_blas():
         return "torch is as quick at large products that change on both sides"
+    is_large = least >= _LARGE or math.prod(outer) * columns * left.dtype.itemsize >= _FRESH_PAGES
+    if is_large and _stands_alone(node) and torch.backends.mkl.is_available():
+        return "it stands alone, and is so large that torch is as quick"
     reason = unsupported_dtype(left, right, bias, node.output)
     return reason or quicker_in_half(left.dtype, rows, math.prod(outer) * columns * left.shape[-1])
+
+
+def _stands_alone(node: Node) -> bool:
+    """Whether it goes from the graph's inputs to its output, so that nothing could be fused."""
+    are_inputs = all(x.root.node is None and x.root.data is None for x in node.inputs)
+    result = node.output
+    return are_inputs and result.is_output and not result.uses and not varies(result.shape)
 
 
 def _has_tuned_blas() -> bool:

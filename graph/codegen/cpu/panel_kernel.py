@@ -44,6 +44,7 @@ from eagertrace.graph.codegen.kernel import Epilogue, KernelCall
 from eagertrace.graph.codegen.llvm.builder import Builder
 from eagertrace.graph.codegen.llvm.values import I64, Index, Register
 
+_LATE_TILES = 32  # Enough to prefetch a slab between them.
 _FEWEST_UNITS = 8  # Of work for each thread. With fewer, their shares would differ too much.
 
 
@@ -195,19 +196,13 @@ class _Loops:
             turn = b.select(
                 is_last, panels * sizes.panel_stride - down, depth[0].size * sizes.depth_stride
             )
-            pacing = self._pacing(most * volume(inner), volume(depth), block.tiles)
             whole = _Slab(
                 left, corner, self.packed, depth, first_panel * tiling.width, number == 0, is_last
             )
             if tiling.is_by_rows:
-                with b.loop(block.tiles) as index, b.loop(panels) as panel:
-                    slab = self._part(whole, panel)
-                    with b.when(index == 0):
-                        self._pack(slab)
-                    ahead = self._ahead(pacing, corner + (panel * sizes.panel_stride + turn), index)
-                    sums = self.sums + (index * panels + panel) * sums_stride
-                    self._emit_tile(block, slab, index, sums, ahead)
+                self._emit_by_rows(block, whole, panels, turn, sums_stride)
                 return
+            pacing = self._pacing(most * volume(inner), volume(depth), block.tiles)
             with b.loop(panels) if tiling.source is Source.COPIED else nullcontext(0) as panel:
                 slab = self._part(whole, panel)
                 move = b.select(panel + 1 < panels, (panel + 1) * sizes.panel_stride, turn)
@@ -216,6 +211,40 @@ class _Loops:
                     sums = self.sums + (panel * block.tiles + index) * sums_stride
                     ahead = self._ahead(pacing, corner + move, index)
                     self._emit_tile(block, slab, index, sums, ahead)
+
+    def _emit_by_rows(
+        self, block: _Block, whole: _Slab, panels: Register, turn: Register, sums_stride: Register
+    ) -> None:
+        """The last few tiles prefetch the next slabs, and each earlier one the next tile's rows."""
+        b, tiling, sizes, (cut, *inner) = self.b, self.tiling, self.sizes, whole.depth
+        steps, size = volume(whole.depth), tiling.format.dtype.itemsize
+        is_matrix = len(self.rows) == 1 and not inner and is_exactly(cut.left, 1)
+        late = b.minimum(block.tiles, _LATE_TILES) if is_matrix else block.tiles
+        pacing, early = self._pacing(sizes.slab * volume(inner), steps, late), block.tiles - late
+        if is_matrix:
+            rows = steps * size, self.rows[0].left * size
+            row_pacing = Pacing(b, tiling.heights[-1] * rows[0], steps, panels, rows)
+        with b.loop(block.tiles) as index, b.loop(panels) as panel:
+            slab = self._part(whole, panel)
+            with b.when(index == 0):
+                self._pack(slab)
+            following = whole.right + (panel * sizes.panel_stride + turn)
+            ahead = self._ahead(pacing, following, index - early)
+            if ahead and is_matrix:
+                below = (
+                    whole.left + self._first_row(block.first_tile + index + 1) * self.rows[0].left
+                )
+                ahead = ahead.unless(index < early, row_pacing.share(below, panel))
+            sums = self.sums + (index * panels + panel) * sums_stride
+            self._emit_tile(block, slab, index, sums, ahead)
+
+    def _first_row(self, tile: Register) -> Register:
+        """If tiles have two heights, the tall ones come first."""
+        if len(self.tiling.heights) == 1:
+            return tile * self.short
+        return tile * self.short + self.b.minimum(
+            tile, self.sizes.rows - self.sizes.tiles * self.short
+        )
 
     def _part(self, whole: _Slab, panel: Index) -> _Slab:
         """For one panel of a span, from the slab of its first."""
@@ -266,12 +295,11 @@ class _Loops:
         self, block: _Block, slab: _Slab, index: Register, sums: Register, ahead: Prefetch | None
     ) -> None:
         b, tiling, tile = self.b, self.tiling, block.first_tile + index
+        row = self._first_row(tile)
         if len(tiling.heights) == 1:
-            row = tile * self.short
             height = b.minimum(self.sizes.rows - row, self.short)
         else:
             tall_tiles = self.sizes.rows - self.sizes.tiles * self.short
-            row = tile * self.short + b.minimum(tile, tall_tiles)
             height = self.short + (tile < tall_tiles).to(I64)
         real = height if len(tiling.heights) == 1 else None
         panel = slab.packed if tiling.source.packs else slab.right.parts[0] + slab.right.index

@@ -45,6 +45,11 @@ class Prefetch(NamedTuple):
         gaps = [self.row, self.row_pace, self.gap] if self.pattern.has_gaps else []
         return [self.start, self.pace, *gaps]
 
+    def unless(self, condition: Register, other: Prefetch) -> Prefetch:
+        """Then it is the other's lines, in the same pattern."""
+        pairs = zip(other.arguments(), self.arguments())
+        return Prefetch(self.pattern, *(condition.builder.select(condition, *x) for x in pairs))
+
     @staticmethod
     def received(pattern: Pattern, arguments: Iterator[Register]) -> Prefetch:
         start, *numbers = (next(arguments) for _ in range(5 if pattern.has_gaps else 2))
