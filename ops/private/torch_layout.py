@@ -148,9 +148,10 @@ def _metadata_fields() -> _MetadataFields:
 
 def _gradient_fields(autograd: int) -> list[int]:
     leaf, grad = _empty(1, requires_grad=True), _empty(1)
-    leaf.grad = grad
-    meta, what = _word(leaf._cdata + autograd), "where autograd keeps its flag"
-    grad_field = _find(meta, grad._cdata, "where autograd keeps a gradient")
+    meta, what = _word(leaf._cdata + autograd), "where autograd keeps a gradient and its flag"
+    # A search for the address could meet a stale copy of it, in the unused bytes of a string.
+    grad_field = _find_change(meta, 128, lambda: setattr(leaf, "grad", grad), what)
+    expect(_word(meta + grad_field) == grad._cdata, what)
     flag = _find_change(meta, grad_field + 128, lambda: leaf.requires_grad_(False), what)
     return [grad_field + 8, flag]
 
