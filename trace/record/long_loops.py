@@ -13,7 +13,7 @@ import traceback
 from eagertrace.tracing.record.tape import Tape, refuse
 from eagertrace.tracing.sources import Line
 
-LONG = 5000  # Nodes, which take a second or two to record.
+LONG = 10_000  # Nodes, which take about three seconds to record.
 FEWEST_TURNS = 3
 LONG_TURN = 200  # Nodes. After a shorter turn, the Python between the parts would show.
 

@@ -146,7 +146,7 @@ def _dots(
     lanes = b.target.lanes(element)
     size = max(lanes, format.block)
     totals = [[b.variable(0, element.vector(lanes)) for _ in streams] for _ in rows]
-    cells = [(row, stream) for row in range(len(rows)) for stream in range(len(streams))]
+    cells = [(row, column) for row in range(len(rows)) for column in range(len(streams))]
     if len(rows) <= len(streams):  # The fewer operands stay in registers, and the others pass by.
         cells.sort(key=lambda cell: cell[1])
     for step, mask in steps_with_tail(b, depth, size, is_ragged):
@@ -156,8 +156,8 @@ def _dots(
         starts = [activations.start + (step + row * activations.stride) for row in rows]
         inputs = [b.pieces(b.load(start, size, mask), lanes) for start in starts]
         factors = [b.pieces((stream + step).load(size, mask), lanes) for stream in streams]
-        for row, stream in cells:
-            total = totals[row][stream]
-            for x, factor in zip(inputs[row], factors[stream]):
+        for row, column in cells:
+            total = totals[row][column]
+            for x, factor in zip(inputs[row], factors[column]):
                 total.value = format.multiply_add(x, factor, total.value)
     return [[total.value for total in line] for line in totals]
