@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from eagertrace import ops
+from eagertrace.graph.codegen.cpu.matmul import is_large_lone_product
 from eagertrace.graph.codegen.llvm import jit
 from eagertrace.graph.codegen.loops.primitives import TYPES
 from eagertrace.graph.codegen.loops.statements import Access, Unsupported, merged
@@ -31,6 +32,8 @@ def check_lowerable(node: Node, owners: Owners) -> None:
             _check_tensor(node, value, owners.get(value, value))
     if node.written:
         _check_writes(node, inputs, owners)
+    if is_large_lone_product(node):
+        raise Unsupported("it stands alone, and is so large that torch is as quick")
 
 
 def _check_tensor(node: Node, value: Value, owner: Value) -> None:

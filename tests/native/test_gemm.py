@@ -115,6 +115,7 @@ def test_a_large_product_that_stands_alone_is_left_to_torch():
 
 def test_huge_operands_that_both_change_go_to_a_tuned_blas(monkeypatch):
     monkeypatch.setattr(matmul, "_has_tuned_blas", lambda: True)
+    monkeypatch.setattr(matmul, "_LARGE", 1000)
     operands, declined = (randn(800, 800), randn(800, 800)), "change on both sides"
     assert declined in reason_for_declining(ops.mm, *operands)
     assert declined not in reason_for_declining(ops.mm, *operands, constants=["mat2"])

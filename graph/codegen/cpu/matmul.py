@@ -18,6 +18,7 @@ from eagertrace.graph.ir.memory import dense_strides
 from eagertrace.graph.ir.nodes import Node, Value
 from eagertrace.ops.variables.expressions import hint, is_one, same, typical, varies
 
+_PRODUCTS = (ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul)
 # Elements in an operand that is small enough for a call of torch to cost more than any waste here.
 _SMALL = 1 << 15
 _STRIP = 16  # Rows.
@@ -43,21 +44,24 @@ def _declines(node: Node) -> str | None:
     rows = math.prod(outer) // typical(math.prod(right.shape[:-2]))
     if columns < 4 and math.prod(hint(left.shape)) > _SMALL:
         return "its few columns would leave most of each vector empty"
-    least = min(rows, columns, typical(left.shape[-1]))
-    if right.root.data is None and least >= _HUGE and _has_tuned_blas():
+    is_huge = min(rows, columns, typical(left.shape[-1])) >= _HUGE
+    if is_huge and right.root.data is None and _has_tuned_blas():
         return "torch is as quick at large products that change on both sides"
-    is_large = least >= _LARGE or math.prod(outer) * columns * left.dtype.itemsize >= _FRESH_PAGES
-    if is_large and _stands_alone(node) and torch.backends.mkl.is_available():
-        return "it stands alone, and is so large that torch is as quick"
     reason = unsupported_dtype(left, right, bias, node.output)
     return reason or quicker_in_half(left.dtype, rows, math.prod(outer) * columns * left.shape[-1])
 
 
-def _stands_alone(node: Node) -> bool:
-    """Whether it goes from the graph's inputs to its output, so that nothing could be fused."""
-    are_inputs = all(x.root.node is None and x.root.data is None for x in node.inputs)
-    result = node.output
-    return are_inputs and result.is_output and not result.uses and not varies(result.shape)
+def is_large_lone_product(node: Node) -> bool:
+    """Whether it goes from the graph's inputs to its output, and MKL is as quick at its size."""
+    if node.op not in _PRODUCTS or node.output.uses or not torch.backends.mkl.is_available():
+        return False
+    if any(x.root.node is not None or x.root.data is not None for x in node.inputs):
+        return False
+    result, (left, *_) = node.output, _operands(node)
+    if len(result.shape) < 2 or result.dtype.itemsize < 4 or varies(result.shape, left.shape):
+        return False
+    size = math.prod(result.shape) * result.dtype.itemsize
+    return bool(min(*result.shape[-2:], left.shape[-1]) >= _LARGE or size >= _FRESH_PAGES)
 
 
 def _has_tuned_blas() -> bool:
@@ -66,7 +70,7 @@ def _has_tuned_blas() -> bool:
     return "Intel" in maker and torch.backends.mkl.is_available()
 
 
-@template(ops.linear, ops.addmm, ops.mm, ops.bmm, ops.matmul, declines=_declines)
+@template(*_PRODUCTS, declines=_declines)
 def matrix_product(node: Node, plan: Planner) -> None:
     if suits_pairs(node):
         add_paired_linear(plan, node)
