@@ -139,7 +139,7 @@ def row_sharers(gemm: Gemm) -> int:
     """
     depth, columns = typical(volume(gemm.depth)), typical(gemm.columns.size)
     channels = typical(gemm.depth[-1].size) if gemm.depth else 1
-    return 1 + 2 * volume(gemm.rows) * (channels + columns) // max(3 * depth * columns, 1)
+    return 1 + 2 * volume(gemm.rows) * (channels + columns) // max(depth * columns, 1)
 
 
 def with_packed_strides(gemm: Gemm, width: int) -> Gemm:
