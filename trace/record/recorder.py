@@ -135,7 +135,7 @@ class Recorder(torch_ops.DispatchMode):
 
     def close(self) -> None:
         """Let go of the call's arguments now. Its parts are in cycles, which could wait long."""
-        for part in (self.watch, self):
+        for part in (self.watch, self.follower, self):
             vars(part).clear()
 
     def attempt(self, work: Callable[..., Any], *args: Any) -> Any:
