@@ -66,13 +66,15 @@ class Trial:
         ports = {id(tensor): port for port, tensor in enumerate(self.stand_ins)}
         whole: set[int] = set()
         packed: list[SavedSlot] = []  # A checkpoint counts those too.
+        # If `pack` referred to self, that would close a cycle through autograd which nothing frees.
+        is_checkpointed = self._saves is not None
 
         def pack(tensor: Tensor) -> SavedSlot:
             slot = slots[len(versions)] = SavedSlot(len(versions), tensor.detach())
             versions.append(version_of(tensor))
             if id(tensor) in ports:
                 whole.add(slot.index)
-            if self._saves is not None:
+            if is_checkpointed:
                 packed.append(slot)
             return slot
 
