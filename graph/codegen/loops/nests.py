@@ -47,7 +47,7 @@ class LoopNest(NamedTuple):
         return (1 << self.reduced + 1) - 2 + self.reduces_lanes
 
 
-@functools.lru_cache(256)  # The layers of a model have the same loops.
+@functools.lru_cache(32)  # The layers of a model have the same loops.
 def analyse(code: tuple[Instruction, ...], depth: int) -> tuple[list[int], list[int]]:
     """For each instruction: as bits, the axes along which it changes, and then its phase."""
     varies: list[int] = []
@@ -64,7 +64,7 @@ def analyse(code: tuple[Instruction, ...], depth: int) -> tuple[list[int], list[
     return varies, phases
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(32)
 def carried(code: tuple[Instruction, ...], depth: int) -> list[int]:
     """The instructions whose values must wait in scratch memory for a later phase."""
     varies, phases = analyse(code, depth)
