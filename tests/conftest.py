@@ -48,6 +48,9 @@ def _listings():
 @pytest.fixture(autouse=True)
 def _other_target(request, _listings):
     name = request.config.getoption("also_compile_for")
+    if name:  # Only the compiling is tested then.
+        reason = "a test that counts plans sees those of both targets"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     with other_targets.also_compiling_for(name, _listings) if name else contextlib.nullcontext():
         yield
 

@@ -73,4 +73,5 @@ def also_compiling_for(name, listings):
 
     with mock.patch.object(pipeline, "plan_cuda_graphs", both):
         yield
-    assert not errors
+    if errors:
+        raise ExceptionGroup(f"compiling for {name} failed", errors)

@@ -182,7 +182,7 @@ def test_further_sizes_take_no_further_memory_for_gradients():
 def test_a_large_step_is_captured_only_if_the_rest_still_fits():
     rows = [32768, 32760] * 5
     needed = peak_of(lambda step: step, 512, rows)
-    assert peak_of(et.trace, 512, rows[:1] * 5) < 1.1 * needed
+    assert peak_of(et.trace, 512, rows[:1] * 5) < 1.35 * needed  # It also keeps an input.
     gc.collect()
     torch.cuda.empty_cache()
     counter("capacity").value = counter("allocated").value + int(1.1 * needed)
