@@ -76,7 +76,7 @@ def test_a_right_operand_that_changes_is_packed_or_read_in_place(dtype, depth, c
     check(ops.mm, left.T.contiguous().T, right[:, :columns].T.contiguous().T)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 2311, 70), (260, 600, 512)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(13, 2311, 70), (250, 600, 512)])
 def test_long_sums_are_cut_into_slabs(rows, depth, columns):
     check(ops.mm, randn(rows, depth), randn(depth, columns), constants=["mat2"])
     check(ops.mm, randn(rows, depth), randn(depth, columns))
