@@ -35,8 +35,9 @@ from eagertrace.ops.variables.expressions import is_one, maximum, minimum, typic
 
 # A short slab is soon there when it comes from memory. A long one lets rows be read in long runs.
 _SLAB_BYTES, _LONG_SLAB_BYTES, _LONGEST_SLAB = 32 << 10, 128 << 10, 512
-# Steps in a slab that is copied. Each is a stream of its own, which few tiles would wait for.
-_COPIED_STEPS_A_TILE, _FEWEST_COPIED, _LONG_COPY = 24, 32, 128
+# Each step of a slab that is copied is a stream of its own, which few tiles would wait for. So it
+# has this many cache lines for each tile, between two counts of steps.
+_COPIED_LINES_A_TILE, _FEWEST_COPIED, _LONG_COPY = 24, 32, 128
 _MOST_TAPS = 64  # A slab has a cache line of channels for each.
 # Tiles in a block, whose partial sums stay in cache. One that packs its own slabs needs more to
 # repay that. With more than those, the gemm goes by rows.
@@ -194,10 +195,11 @@ def _slabs(
         min(size // (width * dtype.itemsize), _LONGEST_SLAB)
         for size in (_SLAB_BYTES, _LONG_SLAB_BYTES)
     )
-    most = short + minimum(tiles // (2 * _BLOCK + 1), 1) * (long - short)
+    most = short + minimum(tiles // (_FEWEST_TILES + 1), 1) * (long - short)
     if source is Source.COPIED and not is_by_rows:
         longest = max(short // 2, _LONG_COPY)
-        most = minimum(maximum(tiles * _COPIED_STEPS_A_TILE, _FEWEST_COPIED), longest)
+        steps = _COPIED_LINES_A_TILE // ceil_div(width * dtype.itemsize, CACHE_LINE)
+        most = minimum(maximum(tiles * steps, _FEWEST_COPIED), longest)
     taps = _taps(depth) if source is Source.PACKED else 1
     fitting = most if is_fixed(most) else short
     inner_sizes = [volume(depth[i + 1 :]) for i in range(len(depth))]
