@@ -27,6 +27,7 @@ def added():
 def forced(added, monkeypatch):
     """Every operand counts as rectified, and every case has to get this kernel."""
     monkeypatch.setattr(sparse_gemm, "_is_rectified", lambda value: True)
+    monkeypatch.setattr(sparse_gemm, "_MOST_WIDE_ROWS", math.inf)
 
     def run(op, *args, **options):
         added.reset_mock()

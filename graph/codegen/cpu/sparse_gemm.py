@@ -46,6 +46,8 @@ _SLAB = 64  # Channels, whose bits make one word.
 _VECTORS = range(8, 13)  # In a tile. With fewer, each sum would wait for its last product.
 _SLAB_BYTES = 32 << 10
 _FEWEST_ROWS = 32  # Fewer do not repay the packing.
+# Without a window, more are quicker in AVX-512's large dense tiles, which pass on fewer sums.
+_MOST_WIDE_ROWS = 96
 _BLOCK = 256  # Rows, whose partial sums stay in the second-level cache.
 _MOST_TAPS = 9  # The slabs of all taps have to fit there too.
 _AHEAD = 4  # Rows of the left operand, to prefetch.
@@ -53,10 +55,12 @@ _AHEAD = 4  # Rows of the left operand, to prefetch.
 
 def skipping_pays(left: Value, rows: int, channels: int, taps: int, columns: int) -> bool:
     """Elsewhere than on x86, a core loads too few vectors for the products that it can make."""
+    if varies(channels, taps, columns):
+        return False
+    isa = jit.target().isa
     return (
-        jit.target().isa in ("avx2", "avx512")
+        (isa == "avx2" or (isa == "avx512" and (taps > 1 or hint(rows) <= _MOST_WIDE_ROWS)))
         and _is_rectified(left)
-        and not varies(channels, taps, columns)
         and hint(rows) >= _FEWEST_ROWS
         and channels >= _SLAB
         and channels % 8 == 0
