@@ -67,6 +67,7 @@ def _written_out(text, target):
             b.ret(write(b, *b.arguments))
             text = re.sub(rf"declare .*@llvm.x86.{name}\(.*\n", "", text)
             text = text.replace(f"@llvm.x86.{name}(", f"@imitation{number}(")
+    text = re.sub(r'call <.*> asm "", "=v,0"\((.*)\) memory\(none\)', r"freeze \1", text)
     added = str(module).replace("define ", "define private ").splitlines()
     new = [line for line in added if not (line.startswith("declare") and line in text)]
     return "\n".join([text.replace(" x bfloat>", " x i16>"), *new])

@@ -120,24 +120,24 @@ def _scales(
 
 
 def _spread(scales: Register, places: list[int], dtype: torch.dtype) -> Register:
-    """A shuffle. For AVX2, one load repeats the scales, and one instruction widens them too."""
+    """A shuffle. On x86, one load repeats the scales, and one instruction widens them too."""
     b = scales.builder
     if scales.lanes == 1:
         return b.splat(scales, len(places))
-    if b.target.vector_bytes != 32 or dtype is not torch.bfloat16:
+    if dtype is not torch.bfloat16 or scales.lanes > 8:
         return b.shuffle(scales, places)
-    bits = _in_both_halves(b.narrowed(scales, BF16), 16)
-    words = [at for lane, place in enumerate(places) for at in (16, lane // 4 * 8 + place)]
+    bits = _repeated(b.narrowed(scales, BF16), 2 * len(places))
+    words = [at for lane, place in enumerate(places) for at in (bits.lanes, lane // 4 * 8 + place)]
     return b.shuffle(bits, words, b.constant(0, bits.type)).bitcast(F32)
 
 
-def _in_both_halves(piece: Register, lanes: int) -> Register:
-    """Repeat it over 32 bytes. A load does so for free, but LLVM would rather shuffle later."""
+def _repeated(piece: Register, lanes: int) -> Register:
+    """Over a whole vector. A load does that for free, but LLVM would rather shuffle later."""
     b = piece.builder
     whole = b.shuffle(piece, [lane % piece.lanes for lane in range(lanes)])
     if not b.target.is_x86:
         return whole
-    return b.emit(whole.type, f'call {whole.type} asm "", "=x,0"({whole}) memory(none)')
+    return b.emit(whole.type, f'call {whole.type} asm "", "=v,0"({whole}) memory(none)')
 
 
 def _words(address: Register, count: Index | None) -> Register:
@@ -194,7 +194,7 @@ def _levels(address: Register) -> Register:
         for i in range(4)
         for j in (0, 2)
     ]
-    twice = _in_both_halves(b.load(address.to(pointer(I8)), BLOCK // 2), BLOCK)
+    twice = _repeated(b.load(address.to(pointer(I8)), BLOCK // 2), BLOCK)
     packed = b.shuffle(twice, [lane // 16 * 16 + place // 2 for lane, place in enumerate(places)])
     shifts = b.constant([4 * (place % 2) for place in places[::4]], I32)
     levels = _looked_up(packed.bitcast(I32).shift_right_unsigned(shifts).bitcast(I8) & 15)

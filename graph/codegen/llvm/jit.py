@@ -42,6 +42,9 @@ def available_targets() -> dict[str, Target]:
     # Processors since VAES came divide quickly. LLVM would still guard each division with a branch
     # to a shorter one, which takes a tenth of the time to compile a kernel.
     features = has.flatten() + (",-idivq-to-divl" if has.get("vaes") else "")
+    # For Intel's, LLVM would split VNNI's 16-bit dot product in two, to shorten a chain of them.
+    # Our kernels keep many chains under way.
+    features += ",+fast-dpwssd"
     targets = {}
     if all(has.get(f"avx512{part}") for part in ("f", "vl", "dq", "bw")):
         targets["avx512"] = Target("avx512", 64, 32, triple, cpu, features)
