@@ -18,6 +18,7 @@ from eagertrace.graph.codegen.loops.steps import steps_of
 from eagertrace.graph.codegen.program import Program, assemble
 from eagertrace.graph.codegen.regions import Region, native_regions
 from eagertrace.graph.codegen.stitching import stitch
+from eagertrace.graph.codegen.traffic import count_traffic
 from eagertrace.graph.ir.graph import Graph
 from eagertrace.graph.ir.printer import to_python
 from eagertrace.graph.passes.batch_norm import unfold_batch_norms
@@ -65,7 +66,8 @@ def lower(graph: Graph, instrument: Instrument = lambda region, steps: steps) ->
 def generate_program(region: Region, instrument: Instrument) -> Program:
     loops = fuse(region.statements)
     show("loops", lambda: loops_text(loops))
-    steps = instrument(region, in_bands(replicate_small_steps(steps_of(loops))))
+    steps = in_bands(replicate_small_steps(steps_of(loops)))
+    steps = instrument(region, count_traffic(steps))
     outputs = list(region.results.values())
     program = assemble(steps, region.inputs, outputs, fails_first=checks_come_first(loops))
     show("program", program.listing)

@@ -28,3 +28,11 @@ def test_most_threads_are_busy(name):
         shares, barriers = plan(graph, threads)
         assert 0.75 < busy(shares, threads) <= 1
         assert 0 < barriers < len(shares)
+
+
+@pytest.mark.parametrize(("layers", "team"), [(2, 1), (200, 2)])
+def test_a_narrow_layer_is_shared_only_if_it_comes_from_memory(layers, team):
+    model = nn.Sequential(*(nn.Linear(160, 160) for _ in range(layers)))
+    with torch.no_grad():
+        shares, _ = plan(et.capture(model, torch.randn(1, 160)), threads=2)
+    assert {share.team for share in shares} == {team}
