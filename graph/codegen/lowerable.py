@@ -38,6 +38,8 @@ def check_lowerable(node: Node, owners: Owners) -> None:
 
 def _check_tensor(node: Node, value: Value, owner: Value) -> None:
     is_result, dtype = value.node is node, value.dtype
+    if is_result and value.is_number:
+        raise Unsupported("its result is a Python number")
     if not value.type.has_layout or value.device.type != "cpu":
         raise Unsupported("a tensor is not plain memory on the CPU")
     is_code = dtype in (torch.uint8, torch.int8)
