@@ -14,7 +14,11 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/python -m eagertrace demo
 
-test: lint types wheel pytest
+# Steps that use only one core run in pairs.
+test:
+	$(MAKE) -j2 browser lint
+	$(MAKE) -j2 types wheel
+	$(MAKE) pytest
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
