@@ -13,6 +13,7 @@ from torch import nn
 
 import eagertrace as et
 from eagertrace import ops
+from eagertrace.graph.codegen.cpu import node_checks
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 EXACTLY = {"rtol": 0, "atol": 0, "team_sizes": [2]}
@@ -75,7 +76,8 @@ def test_a_long_sum_is_rounded_once(dtype):
 
 @HALVES
 @pytest.mark.parametrize("rows", [1, 4, 9, 200])
-def test_products_read_half_weights_in_place(dtype, rows):
+def test_products_read_half_weights_in_place(dtype, rows, monkeypatch):
+    monkeypatch.setattr(node_checks, "_HALF_INSTRUCTIONS", {})  # Or some hosts leave it to torch.
     left, bias = torch.randn(rows, 601).to(dtype), torch.randn(261).to(dtype)
     check(ops.linear, left, torch.randn(261, 601).to(dtype), bias, constants=["weight"])
     check(ops.addmm, bias, left, torch.randn(601, 261).to(dtype), constants=["mat2"])
